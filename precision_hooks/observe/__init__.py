@@ -1,0 +1,1 @@
+"""Reads tensors, wrappers, optimizers and steps into facts. Judges nothing, changes nothing."""

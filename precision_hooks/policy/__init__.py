@@ -1,0 +1,1 @@
+"""What a precision is, what a device can run, and the global settings that go with it."""

@@ -1,0 +1,112 @@
+"""What the guard found, as values, as text and as JSON."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .errors import PrecisionValueError
+from .names import printable, spans, summarize
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause. `names` holds every tensor or module in full, as the user's own model spells it."""
+
+    rule: str
+    severity: str
+    message: str
+    fix: str
+    why: str = ""
+    names: tuple[str, ...] = ()
+    model: str | None = None
+    ranks: tuple[int, ...] = (0,)
+    evidence: tuple[str, ...] = ()
+
+    def render(self, *, show_ranks: bool = False, show_model: bool = False) -> str:
+        lines = [f"{self.severity}[{self.rule}]: {self.message}"]
+        if self.names:
+            lines.append(f"    {summarize(self.names)}")
+        if show_model and self.model:
+            lines.append(f"  model: {self.model}")
+        if show_ranks:
+            lines.append(f"  ranks: {describe_ranks(self.ranks)}")
+        lines += [f"  evidence: {text}" for text in self.evidence]
+        if self.why:
+            lines.append(f"  why: {self.why}")
+        lines.append(f"  fix: {self.fix}")
+        return "\n".join(map(printable, lines))
+
+    def __str__(self) -> str:
+        return self.render(show_ranks=self.ranks != (0,))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Finding":
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in data.items()}
+        return cls(**values)
+
+
+@dataclass
+class Report:
+    """What ran, what was found, and what could not be checked."""
+
+    precision: str | None = None
+    device: str | None = None
+    support: str | None = None
+    matmul_precision: str | None = None
+    world_size: int = 1
+    models: list[str] = field(default_factory=list)
+    policy: dict[str, str] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+    op_casts: dict[str, int] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        """The one line that a healthy run prints."""
+        if self.device is None:
+            return f"precision_hooks: {self.precision or 'no model has been guarded in this process'}"
+        parts = [f"{self.precision} on {self.device} ({self.support})", f"float32 matmul: {self.matmul_precision}"]
+        if self.world_size > 1:
+            parts.append(f"{self.world_size:,} ranks")
+        if "engine" in self.policy:
+            parts.append("{engine} stores {stored}, computes in {computed}, reduces in {reduced}".format(**self.policy))
+        changes = f"; changed the run: {'; '.join(self.changes)}" if self.changes else ""
+        return printable(f"precision_hooks: {', '.join(parts)}{changes}")
+
+    def render(self, finding: Finding) -> str:
+        return finding.render(show_ranks=self.world_size > 1, show_model=len(self.models) > 1)
+
+    def __str__(self) -> str:
+        blocks = [self.headline, *map(self.render, self.findings)]
+        if self.op_casts:
+            blocks.append("casts: " + ", ".join(f"{op} {number:,}" for op, number in self.op_casts.items()))
+        if self.not_checked:
+            blocks.append("\n".join(f"not checked: {printable(entry)}" for entry in self.not_checked))
+        return "\n\n".join(blocks)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, in the format that docs/report.md describes."""
+        plain = asdict(Report(**{**vars(self), "findings": []}))
+        return {"version": FORMAT_VERSION, **plain, "findings": [finding.to_dict() for finding in self.findings]}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Report":
+        """The report that `to_dict` wrote, in this release or an earlier one."""
+        values = dict(data)
+        if (version := values.pop("version", None)) != FORMAT_VERSION:
+            raise PrecisionValueError(f"the report has format version {version!r}; this release reads {FORMAT_VERSION}")
+        try:
+            return cls(**{**values, "findings": [Finding.from_dict(finding) for finding in values["findings"]]})
+        except (TypeError, KeyError, AttributeError) as error:
+            raise PrecisionValueError(f"this is not a precision_hooks report: {error}") from None
+
+
+def describe_ranks(ranks: tuple[int, ...] | list[int]) -> str:
+    parts = spans(ranks)
+    return ", ".join(parts[:16]) + (f", ... ({len(ranks):,} in all)" if len(parts) > 16 else "")
