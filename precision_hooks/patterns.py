@@ -48,6 +48,11 @@ class Patterns:
                 return True
         return bool(self._classes) and any(issubclass(cls, self._classes) for cls in classes)
 
+    def match_within(self, names: Collection[str], classes: Iterable[type] = ()) -> bool:
+        """Like `match`, where the name of any module above the tensor counts too."""
+        above = (name[:at] for name in names for at, letter in enumerate(name) if letter == ".")
+        return self.match(names, classes) or (bool(self._regexes) and self.match(above))
+
     @cached_property
     def _any_substring(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, self._substrings)))

@@ -1,0 +1,340 @@
+"""What was asked and what was seen, as plain values. Observers make them, rules read them; none holds a tensor."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from .options import Options
+from .policy.devices import Device, Support
+from .policy.precision import FP32, Precision
+
+Framework = Literal["lightning", "fabric", "accelerate", "transformers", "test"]
+
+
+# What was asked
+
+
+@dataclass(frozen=True)
+class Request:
+    """One place that has a say in the precision. `fix` tells how to stop it from overruling an earlier one."""
+
+    source: str
+    precision: Precision
+    fix: str = ""
+    may_be_meant: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A framework's settings. The last of the `requests` wins; a framework at its default has none."""
+
+    framework: Framework
+    device: Device
+    requests: tuple[Request, ...] = ()
+    autocast: torch.dtype | None = None
+    has_scaler: bool = False
+    accumulation: int = 1
+    rank: int = 0
+    world_size: int = 1
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The policy of a wrapper. A dtype of `None` follows the weights."""
+
+    name: Literal["DDP", "FSDP1", "FSDP2", "DeepSpeed"]
+    ranks: int
+    computed: tuple[torch.dtype | None, ...] = (None,)  # one for each different unit, the largest first
+    reduced: torch.dtype | None = None
+    accumulated: torch.dtype | None = None
+    master: torch.dtype | None = None
+    scales_loss: bool = False
+    nccl: tuple[int, ...] | None = None  # its version, if it carries the collectives
+
+    @property
+    def owns_weights(self) -> bool:
+        return self.name != "DDP"
+
+
+@dataclass
+class Run:
+    """What every rule may know about the run."""
+
+    options: Options
+    settings: Settings
+    precision: Precision = FP32
+    declared: bool = False  # whether anybody asked for this precision
+    engine: Engine | None = None
+    all_names: Callable[[], Iterable[str]] = tuple
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return self.options.weight_dtype or self.precision.weight_dtype
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.engine is not None and self.engine.owns_weights
+
+    def excludes(self, item: "Named") -> bool:
+        return self.options.exclude.match(item.names, item.classes)
+
+    def keeps(self, item: "Named") -> bool:
+        return self.options.keep_fp32.match_within(item.names, item.classes)
+
+
+# What a model holds
+
+
+@dataclass(slots=True)
+class Named:
+    """A tensor or a module: all its names, and the classes of the modules at and above it."""
+
+    model: str | None
+    names: tuple[str, ...]
+    classes: Collection[type]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+@dataclass(slots=True)
+class Stored(Named):
+    """A parameter or buffer as it is really stored, whatever a wrapper shows."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...] | None  # None until a lazy module has run
+    is_buffer: bool = False
+    is_quantized: bool = False
+    requires_grad: bool = False
+    trained: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point and not self.is_quantized
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.shape or ()).numel()
+
+
+@dataclass(frozen=True)
+class Model:
+    label: str
+    tensors: list[Stored]
+    engine: Engine | None = None
+    loader: Literal["transformers", "peft", None] = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an op ran: the innermost guarded module, and the user's line."""
+
+    module: Named | None
+    line: str
+
+
+# Facts before the first step
+
+
+@dataclass(frozen=True)
+class Requests:
+    """Everyone who had a say, from the user's wish to what wins."""
+
+    chain: tuple[Request, ...]
+
+
+@dataclass(frozen=True)
+class DeviceSupport:
+    precision: Precision
+    support: Support
+    alternatives: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PatternUse:
+    """The patterns of one option that no tensor has matched, or the ops of one list that never ran."""
+
+    option: str
+    unused: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RankStates:
+    """The different states among the ranks, each with the ranks that are in it."""
+
+    states: list[tuple[list[int], "RankState"]]
+
+
+@dataclass(frozen=True)
+class RankState:
+    settings: Mapping[str, str]
+    tensors: Mapping[str, Mapping[str, tuple[str, str]]]  # model, name: shape and dtype
+
+
+@dataclass(frozen=True)
+class Resumed:
+    saved: str
+
+
+@dataclass(frozen=True)
+class GradientSum:
+    """How many batches a step adds up, and the trained tensors that collect them."""
+
+    batches: int
+    tensors: list[Stored]
+
+
+@dataclass(frozen=True)
+class BufferCasts:
+    """Buffers that a cast narrowed: each with its new dtype and its largest relative change."""
+
+    casts: list[tuple[Stored, torch.dtype, float]]
+
+
+@dataclass(frozen=True)
+class ZeroGradientStep:
+    """A twin of the optimizer made NaN from a zero gradient in these tensors' dtype, and not in float32."""
+
+    optimizer: str
+    eps: float | None
+    tensors: list[Stored]
+
+
+# Facts from the steps
+
+
+@dataclass(frozen=True)
+class Matmuls:
+    """The ops that autocast lowers, by the dtype that they ran in."""
+
+    counts: Mapping[torch.dtype, int]
+    first: Site | None
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Updates:
+    """For tensors that the optimizer rounds to nearest: the share of a first update that rounding removes."""
+
+    optimizer: str
+    lost: list[tuple[Stored, float, float | None]]  # tensor, share, peak rate
+
+
+@dataclass(frozen=True)
+class Average:
+    """Tensors that follow trained ones. `stuck` of their `far` values stayed put through `steps` steps of writes."""
+
+    tensors: list[Stored]
+    far: int
+    stuck: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class RunningStatistics:
+    """16-bit vectors among the buffers that training keeps changing."""
+
+    tensors: list[Stored]
+
+
+@dataclass(frozen=True)
+class WholeNumbers:
+    """Whole numbers before and after they were put in `dtype`."""
+
+    dtype: torch.dtype
+    distinct: int
+    distinct_after: int
+    changed: int
+    largest: int
+    gap: int  # the largest number that divides every difference between them
+    spacing: float  # between neighbouring values of the dtype, at the largest
+
+
+@dataclass(frozen=True)
+class InputCast:
+    name: str
+    numbers: WholeNumbers
+
+
+@dataclass(frozen=True)
+class RangeCast:
+    site: Site
+    numbers: WholeNumbers
+
+
+@dataclass(frozen=True)
+class LogProbabilities:
+    site: Site
+    dtype: torch.dtype
+    classes: int
+
+
+@dataclass(frozen=True)
+class Strays:
+    """An optimizer's tensors outside every model and without gradient; parameters with gradient but no optimizer."""
+
+    optimizer: str
+    orphan_shapes: list[tuple[int, ...]]
+    unowned: list[Stored]
+
+
+@dataclass(frozen=True)
+class StaleCache:
+    """Autocast's cache lived through a step, and the next forward pass cast none of these weights afresh."""
+
+    tensors: list[Stored]
+    line: str
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The first backward pass."""
+
+    scaled: bool
+    line: str
+
+
+@dataclass(frozen=True)
+class ScaledGradients:
+    """The largest gradient after the backward pass, and when the scaler got to it."""
+
+    scale: float
+    before: float
+    after: float
+    line: str
+
+
+@dataclass(frozen=True)
+class LossScale:
+    peak: float
+    now: float
+    backoff: float
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Whether the loss was finite in each watched step, and where the first inf or NaN came from."""
+
+    finite: tuple[bool, ...]
+    origin: Site | None = None
+    op: str = ""
+
+
+@dataclass(frozen=True)
+class Change:
+    """Something that differs from the start of training."""
+
+    kind: Literal["dtype", "round trip", "matmul", "spawn", "autocast"]
+    before: str
+    after: str
+    step: int
+    tensors: list[Stored] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    rules: tuple[str, ...]
+    reason: str

@@ -1,0 +1,81 @@
+"""Rules on a precision that changes along the way."""
+
+from ..facts import Change, Resumed, Run
+from ..names import count
+from ..policy.precision import SPELLINGS
+from .base import Findings, Rule, by_model
+from .wording import ask_for
+
+DRIFT = Rule(
+    "precision-drift",
+    "warning",
+    what="""Mid-run, the dtype of a parameter, the float32 matmul level or autocast changed, or float32 weights were
+        cast to 16 bits and back. A spawned rank that lost its parent's matmul level counts too.""",
+    why="""A cast down and back leaves every dtype right, and throws away all the small updates since the last one.
+        Libraries change the matmul level when they are imported.""",
+    example="""
+        evaluate(model.bfloat16())
+        model.float()
+    """,
+    fix="Cast a copy, or evaluate under autocast. Set the matmul level once, with `matmul_precision`.",
+    limits="""Casts after the last step pass, since exporting does that. A round trip is not sought under FSDP or
+        DeepSpeed, nor seen if it writes in place. Of autocast, only the framework's own is followed, and a block left
+        open around the step.""",
+)
+
+RESUME = Rule(
+    "resume-mismatch",
+    "warning",
+    what="The checkpoint that training resumes from was written under another precision.",
+    why="Weights and optimizer state are cast without a word, and the loss scaler's state is dropped or missing.",
+    example='Trainer(precision="bf16-true").fit(model, ckpt_path=saved_under_bf16_mixed)',
+    fix="Resume under the checkpoint's precision, or turn the rule off if you mean to change it.",
+    limits="Only checkpoints written under the guard record their precision; others go in `not_checked`.",
+)
+
+_CHANGES = {
+    "dtype": (
+        "{tensors} changed from {before} to {after} by step {step:,}",
+        "the rest of the run trains in another precision",
+        "cast a copy (copy.deepcopy(model).to(...)) or use autocast, and leave the live model as it is",
+    ),
+    "round trip": (
+        "{tensors} went from {before} to {after} and back before step {step:,}",
+        "each round trip throws away the small updates since the last one",
+        "evaluate or save a copy (copy.deepcopy(model).to(...)), or evaluate under autocast",
+    ),
+    "matmul": (
+        "the float32 matmul level changed from {before} to {after} by step {step:,}",
+        "every float32 matmul now keeps another number of bits",
+        "put the code that changes it inside `with precision_hooks.set_float32_matmul_precision(...):`, which restores",
+    ),
+    "spawn": (
+        "the float32 matmul level is {after} in the spawned ranks, but was {before} in their parent",
+        "a spawned process does not inherit torch's flags",
+        'pass the guard matmul_precision="{before}"',
+    ),
+    "autocast": (
+        "autocast changed from {before} to {after} by step {step:,}",
+        "the rest of the run computes in another precision",
+        "leave the framework's autocast in place: unwrap_model needs keep_fp32_wrapper=True, and every block its end",
+    ),
+}
+
+
+@DRIFT.check
+def changed(fact: Change, run: Run) -> Findings:
+    for tensors in by_model(t for t in fact.tensors if not run.excludes(t)) if fact.tensors else [[]]:
+        words = {**vars(fact), "tensors": count(len(tensors), "parameter")}
+        message, why, fix = (text.format(**words) for text in _CHANGES[fact.kind])
+        yield DRIFT.finding(message, why=why, fix=fix, about=tensors)
+
+
+@RESUME.check
+def resumed_differently(fact: Resumed, run: Run) -> Findings:
+    if fact.saved != str(run.precision):
+        saved = ask_for(SPELLINGS[fact.saved], run) if fact.saved in SPELLINGS else fact.saved
+        yield RESUME.finding(
+            f"the checkpoint was written under {fact.saved}, and this run is {run.precision}",
+            why="weights and optimizer state are cast without a word, and the loss curve will not continue as it was",
+            fix=f'resume with {saved}; or, if you mean it, pass severity={{"resume-mismatch": "off"}}',
+        )

@@ -1,0 +1,117 @@
+"""Rules on settings that do not take effect."""
+
+from ..facts import Matmuls, Model, PatternUse, Requests, Run
+from ..names import count
+from ..policy.precision import FP8, HALF
+from .base import Findings, Rule
+from .naming import OPTION
+from .wording import ask_for, dtypes
+
+IGNORED = Rule(
+    "precision-ignored",
+    "error",
+    what="""What runs is not what was asked. Either another setting wins (a strategy's own plugin, an FSDP policy,
+        DeepSpeed's JSON, the script over the launcher), or the watched steps had matmuls or convolutions and none
+        ran in the compute dtype, or an engine cannot honour `keep_fp32`.""",
+    why="The run is slower, larger or less exact than you believe, and its logs name the wrong precision.",
+    example="""
+        model = accelerator.prepare(model)  # autocast wraps model.forward, and nothing else
+        loss = model.encode(batch).mean()   # so this runs in float32
+    """,
+    fix="""Change the setting that the finding names as the winner. Under Accelerate, call other methods than
+        `forward` inside `with accelerator.autocast():`.""",
+    limits="""One op in the compute dtype is enough, so float32 islands pass. Where compiled code ran, some ops may be
+        hidden, and the finding is a warning. On a CPU, Lightning turns 16-mixed into bf16-mixed before any callback
+        can see the request; pass it as the guard's `precision` too.""",
+    explained_by=("precision-ignored",),
+)
+
+UNUSED = Rule(
+    "unused-pattern",
+    "warning",
+    what="""By step 1, a pattern in `exclude` or `keep_fp32` has matched no tensor of any guarded model, or an op in
+        `fp32_ops` or `low_precision_ops` has not run in the watched steps.""",
+    why="A misspelt pattern does nothing, and you go on believing that it does.",
+    example='PrecisionGuard(keep_fp32=["LayerNorm"])  # the names say "layernorm"',
+    fix="Correct or remove it. Names are relative to the LightningModule, or to the module given to `prepare`.",
+    limits="An op inside a composite function, such as the `log_softmax` in `cross_entropy`, does not count as run.",
+)
+
+
+@IGNORED.check
+def overruled(fact: Requests, run: Run) -> Findings:
+    if not fact.chain or (asked := fact.chain[0]).precision == (runs := fact.chain[-1].precision):
+        return
+    winner = next(request for request in fact.chain if request.precision == runs)
+    drop = "drop the guard's precision option" if asked.source == OPTION else f"ask for {runs} if you mean it"
+    yield IGNORED.finding(
+        f"{asked.source} asks for {asked.precision}, but {winner.source} wins, and the run is {runs}",
+        why="the setting that loses is dropped without a word",
+        fix=f"{winner.fix or f'use {ask_for(asked.precision, run)}'}; or {drop}",
+        severity="warning" if winner.may_be_meant and asked.source != OPTION else None,
+    )
+
+
+@IGNORED.check
+def never_computed(fact: Matmuls, run: Run) -> Findings:
+    wanted = run.precision.compute_dtype
+    if not run.declared or run.precision == FP8 or not fact.first or fact.counts.get(wanted):
+        return
+    if wanted not in HALF:
+        fix = "remove the autocast block or the casts around the model, or ask for the precision that they give"
+    elif run.weight_dtype == wanted:
+        fix = f"cast the model and its inputs to {dtypes([wanted])}, and remove any other autocast"
+    elif run.settings.framework in ("lightning", "test"):
+        fix = "remove the block that disables or replaces autocast, or ask for the precision that you get"
+    else:
+        owner = "fabric" if run.settings.framework == "fabric" else "accelerator"
+        fix = (
+            "only the forward of the model that the framework returns runs under autocast: call that, "
+            f"or put other calls inside `with {owner}.autocast():`"
+        )
+    yield IGNORED.finding(
+        f"{run.precision} was asked for, but all {count(sum(fact.counts.values()), 'matmul')} and convolutions "
+        f"of the watched steps ran in {dtypes(fact.counts)}",
+        why=f"nothing is computed in {dtypes([wanted])}",
+        fix=fix,
+        at=fact.first,
+        severity=None if fact.complete else "warning",
+    )
+
+
+@IGNORED.check
+def not_kept(model: Model, run: Run) -> Findings:
+    if not run.options.keep_fp32 or model.engine is None or not model.engine.owns_weights:
+        return
+    kept = [t for t in model.tensors if t.is_float and not t.is_buffer and run.keeps(t)]
+    narrow = [tensor for tensor in kept if tensor.dtype in HALF]
+    engine, lowers = model.engine.name, all(dtype in HALF for dtype in model.engine.computed)
+    if engine == "DeepSpeed":
+        fix = "take them out of keep_fp32: DeepSpeed updates float32 masters; fp32_ops runs chosen ops in float32"
+    else:
+        fix = (
+            "use a mixed precision, which stores every weight in float32, and take them out of keep_fp32; "
+            'to compute in float32 too, make their modules FSDP units of their own with fsdp_policy("32-true")'
+        )
+    if affected := narrow or (kept if lowers else []):
+        yield IGNORED.finding(
+            f"keep_fp32 cannot be honoured for {count(len(affected), 'parameter')}: {engine} "
+            + (f"stores them in {dtypes(t.dtype for t in narrow)}" if narrow else "casts them down for each pass"),
+            why=f"{engine} gives all parameters of a unit one dtype",
+            fix=fix,
+            about=affected,
+            severity=None if narrow else "warning",
+        )
+
+
+@UNUSED.check
+def unused(fact: PatternUse, run: Run) -> Findings:
+    if not fact.unused:
+        return
+    listed = ", ".join(fact.unused[:12]) + (f", and {len(fact.unused) - 12:,} more" if len(fact.unused) > 12 else "")
+    if fact.option.endswith("_ops"):
+        problem, fix = "never ran", "remove it, or list the function that your code calls, such as cross_entropy"
+    else:
+        names = [name for name, _ in zip(run.all_names(), range(2), strict=False)]
+        problem, fix = "matched no tensor", f"correct or remove it; names here look like {', '.join(names) or 'none'}"
+    yield UNUSED.finding(f"in {fact.option}, {listed} {problem}", why="it has no effect", fix=fix)

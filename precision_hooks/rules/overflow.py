@@ -1,0 +1,126 @@
+"""Rules on float16's narrow range, and on the loss scaling that works around it."""
+
+import math
+
+import torch
+
+from ..facts import Backward, Losses, LossScale, Run, ScaledGradients
+from ..names import count
+from ..policy.precision import BF16_MIXED, FP16_MIXED
+from .base import Findings, Rule
+from .wording import ask_for
+
+MISSING_SCALE = Rule(
+    "missing-loss-scale",
+    "warning",
+    what="The run computes in float16, and the loss is not scaled.",
+    why="Gradients below 6e-8 become zero in float16, and most deep layers have many.",
+    example='Trainer(precision="16-true")',
+    fix="Use 16-mixed, which brings a scaler, or bfloat16, which needs none.",
+    limits="Scaling by hand is recognised when the last op before `backward` multiplies by 64 or more.",
+)
+
+SCALED_CLIP = Rule(
+    "scaled-clip",
+    "warning",
+    what="Gradients were clipped after the backward pass, while they were still multiplied by the loss scale.",
+    why="Unscaling then divides them by the scale again, and the step is thousands of times too small.",
+    example="""
+        scaler.scale(loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+    """,
+    fix="""Unscale first. Under Accelerate use `accelerator.clip_grad_norm_`, under Fabric `fabric.clip_gradients`, and
+        under Lightning clip in `on_before_optimizer_step`.""",
+    limits="""It goes by the gradients: they shrank, by no whole factor, to a size that only makes sense unscaled. A
+        clipping threshold above about 32 is missed.""",
+)
+
+COLLAPSE = Rule(
+    "loss-scale-collapse",
+    "warning",
+    what="The loss scaler goes on skipping steps: it has backed off 25 times from its peak, and the scale is below 1.",
+    why="A skipped step trains nothing, and with a fused optimizer nothing shows that it was skipped.",
+    example='Trainer(precision="16-mixed")  # for a model pretrained in bfloat16, whose activations overflow',
+    fix="Use bf16-mixed, or run the overflowing module in float32.",
+    limits="DeepSpeed's scaler is not read; it stops the run by itself at its smallest scale.",
+)
+
+NON_FINITE = Rule(
+    "non-finite",
+    "error",
+    what="""The loss is inf or NaN in every watched step. If it is in only some, this is a warning. The finding follows
+        the bad values back from the loss, to the op and the module that first made them.""",
+    why="The run cannot learn, and under a loss scaler it goes on for hours without failing.",
+    example="model.half()(batch)  # an activation above 65,504",
+    fix="Use bfloat16 if float16 overflowed. Otherwise look at the inputs and the weights of the named module.",
+    limits="""Values that never reach the loss, such as a `-inf` mask, pass. Bad values from compiled code or from a
+        module called under `no_grad` are blamed on the first watched op that reads them. `exclude` does not apply.""",
+)
+
+
+@MISSING_SCALE.check
+def unscaled(fact: Backward, run: Run) -> Findings:
+    if run.precision.compute_dtype != torch.float16 or fact.scaled or (run.engine and run.engine.scales_loss):
+        return
+    if run.engine and run.engine.name == "DeepSpeed":
+        fix = 'set "loss_scale": 0 under "fp16" in the DeepSpeed config, for dynamic scaling'
+    else:
+        fix = f"use {ask_for(FP16_MIXED, run)} with float32 weights, which brings a scaler"
+    yield MISSING_SCALE.finding(
+        "the run computes in float16, but the loss is not scaled",
+        why="gradients below 6e-8 become zero",
+        fix=f"{fix}; or use bfloat16, which needs none",
+        evidence=[f"backward is called at {fact.line}"] if fact.line else [],
+    )
+
+
+@SCALED_CLIP.check
+def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
+    if not 0 < fact.after <= min(32, fact.scale / 64, fact.before / 2) or not math.isfinite(fact.before):
+        return
+    factor = fact.before / fact.after
+    if abs(factor - round(factor)) < 3e-7 * factor:  # a mean over ranks, batches or tokens
+        return
+    fixes = {
+        "lightning": "clip in on_before_optimizer_step, after calling the scaler's unscale_ if the optimizer is fused",
+        "fabric": "clip with fabric.clip_gradients(model, optimizer, ...), which unscales first",
+    }
+    yield SCALED_CLIP.finding(
+        "gradients were clipped while they were still scaled",
+        why="unscaling divides them again, so the step is far too small",
+        fix=fixes.get(run.settings.framework, "clip with accelerator.clip_grad_norm_, or call scaler.unscale_ first"),
+        evidence=[
+            f"the largest fell from {fact.before:.3g} to {fact.after:.3g} before the division by {fact.scale:,.0f}",
+            *([f"at {fact.line}"] if fact.line else []),
+        ],
+    )
+
+
+@COLLAPSE.check
+def collapsed(fact: LossScale, run: Run) -> Findings:
+    skipped = round(math.log(max(fact.now, 1e-45) / fact.peak, fact.backoff))
+    if skipped >= 25 and fact.now < 1:
+        yield COLLAPSE.finding(
+            "the loss scaler keeps skipping steps",
+            why="the gradients are inf or NaN at any scale, so the weights no longer change",
+            fix=f"use {ask_for(BF16_MIXED, run)}, or run the module that overflows in float32",
+            evidence=[f"{skipped} skipped steps took the scale from {fact.peak:g} to {fact.now:.2g}"],
+        )
+
+
+@NON_FINITE.check
+def loss_is_not_finite(fact: Losses, run: Run) -> Findings:
+    if not (bad := fact.finite.count(False)):
+        return
+    fix = "check the inputs and the weights where it starts, for NaN, a division by zero or a log of zero"
+    if run.precision.compute_dtype == torch.float16:
+        fix = f"float16 ends at 65,504: use {ask_for(BF16_MIXED, run)}; if that does not help, {fix}"
+    yield NON_FINITE.finding(
+        f"the loss was inf or NaN in {bad} of {count(len(fact.finite), 'watched step')}",
+        why="such a step trains nothing, or ruins the weights",
+        fix=fix,
+        at=fact.origin,
+        evidence=[f"it starts in {fact.op}"] if fact.op else [],
+        severity=None if bad == len(fact.finite) else "warning",
+    )

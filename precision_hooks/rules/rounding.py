@@ -1,0 +1,134 @@
+"""Rules on values that 16 bits cannot hold."""
+
+import torch
+
+from ..facts import BufferCasts, InputCast, LogProbabilities, Named, RangeCast, Run, RunningStatistics, Stored
+from ..names import count
+from ..policy.precision import dtype_name
+from .base import Findings, Rule, by_model
+from .wording import are, dtypes, either, mixed, option_for
+
+BUFFER_ROUNDED = Rule(
+    "buffer-rounded",
+    "warning",
+    what="The framework's cast changed the values of a buffer, or left running statistics in 16 bits.",
+    why="""Buffers hold constants that later math magnifies: rotary frequencies rounded to bfloat16 give cosines that
+        are off by up to 2 at position 8,192. Running statistics stop following the data.""",
+    example='Trainer(precision="bf16-true").fit(llama)  # casts rotary_emb.inv_freq',
+    fix='Name the buffers in `keep_fp32`. Under FSDP1, `fsdp_buffer_dtype="float32"` keeps them all.',
+    limits="""Large buffers are sampled. Mask values of -10,000 and below do not count. A buffer that you rounded
+        yourself before the framework got it is not seen.""",
+)
+
+INPUT_ROUNDED = Rule(
+    "input-rounded",
+    "warning",
+    what="The framework's cast of the batch merged distinct whole numbers, such as timesteps, ids or labels.",
+    why="bfloat16 holds whole numbers only up to 256, and float16 up to 2,048. 1,000 timesteps become 507.",
+    example='batch = {"t": torch.arange(1000.0)}  # a float tensor, which bf16-true casts',
+    fix="Put whole numbers in the batch as integer tensors, which no framework casts.",
+    limits="""Only tensors that hold nothing but whole numbers count, so ordinary features pass. The casts that FSDP and
+        DeepSpeed make by themselves are not seen.""",
+)
+
+INTEGERS_ROUNDED = Rule(
+    "integers-rounded",
+    "warning",
+    what="Inside the step, a range of whole numbers, such as positions, was put in a dtype that cannot tell them apart.",
+    why="In bfloat16, 4,096 positions become 769, so neighbouring tokens get the same position.",
+    example="angles = torch.arange(4096.0)[:, None] @ frequencies[None]  # autocast lowers the matmul",
+    fix="Do that math in float32, inside `torch.autocast(device, enabled=False)`, and cast only its result.",
+    limits="""Only evenly spaced values count as a range, and only lengths that occur in the watched steps. Tables built
+        before the step, and compiled code, are not seen.""",
+)
+
+LOSS = Rule(
+    "low-precision-loss",
+    "warning",
+    what="Log-probabilities over 1,024 or more classes were computed in 16 bits, on the way to a gradient.",
+    why="""Near -10, bfloat16 has steps of 0.06, which is more than the differences that a loss is after. FSDP2,
+        DeepSpeed and the `-true` precisions bring no autocast that would lift the loss to float32.""",
+    example="loss = F.cross_entropy(logits, labels)  # under bf16-true",
+    fix='Call the loss on `logits.float()`, or pass `fp32_ops=["cross_entropy"]`.',
+    limits="""Under a GPU's autocast the rule is silent: there torch's own `cross_entropy` takes its log-softmax in 16
+        bits, and every mixed run would be flagged. Fused kernels and compiled code are not seen.""",
+)
+
+_MANY_CLASSES = 1024
+
+
+@BUFFER_ROUNDED.check
+def cast_changed_values(fact: BufferCasts, run: Run) -> Findings:
+    changed = {id(buffer): (dtype, error) for buffer, dtype, error in fact.casts if error and not run.excludes(buffer)}
+    for buffers in by_model(buffer for buffer, _, _ in fact.casts if id(buffer) in changed):
+        yield BUFFER_ROUNDED.finding(
+            f"the cast to {dtypes(changed[id(b)][0] for b in buffers)} changed the values of "
+            f"{count(len(buffers), 'buffer')} by up to {max(changed[id(b)][1] for b in buffers):.2%}",
+            why="an error in a frequency or a schedule grows with the position or the step",
+            fix=_keep(buffers, run),
+            about=buffers,
+        )
+
+
+@BUFFER_ROUNDED.check
+def statistics_are_coarse(fact: RunningStatistics, run: Run) -> Findings:
+    for buffers in by_model(buffer for buffer in fact.tensors if not run.excludes(buffer)):
+        yield BUFFER_ROUNDED.finding(
+            f"{count(len(buffers), 'buffer')} of running statistics {are(len(buffers))} updated "
+            f"in {dtypes(buffer.dtype for buffer in buffers)}",
+            why="small corrections round to nothing, so the statistics settle at the wrong values",
+            fix=_keep(buffers, run),
+            about=buffers,
+        )
+
+
+@INPUT_ROUNDED.check
+def batch_merged(fact: InputCast, run: Run) -> Findings:
+    numbers, item = fact.numbers, Named(None, (fact.name,), ())
+    if run.excludes(item):
+        return
+    if numbers.distinct_after < numbers.distinct:
+        result = f"{numbers.distinct:,} distinct whole numbers became {numbers.distinct_after:,}"
+    elif numbers.changed >= 3 and numbers.gap < numbers.spacing:  # too few in this batch to meet each other
+        result = f"{numbers.changed:,} of {numbers.distinct:,} whole numbers became a neighbour"
+    else:
+        return
+    yield INPUT_ROUNDED.finding(
+        f"in the cast of the batch to {dtype_name(numbers.dtype)}, {result}",
+        why=f"near {numbers.largest:,}, the dtype's values are {numbers.spacing:g} apart",
+        fix="put them in the batch as an integer tensor (.long()), and convert inside the step with .float()",
+        about=[item],
+    )
+
+
+@INTEGERS_ROUNDED.check
+def positions_merged(fact: RangeCast, run: Run) -> Findings:
+    numbers, module = fact.numbers, fact.site.module
+    if numbers.distinct_after < numbers.distinct and not (module and run.excludes(module)):
+        yield INTEGERS_ROUNDED.finding(
+            f"{numbers.distinct:,} positions became {numbers.distinct_after:,} in {dtype_name(numbers.dtype)}",
+            why=f"near {numbers.largest:,}, the dtype's values are {numbers.spacing:g} apart",
+            fix="build the range and do its math in float32, inside "
+            f'`with torch.autocast("{run.settings.device.type}", enabled=False):`, and cast only the result',
+            at=fact.site,
+        )
+
+
+@LOSS.check
+def log_probabilities(fact: LogProbabilities, run: Run) -> Findings:
+    if fact.classes >= _MANY_CLASSES and not (fact.site.module and run.excludes(fact.site.module)):
+        gap = torch.finfo(fact.dtype).eps * 2 ** int(torch.tensor(float(fact.classes)).log().log2())
+        yield LOSS.finding(
+            f"log-probabilities over {fact.classes:,} classes were computed in {dtype_name(fact.dtype)}",
+            why=f"at that size they are rounded to steps of {gap:.2g}",
+            fix="compute the loss from logits.float()",
+            at=fact.site,
+        )
+
+
+def _keep(buffers: list[Stored], run: Run) -> str:
+    keep = option_for("keep_fp32", buffers, run)
+    if run.engine and run.engine.name == "FSDP1" and run.weight_dtype == torch.float32:
+        return either('pass the guard fsdp_buffer_dtype="float32"', keep)
+    keep = f"pass the guard {keep}" if keep else "name them in the guard's keep_fp32"
+    return keep if run.is_sharded else either(keep, mixed(run.precision.compute_dtype, run))

@@ -1,0 +1,123 @@
+"""The rule on the dtype that weights are stored in."""
+
+from collections import Counter
+
+import torch
+
+from ..facts import Model, Run, Stored
+from ..names import count, summarize
+from ..policy.precision import FP8, HALF, dtype_name, precision_of
+from ..report import Finding
+from .base import Findings, Rule
+from .naming import declares_nothing
+from .wording import are, ask_for, dtypes, either, option_for
+
+PARAM_DTYPE = Rule(
+    "param-dtype",
+    "error",
+    what="""After wrapping, a trained parameter is not stored in the precision's weight dtype. Trained means that it
+        requires grad and an optimizer holds it, or, where no optimizer is known, that it gets a gradient. Two cases
+        only warn: a few trained 16-bit weights beside a frozen 16-bit or quantized base, and an untrained parameter
+        of another dtype in a 16-bit `-true` run.""",
+    why="""Mixed precision relies on float32 weights. In bfloat16, an update smaller than 1/512 of a weight rounds to
+        nothing, and at fine-tuning rates nearly all are. A loss scaler refuses float16 weights outright.""",
+    example="""
+        model = AutoModelForCausalLM.from_pretrained(name)  # arrives in the checkpoint's bfloat16
+        Trainer(precision="bf16-mixed").fit(Task(model))
+    """,
+    fix="""Load with `dtype=torch.float32`, or call `model.float()` before the optimizer is built. If you mean to train
+        16-bit weights, ask for `bf16-true`, or set `weight_dtype`.""",
+    limits="""Integer, complex and quantized tensors are skipped. DeepSpeed's float32 masters count as the stored
+        weights. Under Accelerate's `no`, nothing is declared, so nothing is checked unless you give `precision`
+        or `weight_dtype`.""",
+)
+
+_FEW = 0.25  # of the frozen base's size
+
+
+@PARAM_DTYPE.check
+def stored_wrongly(model: Model, run: Run) -> Findings:
+    if declares_nothing(run) and run.options.weight_dtype is None:
+        return
+    allowed = {run.weight_dtype}
+    if run.precision == FP8 and run.options.weight_dtype is None:
+        allowed = {torch.float32, *HALF}  # its recipes differ
+    if model.engine and model.engine.master in allowed:
+        return
+    weights = [tensor for tensor in model.tensors if not tensor.is_buffer]
+    wrong = [t for t in weights if t.dtype not in allowed and t.is_float and not run.excludes(t) and not run.keeps(t)]
+    if trained := [tensor for tensor in wrong if tensor.trained]:
+        yield _trained(trained, weights, model, run)
+    if run.precision.weight_dtype in HALF and run.precision != FP8 and (idle := [t for t in wrong if not t.trained]):
+        yield PARAM_DTYPE.finding(
+            f"{_subject(idle, 'untrained parameter')} in a {run.precision} run",
+            why="they take other memory, and other kernels, than the rest",
+            fix=either(f"cast them with .to({run.weight_dtype})", _if_meant(idle, run)),
+            about=idle,
+            evidence=_by_dtype(idle),
+            severity="warning",
+        )
+
+
+def unexpected(wrong: list[Stored], expected: torch.dtype, run: Run) -> Finding:
+    """The finding of `validate_param_dtypes`."""
+    noun = "tensor" if any(tensor.is_buffer for tensor in wrong) else "parameter"
+    return PARAM_DTYPE.finding(
+        f"{_subject(wrong, noun)}, expected {dtype_name(expected)}",
+        why="",
+        fix=either(
+            f"load with dtype={expected} (as in from_pretrained), or cast with model.to({expected})",
+            _if_meant(wrong, run),
+        ),
+        about=wrong,
+        evidence=_by_dtype(wrong),
+    )
+
+
+def _trained(wrong: list[Stored], weights: list[Stored], model: Model, run: Run) -> Finding:
+    expected, found = run.weight_dtype, wrong[0].dtype
+    narrow = found in HALF and expected not in HALF
+    refused = run.settings.has_scaler and any(tensor.dtype == torch.float16 for tensor in wrong)
+    base = sum(t.size for t in weights if not t.trained and (t.dtype in HALF or t.is_quantized))
+    few = narrow and sum(tensor.size for tensor in wrong) < _FEW * base
+    if few or model.loader == "peft":
+        cast = f"cast just the trained ones before the optimizer is built: p.data = p.data.to({expected})"
+    elif model.loader == "transformers":
+        cast = f"load with from_pretrained(..., dtype={expected})"
+    else:
+        cast = f"call model.to({expected}) before the optimizer is built"
+    stay = None
+    if narrow and not refused:
+        true = ask_for(precision_of(found, found), run)
+        stay = f'to train in 16 bits on purpose, use {true} or weight_dtype="{dtype_name(found)}"'
+    if refused:
+        why = "the loss scaler refuses to unscale float16 gradients"
+    elif narrow:
+        why = "without float32 weights, small updates round to nothing"
+    else:
+        why = "they take other memory, and other kernels, than you asked for"
+    keeps = "weight_dtype is" if run.options.weight_dtype else f"{run.precision} keeps weights in"
+    return PARAM_DTYPE.finding(
+        f"{_subject(wrong, 'trainable parameter')}, but {keeps} {dtype_name(expected)}",
+        why=why,
+        fix=either(cast, stay or (None if refused else _if_meant(wrong, run))),
+        about=wrong,
+        evidence=_by_dtype(wrong),
+        severity="warning" if few and not refused else None,
+    )
+
+
+def _subject(tensors: list[Stored], noun: str) -> str:
+    return f"{count(len(tensors), noun)} {are(len(tensors))} {dtypes(tensor.dtype for tensor in tensors)}"
+
+
+def _by_dtype(tensors: list[Stored]) -> list[str]:
+    """Which are which, where they differ."""
+    found = Counter(tensor.dtype for tensor in tensors)
+    lines = (f"{dtype_name(d)}: {summarize([t.name for t in tensors if t.dtype == d], 100)}" for d in found)
+    return list(lines) if len(found) > 1 else []
+
+
+def _if_meant(tensors: list[Stored], run: Run) -> str | None:
+    option = option_for("exclude", tensors, run)
+    return option and f"if that is meant, pass {option}"

@@ -1,0 +1,105 @@
+"""A module tree under the names that its author gave it, whatever has wrapped it since."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_WRAPPED = frozenset(
+    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "_original_module"}
+)
+_WRAPPERS_OF_MODULE = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+_MAX_PATHS = 128  # to one module: nested sharing has exponentially many
+
+
+class Place(NamedTuple):
+    """One path to a module. `prefix` is its name and a dot, or nothing for the root."""
+
+    prefix: str
+    module: nn.Module
+    classes: frozenset[type]
+
+
+@dataclass(slots=True)
+class Entry:
+    """One tensor, with each name and each attribute that it is registered under."""
+
+    tensor: torch.Tensor
+    is_buffer: bool
+    names: list[str]
+    classes: frozenset[type]
+    slots: list[tuple[nn.Module, str]]
+
+
+def derives_from(cls: type, *names: str) -> bool:
+    """Like `issubclass`, for classes of libraries that we must not import."""
+    return any(base.__name__ in names for base in cls.__mro__)
+
+
+def is_wrapping(module: nn.Module, key: str) -> bool:
+    """Whether this child is a wrapper's content. A user's own child may be called `module` too."""
+    return key in _WRAPPED or (key == "module" and derives_from(type(module), *_WRAPPERS_OF_MODULE))
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while inner := [child for key, child in module._modules.items() if child is not None and is_wrapping(module, key)]:
+        module = inner[0]
+    return module
+
+
+def places(root: nn.Module) -> Iterator[Place]:
+    """Every path to every module, in the order of `named_modules`. Cycles are cut, and depth is no limit."""
+    visits: dict[int, int] = {}
+    path: dict[int, None] = {}
+    stack = [(0, Place("", root, frozenset({type(root)})))]
+    while stack:
+        depth, place = stack.pop()
+        prefix, module, classes = place
+        while len(path) > depth:
+            path.popitem()
+        if id(module) in path or visits.get(id(module), 0) >= _MAX_PATHS:
+            continue
+        visits[id(module)] = visits.get(id(module), 0) + 1
+        path[id(module)] = None
+        yield place
+        for key, child in reversed(list(module._modules.items())):
+            if child is not None:
+                name = prefix if is_wrapping(module, key) else f"{prefix}{key}."
+                above = classes if type(child) in classes else classes | {type(child)}
+                stack.append((depth + 1, Place(name, child, above)))
+
+
+def registered(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:
+    """A module's own tensors: key, tensor, and whether it is a buffer."""
+    for tensors, is_buffer in ((module._parameters, False), (module._buffers, True)):
+        for key, tensor in tensors.items():
+            if tensor is not None:
+                yield key, tensor, is_buffer
+
+
+def entries(root: nn.Module) -> list[Entry]:
+    found: dict[int, Entry] = {}
+    for prefix, module, classes in places(root):
+        for key, tensor, is_buffer in registered(module):
+            if (entry := found.get(id(tensor))) is None:
+                found[id(tensor)] = Entry(tensor, is_buffer, [prefix + key], classes, [(module, key)])
+            elif prefix + key not in entry.names:
+                entry.names.append(prefix + key)
+                entry.classes |= classes
+                entry.slots.append((module, key))
+    return list(found.values())
+
+
+def is_quantized(tensor: torch.Tensor) -> bool:
+    """Quantized storage may show a float dtype: bitsandbytes packs into bfloat16, torchao reports the original."""
+    cls = type(tensor)
+    if cls is nn.Parameter or cls is torch.Tensor:
+        return tensor.is_quantized or (tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1)
+    if derives_from(cls, "Params4bit", "Int8Params"):
+        return True
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return any(isinstance(p, torch.Tensor) and (not p.is_floating_point() or is_quantized(p)) for p in parts)
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
