@@ -68,6 +68,7 @@ class Run:
     declared: bool = False  # whether anybody asked for this precision
     engine: Engine | None = None
     all_names: Callable[[], Iterable[str]] = tuple
+    fired: set[str] = field(default_factory=set)  # the rules that have a finding
 
     @property
     def weight_dtype(self) -> torch.dtype:
@@ -126,6 +127,7 @@ class Model:
     tensors: list[Stored]
     engine: Engine | None = None
     loader: Literal["transformers", "peft", None] = None
+    settled: bool = True  # no more optimizers are expected
 
 
 @dataclass(frozen=True)

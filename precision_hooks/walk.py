@@ -43,6 +43,11 @@ def is_wrapping(module: nn.Module, key: str) -> bool:
     return key in _WRAPPED or (key == "module" and derives_from(type(module), *_WRAPPERS_OF_MODULE))
 
 
+def strip_wrappers(name: str) -> str:
+    """For a name without its module. A leading `module.` stays, since it may be the user's own."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     while inner := [child for key, child in module._modules.items() if child is not None and is_wrapping(module, key)]:
         module = inner[0]
@@ -53,6 +58,7 @@ def places(root: nn.Module) -> Iterator[Place]:
     """Every path to every module, in the order of `named_modules`. Cycles are cut, and depth is no limit."""
     visits: dict[int, int] = {}
     path: dict[int, None] = {}
+    unions: dict[tuple[frozenset[type], type], frozenset[type]] = {}
     stack = [(0, Place("", root, frozenset({type(root)})))]
     while stack:
         depth, place = stack.pop()
@@ -67,7 +73,8 @@ def places(root: nn.Module) -> Iterator[Place]:
         for key, child in reversed(list(module._modules.items())):
             if child is not None:
                 name = prefix if is_wrapping(module, key) else f"{prefix}{key}."
-                above = classes if type(child) in classes else classes | {type(child)}
+                if (above := unions.get((classes, type(child)))) is None:
+                    above = unions[classes, type(child)] = classes | {type(child)}
                 stack.append((depth + 1, Place(name, child, above)))
 
 

@@ -23,7 +23,6 @@ IGNORED = Rule(
     limits="""One op in the compute dtype is enough, so float32 islands pass. Where compiled code ran, some ops may be
         hidden, and the finding is a warning. On a CPU, Lightning turns 16-mixed into bf16-mixed before any callback
         can see the request; pass it as the guard's `precision` too.""",
-    explained_by=("precision-ignored",),
 )
 
 UNUSED = Rule(
@@ -56,6 +55,8 @@ def overruled(fact: Requests, run: Run) -> Findings:
 def never_computed(fact: Matmuls, run: Run) -> Findings:
     wanted = run.precision.compute_dtype
     if not run.declared or run.precision == FP8 or not fact.first or fact.counts.get(wanted):
+        return
+    if run.weight_dtype == wanted and "param-dtype" in run.fired:  # the weights' dtype is the cause
         return
     if wanted not in HALF:
         fix = "remove the autocast block or the casts around the model, or ask for the precision that they give"

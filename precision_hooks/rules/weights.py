@@ -48,7 +48,8 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
     wrong = [t for t in weights if t.dtype not in allowed and t.is_float and not run.excludes(t) and not run.keeps(t)]
     if trained := [tensor for tensor in wrong if tensor.trained]:
         yield _trained(trained, weights, model, run)
-    if run.precision.weight_dtype in HALF and run.precision != FP8 and (idle := [t for t in wrong if not t.trained]):
+    idle = [tensor for tensor in wrong if not tensor.trained]
+    if idle and model.settled and run.precision.weight_dtype == run.precision.compute_dtype in HALF:
         yield PARAM_DTYPE.finding(
             f"{_subject(idle, 'untrained parameter')} in a {run.precision} run",
             why="they take other memory, and other kernels, than the rest",

@@ -1,0 +1,103 @@
+"""The options that change a run, applied and put back. They hold even when the checks are switched off."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import PrecisionValueError
+from ..facts import Run
+from ..gaudi import hand_over
+from ..names import count, summarize
+from ..policy.matmul import set_float32_matmul_precision
+from ..policy.precision import FP8, HALF, dtype_name
+from ..sharding import param_groups, units
+from ..walk import places
+from . import keep_fp32
+from .edges import add_edges
+from .op_lists import OpLists
+
+
+class Changes:
+    def __init__(self, run: Run, notes: list[str]) -> None:
+        """`notes` is the report's list of what was changed."""
+        self.op_lists: OpLists | None = None
+        self.too_late_for_gaudi = False
+        self._run, self._notes = run, notes
+        self._undo = ExitStack()
+
+    def note(self, change: str) -> None:
+        if change not in self._notes:
+            self._notes.append(change)
+
+    def start(self) -> None:
+        options = self._run.options
+        if options.matmul_precision:
+            self._undo.enter_context(set_float32_matmul_precision(options.matmul_precision))
+            self.note(f"set the matmul level to {options.matmul_precision}")
+        if not options.fp32_ops and not options.low_precision_ops:
+            return
+        lists = {"float32": options.fp32_ops, "16 bits": options.low_precision_ops}
+        self.note("runs " + " and ".join(f"{summarize(ops, 60)} in {kind}" for kind, ops in lists.items() if ops))
+        if self._run.settings.device.type == "hpu" and hand_over(options.fp32_ops, options.low_precision_ops):
+            return self.note("gave the op lists to Gaudi's autocast")
+        self.too_late_for_gaudi = self._run.settings.device.type == "hpu"
+        self.op_lists = OpLists(options.fp32_ops, options.low_precision_ops)
+        self._undo.callback(self.op_lists.close)
+
+    def run_named(self) -> None:
+        run = self._run
+        low = torch.bfloat16 if run.precision == FP8 else run.precision.compute_dtype
+        if self.op_lists and low in HALF:
+            self.op_lists.low_dtype = low
+        elif self.op_lists and run.options.low_precision_ops and self.op_lists.low_dtype is None:
+            raise PrecisionValueError(
+                f"low_precision_ops needs a 16-bit precision to take its dtype from, but this run is {run.precision}"
+            )
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, buffers_only: bool = False) -> None:
+        if self._run.options.keep_fp32:
+            kept = keep_fp32.matching(model, self._run.options.keep_fp32, buffers_only=buffers_only)
+            if narrow := keep_fp32.widen(kept, optimizers):
+                names = summarize([entry.names[0] for entry in narrow], 80)
+                self.note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
+
+    @contextmanager
+    def keeping_fp32(self, model: nn.Module, *, buffers_only: bool, casts_inputs: bool) -> Iterator[None]:
+        """Around a framework's cast. An engine that owns the weights leaves us only the buffers."""
+        if not self._run.options.keep_fp32:
+            yield
+            return
+        self.widen(model, buffers_only=buffers_only)
+        kept = keep_fp32.matching(model, self._run.options.keep_fp32, buffers_only=buffers_only)
+        stash = keep_fp32.Stash(kept)
+        yield
+        stash.restore()
+        if kept:
+            self.note(f"keeps {count(len(kept), 'tensor')} in float32")
+            if not buffers_only:
+                add_edges(model, kept, inputs_are_16_bit=casts_inputs)
+
+    def wrapped(self, model: nn.Module) -> None:
+        """What can only be set on the wrapper, before its first forward pass."""
+        options = self._run.options
+        if options.keep_fp32:
+            keep_fp32.spare_buffers_from_fsdp1(model, keep_fp32.matching(model, options.keep_fp32, buffers_only=True))
+        if options.fsdp_reduce_dtype:  # the user's own `fully_shard` calls have no policy that a framework holds
+            for unit in units((place.module for place in places(model)), 2):
+                for group in param_groups(unit):
+                    group.mp_policy = dataclasses.replace(group.mp_policy, reduce_dtype=options.fsdp_reduce_dtype)
+                self.note_fsdp(version=2)
+
+    def note_fsdp(self, version: int) -> None:
+        options = self._run.options
+        if options.fsdp_reduce_dtype:
+            self.note(f"FSDP reduces in {dtype_name(options.fsdp_reduce_dtype)}")
+        if options.fsdp_buffer_dtype and version == 1:
+            self.note(f"FSDP keeps buffers in {dtype_name(options.fsdp_buffer_dtype)}")

@@ -1,0 +1,69 @@
+"""Carry chosen tensors through a framework's cast with their exact float32 values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..patterns import Patterns
+from ..policy.precision import HALF
+from ..sharding import ignored_buffers, units
+from ..walk import Entry, entries, is_quantized, places
+
+
+def matching(model: nn.Module, patterns: Patterns, *, buffers_only: bool = False) -> list[Entry]:
+    return [
+        entry
+        for entry in entries(model)
+        if entry.tensor.dtype in (*HALF, torch.float32) and (entry.is_buffer or not buffers_only)
+        if patterns.match_within(entry.names, entry.classes) and not is_quantized(entry.tensor)
+    ]
+
+
+def widen(kept: list[Entry], optimizers: Iterable[Any] = ()) -> list[Entry]:
+    """Cast up the tensors that came in already rounded, with any optimizer state that they have. Returns them."""
+    narrow = [entry for entry in kept if entry.tensor.dtype in HALF]
+    for entry in narrow:
+        dtype = entry.tensor.dtype
+        _put(entry, entry.tensor.data.float())
+        for optimizer in optimizers:
+            state = getattr(optimizer, "state", {}).get(entry.tensor, {})
+            state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) == dtype})
+    return narrow
+
+
+class Stash:
+    """The tensors' own float32 storage, held across a cast that gives them new storage."""
+
+    def __init__(self, kept: list[Entry]) -> None:
+        self._saved = [(entry, entry.tensor.data) for entry in kept]
+
+    def restore(self) -> None:
+        for entry, data in self._saved:
+            module, key = entry.slots[0]
+            now = (module._buffers if entry.is_buffer else module._parameters).get(key)
+            if now is not None and now.dtype in HALF:
+                entry.tensor = now
+                _put(entry, now.data.float() if data.is_meta or data.shape != now.shape else data.to(now.device))
+
+
+def spare_buffers_from_fsdp1(model: nn.Module, kept: list[Entry]) -> None:
+    """FSDP1 casts buffers at the first forward pass, except those on each unit's list."""
+    slots = {(id(module), key) for entry in kept if entry.is_buffer for module, key in entry.slots}
+    for unit in units((place.module for place in places(model)), 1) if slots else ():
+        for entry in entries(unit):
+            if any((id(module), key) in slots for module, key in entry.slots):
+                ignored_buffers(unit).update(entry.names)
+
+
+def _put(entry: Entry, data: torch.Tensor) -> None:
+    """A parameter stays the same object, since an optimizer may hold it."""
+    if entry.is_buffer and not nn.parameter.is_lazy(entry.tensor):
+        entry.tensor = data
+        for module, key in entry.slots:
+            module._buffers[key] = data
+        return
+    entry.tensor.data = data
+    if entry.tensor.grad is not None:
+        entry.tensor.grad = entry.tensor.grad.float()

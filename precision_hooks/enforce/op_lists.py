@@ -1,0 +1,195 @@
+"""Run listed ops in float32, or in the run's 16-bit dtype, as if their arguments had been cast by hand."""
+
+import functools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from ..interception import intercept_backward, place_mode
+from ..ops import canonical
+from ..policy.precision import HALF
+from ..stepping import listen_to_steps
+
+_CASTABLE = (*HALF, torch.float32)
+_MIX_DTYPES_IN_PLACE = ("add_", "sub_", "mul_", "div_", "pow_")
+_STATISTICS = ("running_mean", "running_var")
+_followed: "weakref.WeakKeyDictionary[nn.Module, OpLists]" = weakref.WeakKeyDictionary()
+_live: "weakref.WeakValueDictionary[int, OpLists]" = weakref.WeakValueDictionary()
+
+
+class OpLists(TorchFunctionMode):
+    """In force during forward passes and their recomputation, never in the optimizer."""
+
+    def __init__(self, fp32_ops: Iterable[str], low_precision_ops: Iterable[str]) -> None:
+        super().__init__()
+        self.low_dtype: torch.dtype | None = None
+        self.casts: Counter[str] = Counter(dict.fromkeys((*fp32_ops, *low_precision_ops), 0))
+        self.ran: set[str] = set()
+        self._wide = frozenset(fp32_ops)
+        self._listed = frozenset(self.casts)
+        self._paused = self._in_backward = self._lingers = self._lingered = False
+        self._depth = 0
+        self._undo = ExitStack()
+        self._undo.callback(listen_to_steps(self))
+        self._undo.callback(intercept_backward(self._run_engine))
+        self._number = id(self)
+        _live[self._number] = self
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        was_paused, self._paused = self._paused, False
+        self._depth += 1
+        place_mode(self, on=True)
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._paused = was_paused
+            place_mode(self, on=self._depth > 0 or self._lingers)
+
+    def follow(self, model: nn.Module) -> None:
+        """Apply the lists from the model's forward pass until the backward pass, so that they reach the loss."""
+        if _followed.get(model) is not self:
+            _followed[model] = self
+            self._undo.callback(model.register_forward_pre_hook(_forward_begins, prepend=True).remove)
+            self._undo.callback(model.register_forward_hook(_forward_ends, always_call=True).remove)
+
+    def linger(self, on: bool) -> None:
+        self._lingers = on
+        self._paused = self._paused and not on
+        place_mode(self, on=on or self._depth > 0)
+
+    def close(self) -> None:
+        self._undo.close()
+        self._listed = frozenset()
+        self._depth = 0
+        self.linger(False)
+
+    def before_update(self, optimizer: Any) -> None:
+        self._paused = True
+        self.linger(False)
+
+    def after_update(self, optimizer: Any) -> None:
+        self._paused = False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = _op_name(getattr(func, "__name__", ""))
+        if name == "rsub" and name not in self._listed:
+            name = "sub"
+        if name not in self._listed or self._paused:
+            return func(*args, **kwargs)
+        if not torch.compiler.is_compiling() and self._in_backward and not _is_recomputing():
+            return func(*args, **kwargs)
+        dtype = torch.float32 if name in self._wide else self.low_dtype
+        tensors = [a for arg in (*args, *kwargs.values()) for a in _items(arg) if isinstance(a, torch.Tensor)]
+        if dtype is None or not tensors:
+            return func(*args, **kwargs)
+        device = tensors[0].device.type
+        has_autocast = device != "meta" and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if has_autocast else nullcontext():
+            result, casts = _call(func, name, args, kwargs, dtype)
+        _count(self._number, name, casts)
+        return result
+
+    def _run_engine(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """torch takes a mode off the stack while it handles `backward`, but recomputation needs it."""
+        was_on, was_in_backward = self in _get_current_function_mode_stack(), self._in_backward
+        was_paused, self._paused, self._in_backward = self._paused, False, True
+        place_mode(self, on=True)
+        try:
+            return proceed(*args, **kwargs)
+        finally:
+            place_mode(self, on=was_on)
+            self._in_backward = was_in_backward
+            # Outside a framework's block, what follows a backward pass is clipping and the like.
+            self._paused = was_paused or (not was_in_backward and not self._depth and kwargs.get("accumulate_grad", True))
+
+
+def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> tuple[Any, int]:
+    """Call with cast arguments, except those that the op writes to. Returns the result and the number of casts."""
+    writes_first = name.endswith("_") or kwargs.get("inplace") is True
+    target = kwargs.get("out", args[0] if writes_first and args else None)
+    if target is not None and getattr(target, "dtype", None) != dtype and name not in _MIX_DTYPES_IN_PLACE:
+        return func(*args, **kwargs), 0
+    if name.startswith("embedding") and kwargs.get("max_norm") is not None:  # it renormalises the weight in place
+        return func(*args, **kwargs), 0
+    spared = [target]
+    statistics = _running_statistics(name, args, kwargs)
+    if statistics and statistics[0].dtype == torch.float32:  # the kernel then wants float32 weights too
+        spared += [*args[1:], *kwargs.values()]
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def cast(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([cast(item) for item in value])
+        if not isinstance(value, torch.Tensor) or value.dtype == dtype or value.dtype not in _CASTABLE:
+            return value
+        if any(value is other for other in spared):
+            return value
+        copies.append((value, value.to(dtype)))
+        return copies[-1][1]
+
+    result = func(*cast(args), **{key: cast(value) for key, value in kwargs.items()})
+    for original, copy in copies if statistics else ():  # no kernel takes 16-bit statistics with a float32 input
+        if any(original is statistic for statistic in statistics):
+            original.data.copy_(copy)
+    return result, len(copies)
+
+
+def _running_statistics(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not name.endswith(("batch_norm", "instance_norm")):
+        return []
+    given = args[3:5] if len(args) > 7 else (*args[1:3], *[kwargs.get(key) for key in _STATISTICS])  # torch's, or F's
+    return [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
+
+
+def _items(value: Any) -> Any:
+    return value if type(value) in (list, tuple) else (value,)
+
+
+_canonical = functools.cache(canonical)
+
+
+@torch.compiler.assume_constant_result
+def _op_name(function_name: str) -> str:
+    return _canonical(function_name)
+
+
+@torch.compiler.assume_constant_result
+def _count(number: int, name: str, casts: int) -> None:
+    """Dynamo runs this while it traces, and leaves it out of the graph."""
+    if (lists := _live.get(number)) is not None and not lists._in_backward:
+        lists.ran.add(name)
+        lists.casts[name] += casts
+
+
+def _is_recomputing() -> bool:
+    """In the backward pass: whether this op belongs to a checkpoint's forward, not to a hook or a custom backward."""
+    if torch.is_grad_enabled():
+        return True
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name not in ("_run_engine", "_call_impl", "recompute_fn"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name != "_run_engine"
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward_begins(model: nn.Module, args: Any) -> None:
+    if (lists := _followed.get(model)) is not None and not lists._in_backward:
+        lists._lingered = lists._lingers and not lists._paused
+        lists.linger(True)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward_ends(model: nn.Module, args: Any, result: Any) -> None:
+    if (lists := _followed.get(model)) is not None and not lists._in_backward and not torch.is_grad_enabled():
+        lists.linger(lists._lingered)

@@ -1,0 +1,270 @@
+"""The life of a guard, the same for every framework: start, check the models, watch the steps, close."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Concatenate, ParamSpec, Protocol
+
+import torch
+from torch import nn
+
+from .agreement import state_of
+from .council import Council
+from .enforce.changes import Changes
+from .errors import PrecisionError, PrecisionWarning
+from .facts import Model, RankState, Run, Settings
+from .files import check_writable
+from .inspection import Inspection
+from .observe.inventory import Inventory
+from .observe.probes.base import Scene, Surroundings
+from .observe.watch import Watch
+from .options import Options
+from .output import Output
+from .policy.matmul import current_level
+from .report import Finding, Report
+
+DISABLE_VARIABLE = "PRECISION_HOOKS_DISABLE"
+_Arguments = ParamSpec("_Arguments")
+
+
+class Host(Surroundings, Protocol):
+    """A framework, as its adapter shows it."""
+
+    def settings(self) -> Settings: ...
+
+    def publish(self, report: Report, findings: list[Finding]) -> None:
+        """Pass findings on to the framework's loggers."""
+
+
+def is_disabled() -> bool:
+    return os.environ.get(DISABLE_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _event(method: Callable[Concatenate["Guard", _Arguments], None]) -> Callable[Concatenate["Guard", _Arguments], None]:
+    """A closed guard ignores events. One that raises puts everything back first, and raises only what it means to."""
+
+    @functools.wraps(method)
+    def handle(guard: "Guard", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if guard.is_closed:
+            return
+        try:
+            method(guard, *args, **kwargs)
+        except (PrecisionError, PrecisionWarning, KeyboardInterrupt):
+            guard.abort()
+            raise
+        except Exception as error:
+            guard.give_up(error)
+        finally:
+            guard.inventory.forget()
+
+    return handle
+
+
+class Guard:
+    def __init__(self, options: Options, host: Host, *, previous: "Guard | None" = None) -> None:
+        """With `previous`, this goes on with that guard's report, as an evaluation after a fit does."""
+        settings = host.settings()
+        self.run = Run(options, settings)
+        self.report: Report = previous.report if previous else Report(world_size=settings.world_size)
+        self.inventory = Inventory()
+        self.changes = Changes(self.run, self.report.changes)
+        self.undo = ExitStack()  # adapters add what they have patched
+        self.is_closed = False
+        self.is_checking = not is_disabled()
+        self._host = host
+        told = previous._output.headline_told if previous else ""
+        self._output: Output = Output(self.report, options.report_path, settings.rank, headline_told=told)
+        self._council = Council(self.run, self.report, self._output, functools.partial(host.publish, self.report))
+        self.ledger = self._council.ledger
+        self.inspection = Inspection(self.run, self.report, self.inventory, self.ledger)
+        self._watch: Watch | None = None
+        self._steps: Counter[int] = Counter()
+        self.run.all_names = self.inventory.names
+
+    @_event
+    def start(self) -> None:
+        options, settings = self.run.options, self.run.settings
+        if options.report_path and settings.rank == 0:
+            try:
+                check_writable(options.report_path)
+            except PrecisionError as error:
+                self._council.refuse(error)
+        self.undo.callback(self.changes.stop)
+        self.changes.start()
+        if self.changes.too_late_for_gaudi:
+            self._output.warn(
+                "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the guard "
+                "casts by itself instead. Start the script with `precision-hooks run` to hand them over in time."
+            )
+        if not self.is_checking:
+            self.ledger.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
+            self._council.withdraw(f"has {DISABLE_VARIABLE} set")
+
+    @contextmanager
+    def casting(self, model: nn.Module, *, engine_owns_weights: bool, casts_inputs: bool = False) -> Iterator[None]:
+        """Put this around the framework's cast of a model."""
+        if self.is_checking and not self.is_closed:
+            self.inspection.before_cast(model)
+        with self.changes.keeping_fp32(model, buffers_only=engine_owns_weights, casts_inputs=casts_inputs):
+            yield
+
+    @_event
+    def before_wrap(self, models: Iterable[nn.Module]) -> None:
+        """Every rank is about to wrap these. A wrapper's first collective would hang on dtypes that differ."""
+        if self._council.can_meet:
+            unwrapped, seen = Inventory(), []
+            with self.ledger.protect("rank-mismatch"):
+                self.run.settings = self._host.settings()
+                self.inspection.name_run([])
+                for model in models:
+                    unwrapped.add_model(model)
+                seen = unwrapped.models()
+            self._council.settle(together=True, state=state_of({}, seen))
+
+    @_event
+    def check(self, models: Iterable[nn.Module], optimizers: Iterable[Any], *, together: bool, settled: bool) -> None:
+        """The framework has wrapped these. `settled`: no more models or optimizers will come."""
+        self.run.settings = self._host.settings()
+        for model in models:
+            self.changes.wrapped(model)
+            self.inventory.add_model(model)
+        for optimizer in optimizers:
+            self.inventory.add_optimizer(optimizer)
+        if not self.inventory.labels:
+            return
+        seen = self.inventory.models(settled=settled)
+        self.inspection.name_run(seen)
+        self.changes.run_named()
+        if self.is_checking:
+            with self.ledger.protect("rank-mismatch"):
+                self._council.connect()
+            self.inspection.judge(seen)
+            if self._watch:
+                self._watch.models_changed()
+        expects_steps = self.is_checking and not self.run.declared and self.run.options.watch_steps > 0
+        self._council.headline_is_final |= not expects_steps and bool(self.is_checking or self.report.changes)
+        self._council.settle(together=together, state=self._state(seen) if together else None)
+
+    @_event
+    def train(self) -> None:
+        """Steps may follow from now on."""
+        if self._watch is None and self.is_checking:
+            self._watch = Watch(Scene(self.run, self.inventory, self._host, self.ledger.judge), self)
+            self.undo.callback(self._watch.stop)
+            self._watch.start()
+            self._watch.models_changed()
+
+    def batch_begins(self) -> None:
+        if self._watch and self._watch.watching:
+            self._watch.batch_begins()
+
+    def batch_cast(self, before: object, after: object) -> None:
+        if self._watch and self._watch.watching:
+            self._watch.batch_cast(before, after)
+
+    def batch_ends(self) -> None:
+        if self._watch and self._watch.watching:
+            self._watch.pause()
+
+    @_event
+    def step(self, optimizer: object = None) -> None:
+        """An optimizer step was attempted. With several optimizers, the one that is furthest counts."""
+        self._steps[id(optimizer)] += 1
+        if self._watch is None or self._steps[id(optimizer)] <= self._watch.scene.steps:
+            return
+        if self._watch.scene.steps < max(1, self.run.options.watch_steps):
+            return self._early_step(self._watch)
+        self._watch.step_ended()
+        if self.ledger:
+            self._council.settle(together=False)
+
+    @_event
+    def close(self) -> None:
+        """The run has ended in good order. One that was shorter than the watch is judged, and may raise, here."""
+        if self._watch:
+            self._watch.pause()
+            self.inspection.name_after_ops(self._watch.scene.matmuls)
+            self._watch.finish()
+        if self.is_checking and self.inventory.labels:
+            self.inspection.conclude(self.changes.op_lists)
+        elif self.is_checking:
+            self.ledger.skip(["every rule"], "no model was ever given to the guard")
+        self._count_casts()
+        self._council.headline_is_final = bool(self.inventory.labels and (self.is_checking or self.report.changes))
+        if self._council.can_meet and not self._steps:  # without a step, nothing says that the others will come
+            self._council.leave()
+        self._council.settle(together=True, last=True)
+        self.abort()
+
+    def abort(self) -> None:
+        """Put everything back at once, and raise nothing."""
+        if not self.is_closed:
+            self.is_closed = True
+            self.undo.close()
+            self._watch = None
+            self._council.leave()
+            if self.ledger:
+                with self.ledger.protect("every rule"):
+                    self._council.flush()
+            self.inventory.forget()
+
+    def give_up(self, error: Exception) -> None:
+        """A bug in the guard itself: stop checking, but keep the changes that the run relies on."""
+        self.ledger.failed(["every rule"], error)
+        self.is_checking = False
+        if self._watch:
+            self._watch.stop()
+            self._watch = None
+        self._council.withdraw("had a fault in its guard")
+        self._council.flush()
+
+    # What the watch reports
+
+    def failed(self, rules: Iterable[str], error: Exception) -> None:
+        self.ledger.failed(rules, error)
+
+    @_event
+    def first_gradients(self) -> None:
+        if not self.inventory.optimizers:
+            with self.ledger.protect("param-dtype"):
+                self.inventory.note_gradients()
+                self.inspection.judge_weights(self.inventory.models(settled=False))
+            self._council.settle(together=False)
+
+    @_event
+    def first_update(self) -> None:
+        seen: list[Model] = []
+        with self.ledger.protect("param-dtype"):
+            self.run.settings = self._host.settings()
+            seen = self.inventory.models()
+            self.inspection.name_run(seen)
+            self.inspection.judge(seen)
+        self._council.settle(together=True, state=self._state(seen))
+
+    def stepped_by_hand(self, optimizer: Any) -> None:
+        self.step(optimizer)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _early_step(self, watch: Watch) -> None:
+        watch.pause()
+        watch.updated()
+        self.inspection.name_after_ops(watch.scene.matmuls)
+        watch.step_ended()
+        if last := watch.scene.steps >= self.run.options.watch_steps:
+            self.inspection.conclude(self.changes.op_lists if self.run.options.watch_steps else None)
+        self._count_casts()
+        self._council.headline_is_final = True
+        self._council.settle(together=True, last=last)
+        if self.run.settings.framework != "lightning":
+            watch.expect_batch()
+
+    def _count_casts(self) -> None:
+        if lists := self.changes.op_lists:
+            self.report.op_casts = dict(lists.casts)
+
+    def _state(self, models: list[Model]) -> RankState | None:
+        if not self._council.can_meet:
+            return None
+        return state_of({"precision": str(self.run.precision), "float32 matmul level": current_level()}, models)

@@ -1,0 +1,102 @@
+"""The models and optimizers of a run. They are held weakly, so the guard keeps none of them alive."""
+
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal
+
+from torch import nn
+
+from ..facts import Model, Named, Stored
+from ..walk import Place, derives_from, places, unwrap
+from .engines import is_trained_by_engine, read_engine
+from .tensors import Held, read_tensors
+
+
+class Inventory:
+    """What it reads is cached, with the tensors themselves, until `forget`."""
+
+    def __init__(self) -> None:
+        self.labels: list[str] = []
+        self.optimizers: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()  # with first rates
+        self.given_gradients: set[tuple[str | None, str]] = set()
+        self._cores: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._roots: dict[str, list[weakref.ref[nn.Module]]] = {}
+
+    def add_model(self, model: nn.Module) -> str:
+        """Add a model, or a new wrapper of a known one. Returns its label."""
+        core = unwrap(model)
+        if core not in self._cores:
+            label = name = type(core).__name__.removeprefix("FSDP") or "model"
+            while label in self.labels:
+                label = f"{name} #{sum(known.startswith(name) for known in self.labels) + 1}"
+            self._cores[core] = label
+            self.labels.append(label)
+        self._roots[self._cores[core]] = [weakref.ref(model), weakref.ref(core)]
+        self.forget()
+        return self._cores[core]
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        if optimizer not in self.optimizers and isinstance(getattr(optimizer, "param_groups", None), list):
+            self.optimizers[optimizer] = [rate_of(group) for group in optimizer.param_groups]
+            self.forget()
+
+    def note_gradients(self) -> None:
+        """Where no optimizer is known, a gradient is what shows that a parameter is trained."""
+        self.given_gradients |= {(h.fact.model, h.fact.name) for h in self.parameters() if h.tensor.grad is not None}
+        self.forget()
+
+    def forget(self) -> None:
+        for cached in ("paths", "held", "modules"):
+            vars(self).pop(cached, None)
+
+    @cached_property
+    def paths(self) -> dict[str, list[Place]]:
+        alive = {label: [m for ref in refs if (m := ref()) is not None] for label, refs in self._roots.items()}
+        return {label: list(places(roots[0])) for label, roots in alive.items() if roots}
+
+    @cached_property
+    def held(self) -> list[Held]:
+        owned = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        found = []
+        for label, paths in self.paths.items():
+            by_engine = any(is_trained_by_engine(place.module) for place in paths if not place.prefix)
+            for held in read_tensors(label, paths):
+                by_gradient = not self.optimizers and (label, held.fact.name) in self.given_gradients
+                held.fact.trained = held.fact.requires_grad and (by_engine or by_gradient or id(held.tensor) in owned)
+                found.append(held)
+        return found
+
+    @cached_property
+    def modules(self) -> dict[int, Named]:
+        """Each module's first name, by its `id`."""
+        return {
+            id(module): Named(label, (prefix[:-1],), classes)
+            for label, paths in reversed(self.paths.items())
+            for prefix, module, classes in reversed(paths)
+        }
+
+    def parameters(self) -> Iterator[Held]:
+        return (held for held in self.held if not held.fact.is_buffer)
+
+    def names(self) -> Iterator[str]:
+        return (name for held in self.held for name in held.fact.names)
+
+    def models(self, *, settled: bool = True) -> list[Model]:
+        tensors: dict[str | None, list[Stored]] = {label: [] for label in self.paths}
+        for held in self.held:
+            tensors[held.fact.model].append(held.fact)
+        modules = {label: [place.module for place in paths] for label, paths in self.paths.items()}
+        return [Model(label, tensors[label], read_engine(m), _loader(m), settled) for label, m in modules.items()]
+
+
+def rate_of(group: dict[str, Any], key: str = "lr") -> float:
+    """A group's learning rate, or 0 where the optimizer finds its own."""
+    return float(rate) if (rate := group.get(key)) is not None else 0.0
+
+
+def _loader(modules: list[nn.Module]) -> Literal["transformers", "peft", None]:
+    classes = set(map(type, modules))
+    if any(derives_from(cls, "PeftModel") for cls in classes):
+        return "peft"
+    return "transformers" if any(hasattr(cls, "from_pretrained") for cls in classes) else None

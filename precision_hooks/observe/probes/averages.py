@@ -1,0 +1,123 @@
+"""16-bit tensors that training updates without an optimizer: moving averages and running statistics."""
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from ...facts import Average, RunningStatistics, Stored
+from ...policy.precision import HALF
+from ...walk import places
+from ..samples import sample, spread
+from ..tensors import Held, read_tensors
+from .base import Probe, Scene
+
+_Key = tuple[str | None, str]
+_SIZE = 256
+_MOST_TENSORS = 256
+
+
+class _Seen(NamedTuple):
+    step: int
+    version: int
+    values: torch.Tensor | None = None  # read only once the tensor has been written to
+    follows: _Key | None = None
+
+
+class AverageProbe(Probe):
+    rules = ("stalled-average",)
+    blind_under = dict.fromkeys(("FSDP1", "DeepSpeed"), "the weights are flattened, and cannot be paired with a copy")
+    is_light = True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._seen = {_key(held): _Seen(0, held.tensor._version) for held in self._candidates()}
+
+    def step(self) -> None:
+        self.check(final=False)
+
+    def check(self, final: bool) -> None:
+        candidates = self._candidates()
+        trained = {_key(held): held for held in self.scene.inventory.held if held.fact.trained} if candidates else {}
+        written = [h for h in candidates if h.tensor._version != self._seen.setdefault(_key(h), _Seen(0, -1)).version]
+        far = stuck = steps = 0
+        for held in spread(written, _MOST_TENSORS):
+            before, values = self._seen[_key(held)], sample(held.tensor, _SIZE) if held.tensor._version else None
+            if before.version < 0 or before.values is None or before.follows not in trained or values is None:
+                follows = _closest(held.fact, values, trained) if before.version >= 0 else None
+                self._seen[_key(held)] = _Seen(self.scene.steps, held.tensor._version, values if follows else None, follows)
+            elif self.scene.steps - before.step >= 2 and held.tensor._version - before.version >= 2:
+                target = sample(trained[before.follows].tensor, _SIZE)
+                if target is not None and target.shape == values.shape and before.values.dtype == values.dtype:
+                    is_far = (target.to(values.device) - values.float()).abs() > 8 * _spacing(values)
+                    far += int(is_far.sum())
+                    stuck += int((is_far & (values == before.values.to(values.device))).sum())
+                    steps = self.scene.steps - before.step
+                self._seen[_key(held)] = _Seen(self.scene.steps, held.tensor._version, values, before.follows)
+        if far:
+            followers = [h.fact for h in written if len(written) > _MOST_TENSORS or self._seen[_key(h)].follows]
+            self.scene.tell(Average(followers, far, stuck, steps))
+            self.done = "stalled-average" in self.scene.run.fired
+
+    def _candidates(self) -> list[Held]:
+        ours = self.scene.inventory.held
+        others = self.scene.surroundings.other_modules()
+        known = {id(held.tensor) for held in ours} if others else set()
+        extra = [h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known]
+        return [
+            held
+            for held in (*ours, *extra)
+            if held.fact.dtype in HALF and not held.fact.trained and held.fact.shape and not held.tensor.is_inference()
+            if not held.fact.is_buffer or len(held.fact.shape) > 1
+        ]
+
+
+def _key(held: Held) -> _Key:
+    return held.fact.model, held.fact.name
+
+
+def _spacing(values: torch.Tensor) -> torch.Tensor:
+    return values.float().abs().log2().floor().exp2() * torch.finfo(values.dtype).eps
+
+
+def _closest(fact: Stored, values: torch.Tensor | None, trained: dict[_Key, Held]) -> _Key | None:
+    """The trained tensor that these values are a copy of, roughly. Names only order the search."""
+
+    def shared_ending(key: _Key) -> int:
+        return len(os.path.commonprefix([key[1][::-1], fact.name[::-1]]))
+
+    alike = sorted((key for key, held in trained.items() if held.fact.shape == fact.shape), key=shared_ending)
+    for key in alike[::-1][:32] if values is not None else ():
+        other = sample(trained[key].tensor, _SIZE)
+        if values is not None and other is not None and other.shape == values.shape:
+            other = other.to(values.device, torch.float32)
+            if (other - values.float()).norm() <= 0.7 * other.norm():
+                return key
+    return None
+
+
+class StatisticsProbe(Probe):
+    rules = ("buffer-rounded",)
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._first = self._read()
+
+    def step(self) -> None:
+        now = self._read()
+        changed = [
+            fact
+            for key, (fact, values) in now.items()
+            if fact.dtype in HALF and key in self._first and self._first[key][0].shape == fact.shape
+            if not torch.equal(self._first[key][1].to(values).nan_to_num(), values.nan_to_num())
+        ]
+        self.scene.tell(RunningStatistics(changed))
+        self.done = True
+
+    def _read(self) -> dict[_Key, tuple[Stored, torch.Tensor]]:
+        run = self.scene.run
+        vectors = [h for h in self.scene.inventory.held if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1]
+        if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass
+            vectors = [held for held in vectors if held.fact.dtype in HALF]
+        samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))
+        return {_key(held): (held.fact, values) for held, values in samples if values is not None}

@@ -1,0 +1,102 @@
+"""What a probe can see, and the events that it can answer."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import nn
+
+from ...facts import Named, Run, Site, Unchecked
+from ..inventory import Inventory
+from ..sites import here, in_compiled_code
+from ..tracer import Op
+
+
+class Surroundings(Protocol):
+    """What only the framework knows."""
+
+    def scaler(self) -> Any: ...
+
+    def autocast(self) -> str:
+        """A short description of the framework's autocast, which stays the same as long as that does."""
+
+    def other_modules(self) -> Mapping[str, nn.Module]:
+        """Modules that callbacks hold, by label."""
+
+
+@dataclass
+class Scene:
+    run: Run
+    inventory: Inventory
+    surroundings: Surroundings
+    tell: Callable[[object], None]
+    steps: int = 0
+    scaler: Any = None
+    matmuls: Counter[torch.dtype] = field(default_factory=Counter)
+    modules: Mapping[int, Named] = field(default_factory=dict)
+    compiled: bool = False  # compiled code has run, and may have hidden some ops
+    partial: bool = False  # a step had more ops than are watched
+
+    def site(self) -> Site:
+        return here(self.modules)
+
+    def may_compute(self, tensor: torch.Tensor) -> bool:
+        """Whether an op of ours is safe here. It would join a CUDA graph that is being captured."""
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
+        return not (self.compiled and in_compiled_code())
+
+
+class Probe:
+    """Override the events that you need. One that raises ends the probe, and its rules go in `not_checked`."""
+
+    rules: ClassVar[tuple[str, ...]]
+    ops: ClassVar[Container[str]] = ()
+    blind_under: ClassVar[Mapping[str, str]] = {}  # engine: reason
+    outlasts: ClassVar[bool] = False  # it begins in the watched steps, and goes on until it is `done`
+    is_light: ClassVar[bool] = False  # it belongs to the later light checks
+    names_the_run: ClassVar[bool] = False  # it is needed even if its rules are off
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.done = False
+
+    @property
+    def wants_update(self) -> bool:
+        """After the watched steps, `update` is called only while this is true."""
+        return True
+
+    def cannot(self, reason: str) -> None:
+        self.scene.tell(Unchecked(self.rules, reason))
+
+    def batch_cast(self, before: object, after: object) -> None:
+        """The framework has cast a training batch."""
+
+    def op(self, op: Op) -> None:
+        """One of `ops` has run in a watched forward pass."""
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """A backward pass from this loss is about to start. A scaler's factor is not in it."""
+
+    def gradients(self) -> None:
+        """The backward pass has ended."""
+
+    def unscale(self) -> None:
+        """The loss scaler is about to unscale the gradients."""
+
+    def update(self, optimizer: Any) -> None:
+        """The optimizer is about to change the weights."""
+
+    def step(self) -> None:
+        """A watched step has ended, whether or not the scaler skipped it."""
+
+    def verdict(self) -> None:
+        """The watched steps are over, or the run is."""
+
+    def tick(self) -> None:
+        """Any step has ended. This must take microseconds, and never wait for the device."""
+
+    def check(self, final: bool) -> None:
+        """A light check: every `check_every` steps, and at the end."""

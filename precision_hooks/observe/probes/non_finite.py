@@ -1,0 +1,97 @@
+"""Whether the loss is finite, and if not, which op first made the values that spoiled it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ...facts import Losses, Site
+from ...policy.precision import HALF
+from ..samples import plain
+from ..tracer import Op
+from .autocast import LOWERED_OPS
+from .base import Probe, Scene
+
+_FLOATS = (*HALF, torch.float32, torch.float64)
+_NEVER_MAKE_MASKS = LOWERED_OPS | {"log", "log2", "log10", "log1p", "div"}
+
+
+class _Record(NamedTuple):
+    """An op's result, boiled down to two numbers that stay on the device unless the loss is bad."""
+
+    op: str
+    site: Site
+    lowest: torch.Tensor
+    highest: torch.Tensor
+    parents: list[int]
+
+
+class _Everything:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+class NonFiniteProbe(Probe):
+    rules = ("non-finite",)
+    ops = _Everything()
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._records: list[_Record] = []
+        self._writers: dict[int, int] = {}  # storage: the record of the op that last wrote to it
+        self._steps: list[bool] = []
+        self._finite: bool | None = None
+        self._origin: tuple[Site | None, str] = (None, "")
+
+    def op(self, op: Op) -> None:
+        result = plain(op.result[0] if isinstance(op.result, tuple) and op.result else op.result)
+        if result is None:
+            return
+        if result.dtype not in _FLOATS or "empty" in op.name or "::" in op.name or not self.scene.may_compute(result):
+            self._writers.pop(_storage(result), None)
+            return
+        parents = []
+        for argument in op.args:
+            for item in argument if type(argument) is list else (argument,):
+                if (tensor := plain(item)) is not None and (at := self._writers.get(_storage(tensor))) is not None:
+                    parents.append(at)
+        self._writers[_storage(result)] = len(self._records)
+        self._records.append(_Record(op.name, self.scene.site(), *torch.aminmax(result), parents))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if (values := plain(loss)) is not None and self.scene.may_compute(values):
+            finite = bool(values.isfinite().all())
+            self._finite = finite and self._finite is not False
+            if not finite and self._origin[0] is None and (origin := self._trace_back(values)):
+                self._origin = origin.site, origin.op
+        self._records, self._writers = [], {}
+
+    def step(self) -> None:
+        if self._finite is not None:
+            self._steps.append(self._finite)
+        self._finite, self._records, self._writers = None, [], {}
+
+    def verdict(self) -> None:
+        self.step()
+        self.scene.tell(Losses(tuple(self._steps), *self._origin))
+        if self.scene.steps and not self._steps:
+            self.cannot("no backward pass was seen in the watched steps")
+
+    def _trace_back(self, loss: torch.Tensor) -> _Record | None:
+        """Follow the bad values upstream. Minus infinity counts only if arithmetic made it, since masks hold it."""
+        origins: list[int | None] = []
+        for at, record in enumerate(self._records):
+            inherited = min((origin for p in record.parents if (origin := origins[p]) is not None), default=None)
+            if not record.highest.item() < math.inf:
+                origins.append(at if inherited is None else inherited)
+            elif record.lowest.item() == -math.inf:
+                origins.append(at if inherited is None and record.op in _NEVER_MAKE_MASKS else inherited)
+            else:
+                origins.append(None)
+        last = self._writers.get(_storage(loss))
+        found = origins[last] if last is not None else next((o for o in reversed(origins) if o is not None), None)
+        return None if found is None else self._records[found]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined,no-any-return]

@@ -1,0 +1,154 @@
+"""Values that are put in 16 bits during a step: whole numbers, and log-probabilities."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from ...facts import InputCast, LogProbabilities, RangeCast, WholeNumbers
+from ...policy.precision import HALF
+from ..samples import plain
+from ..tracer import Op, callers_autocast
+from .base import Probe, Scene
+
+_MOST_VALUES = 1 << 18
+_FACTORIES = frozenset({"arange", "linspace", "range"})
+_CASTS = {"_to_copy": 0, "copy_": 1}  # and where their source is
+_PROMOTING = frozenset({"mul", "div", "add", "sub", "rsub"})
+
+
+class InputProbe(Probe):
+    rules = ("input-rounded",)
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._batches = 0
+
+    def batch_cast(self, before: object, after: object) -> None:
+        self._batches += 1
+        if self._batches > 2:
+            return
+        cast = dict(_tensors(after, "batch"))
+        for name, tensor in _tensors(before, "batch"):
+            narrowed = name in cast and cast[name].dtype in HALF and tensor.dtype != cast[name].dtype
+            if narrowed and (values := _large_whole_numbers(tensor, cast[name].dtype)) is not None:
+                self.scene.tell(InputCast(name, _measure(values, cast[name].dtype)))
+
+    def step(self) -> None:
+        self._batches = 0
+
+    def verdict(self) -> None:
+        run = self.scene.run
+        framework_casts = run.settings.framework in ("lightning", "fabric") and run.weight_dtype in HALF
+        if run.engine and set(run.engine.computed) & set(HALF) and not framework_casts:
+            self.cannot(f"the casts that {run.engine.name} itself makes of the model's inputs are not seen")
+
+
+class RangeProbe(Probe):
+    rules = ("integers-rounded",)
+    ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
+
+    def op(self, op: Op) -> None:
+        result = plain(op.result)
+        if result is None or result.dtype not in HALF or result.numel() < 8:
+            return
+        for source in self._exact_values(op, result):
+            if (values := _large_whole_numbers(source, result.dtype)) is not None and _is_range(values):
+                self.scene.tell(RangeCast(self.scene.site(), _measure(values, result.dtype)))
+
+    def _exact_values(self, op: Op, result: torch.Tensor) -> list[torch.Tensor]:
+        """What the op put in its 16-bit dtype, as it was or as it should have been."""
+        if op.name in _CASTS or op.name in _PROMOTING:
+            given = [op.args[_CASTS[op.name]]] if op.name in _CASTS else op.args[:2]
+            sources = [t for t in map(plain, given) if t is not None and t.dtype not in (result.dtype, torch.bool)]
+            sources = [t for t in sources if not t.requires_grad and not isinstance(t, nn.Parameter) and t.numel() >= 8]
+            return sources if sources and self.scene.may_compute(result) else []
+        if "out" in op.kwargs or result.numel() > 16 * _MOST_VALUES or not self.scene.may_compute(result):
+            return []
+        return [op.function(*op.args, **{**op.kwargs, "dtype": torch.float32})]
+
+
+class LogProbabilityProbe(Probe):
+    rules = ("low-precision-loss",)
+    ops = frozenset({"_log_softmax", "logsumexp", "_softmax", "log", "add", "clamp", "clamp_min", "gather", "index"})
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._probabilities: dict[int, tuple[torch.Size, int]] = {}  # 16-bit softmaxes, and what is made of them
+
+    def op(self, op: Op) -> None:
+        source, result = op.args[0], op.result
+        if not isinstance(source, torch.Tensor) or result.dtype not in HALF or not source.requires_grad:
+            return
+        if op.name in ("_log_softmax", "logsumexp", "_softmax"):
+            classes = source.numel() // max(1, result.numel()) if op.name == "logsumexp" else _along(source, op.args[1])
+        else:
+            shape, classes = self._probabilities.pop(id(source), (None, 0))
+            if shape != source.shape:
+                return
+        if op.name not in ("_log_softmax", "logsumexp", "log"):
+            self._probabilities[id(result)] = result.shape, classes
+        elif result.device.type == "cpu" or not callers_autocast(result.device.type)[0]:
+            self.scene.tell(LogProbabilities(self.scene.site(), result.dtype, classes))
+
+    def gradients(self) -> None:
+        self._probabilities.clear()
+
+
+def _along(tensor: torch.Tensor, dim: int) -> int:
+    return tensor.size(dim) if tensor.dim() else 1
+
+
+def _tensors(batch: object, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """A batch's tensors, each under the expression that reaches it."""
+    if (tensor := plain(batch)) is not None:
+        yield path, tensor
+        return
+    parts: list[tuple[str, object]] = []
+    if isinstance(batch, Mapping):
+        parts = [(f"{path}[{key!r}]", value) for key, value in batch.items()]
+    elif isinstance(batch, list | tuple):
+        parts = [(f"{path}[{at}]", value) for at, value in enumerate(batch[:256])]
+    elif dataclasses.is_dataclass(batch):
+        parts = [(f"{path}.{field.name}", getattr(batch, field.name, None)) for field in dataclasses.fields(batch)]
+    for name, value in parts if depth < 8 else ():
+        yield from _tensors(value, name, depth + 1)
+
+
+def _large_whole_numbers(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+    """The last values, as float32 on the CPU, if all are whole and some are beyond what the dtype holds exactly."""
+    if tensor.is_complex() or tensor.dtype.itemsize == 1 or not tensor.dim():
+        return None
+    tensor = tensor.detach().as_subclass(torch.Tensor)
+    for dim in range(tensor.dim()):
+        rows = 1 if not tensor.stride(dim) else max(1, _MOST_VALUES * tensor.size(dim) // tensor.numel())
+        if rows < tensor.size(dim):
+            tensor = tensor.narrow(dim, tensor.size(dim) - rows, rows)
+    values = tensor.flatten().float()
+    magnitudes = values.abs()
+    if not magnitudes.max() > 2 / torch.finfo(dtype).eps:
+        return None
+    values = values[magnitudes < 2**24].cpu()  # beyond that, every float32 is whole
+    return values if values.numel() > 1 and torch.equal(values, values.round()) else None
+
+
+def _is_range(values: torch.Tensor) -> bool:
+    steps = values.unique_consecutive().diff()
+    return steps.numel() >= 7 and bool((steps == steps.median()).float().mean() >= 0.8)
+
+
+def _measure(values: torch.Tensor, dtype: torch.dtype) -> WholeNumbers:
+    distinct = values.unique()
+    rounded = distinct.to(dtype).float()
+    largest = max(1, int(distinct.abs().max()))
+    return WholeNumbers(
+        dtype,
+        distinct=distinct.numel(),
+        distinct_after=rounded.unique().numel(),
+        changed=int((rounded != distinct).sum()),
+        largest=largest,
+        gap=math.gcd(*distinct.diff().long().unique().tolist()),
+        spacing=torch.finfo(dtype).eps * 2 ** (largest.bit_length() - 1),
+    )

@@ -1,0 +1,108 @@
+"""What the loss scaler does, and what is done to the gradients before it gets them."""
+
+import math
+from typing import Any
+
+import torch
+
+from ...facts import LossScale, ScaledGradients
+from ..samples import Later, plain, spread
+from ..tracer import Op
+from .base import Probe, Scene
+
+_HIDDEN = {"DeepSpeed": "DeepSpeed scales and clips by itself"}
+
+
+class ClipProbe(Probe):
+    """Outlasts the watched steps if it must, since a scaler's first steps overflow and show nothing."""
+
+    rules = ("scaled-clip",)
+    ops = frozenset({"mul_", "_foreach_mul_", "div_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"})
+    blind_under = _HIDDEN
+    outlasts = True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._before: torch.Tensor | None = None
+        self._line = ""
+        self._readings: list[Later] = []
+        self._conclusive = 0
+
+    def gradients(self) -> None:
+        if self.scene.scaler is not None:
+            self._before = self._largest_gradient()
+
+    def op(self, op: Op) -> None:
+        if self._before is not None:
+            self._line = self.scene.site().line
+
+    def unscale(self) -> None:
+        before, self._before = self._before, None
+        if before is not None and (after := self._largest_gradient()) is not None:
+            self._readings.append(Later(torch.stack([scale_of(self.scene.scaler).to(after.device), before, after])))
+
+    def tick(self) -> None:
+        self._read(wait=False)
+        self.done = self._conclusive >= 2 or self.scene.scaler is None or self.scene.steps >= 40
+        if self.done and self.scene.scaler is not None and not self._conclusive:
+            self.cannot("none of the first 40 steps had finite gradients")
+
+    def step(self) -> None:
+        self._read(wait=True)
+
+    def check(self, final: bool) -> None:
+        self._read(wait=True)
+
+    def _read(self, *, wait: bool) -> None:
+        while self._readings and (values := self._readings[0].get(wait=wait)) is not None:
+            del self._readings[0]
+            scale, before, after = values.tolist()
+            self._conclusive += math.isfinite(before) and math.isfinite(after) and after > 0
+            self.scene.tell(ScaledGradients(scale, before, after, self._line))
+
+    def _largest_gradient(self) -> torch.Tensor | None:
+        stepped = [p for o in self.scene.inventory.optimizers for group in o.param_groups for p in group["params"]]
+        found = [g for p in spread(stepped, 64) if (g := plain(p.grad)) is not None and g.is_floating_point()]
+        ends = [end.float() for g in found if g.device == found[0].device for end in torch.aminmax(g)]
+        return torch.stack(ends).abs().max() if ends else None
+
+
+class ScaleProbe(Probe):
+    rules = ("loss-scale-collapse",)
+    blind_under = _HIDDEN
+    is_light = True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._peak = 0.0
+        self._reading: Later | None = None
+
+    def unscale(self) -> None:
+        self._reading = self._reading or (None if self._peak else Later(scale_of(self.scene.scaler)))
+
+    def tick(self) -> None:
+        if self.scene.scaler is not None and self.scene.steps % 4 == 0:
+            self._read(wait=False)
+
+    def check(self, final: bool) -> None:
+        if self.scene.scaler is not None:
+            self._read(wait=True)
+            self._read(wait=True)
+
+    def _read(self, *, wait: bool) -> None:
+        """Take the last reading if it has arrived, and ask for the next."""
+        if self._reading is not None and not self.done:
+            if (scale := self._reading.get(wait=wait)) is None:
+                return
+            now = scale.item()
+            self._peak = max(self._peak, now)
+            if now < min(1, self._peak):
+                self.scene.tell(LossScale(self._peak, now, self.scene.scaler.get_backoff_factor()))
+                self.done = "loss-scale-collapse" in self.scene.run.fired
+        self._reading = Later(scale_of(self.scene.scaler))
+
+
+def scale_of(scaler: Any) -> torch.Tensor:
+    """The scale where it lives. The public `get_scale` waits for the device."""
+    scale = scaler._scale if scaler._scale is not None else torch.tensor(scaler.get_scale(), dtype=torch.float32)
+    return scale.reshape(())  # type: ignore[no-any-return]

@@ -1,0 +1,164 @@
+"""How much of an optimizer's update survives rounding to the weights' dtype."""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ...errors import CannotCheck
+from ...facts import Stored, Updates
+from ...policy.precision import HALF
+from ..inventory import rate_of
+from ..samples import plain, sample, size_for, spread
+from ..tensors import Held
+from ..twins import Recipe, isolated, wraps_another
+from .base import Probe, Scene
+
+_MOST_TENSORS = 2048
+
+
+class _Sample(NamedTuple):
+    fact: Stored
+    weights: torch.Tensor
+    gradient: torch.Tensor
+
+
+@dataclass
+class _Group:
+    """One parameter group: its samples, and what is known so far of its peak rate."""
+
+    optimizer: "weakref.ref[Any]"
+    index: int
+    recipe: Recipe
+    peak: float
+    rate: float = math.inf
+    rising: bool = False
+    rate_is_on_host: bool = True
+    samples: dict[int, _Sample] = field(default_factory=dict)
+
+    def follow_rate(self) -> None:
+        if (optimizer := self.optimizer()) is not None:
+            group = optimizer.param_groups[self.index]
+            before, self.rate = self.rate, rate_of(group)
+            still_zero = group.get("lr") is not None and not self.peak + self.rate + rate_of(group, "initial_lr")
+            self.rising = before < self.rate > self.peak or still_zero
+            self.peak = max(self.peak, self.rate, rate_of(group, "initial_lr"), rate_of(group, "max_lr"))
+            self.rate_is_on_host = not isinstance(group.get("lr"), torch.Tensor) or group["lr"].is_cpu
+
+
+class UpdateProbe(Probe):
+    rules = ("lost-updates",)
+    outlasts = True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._groups: dict[tuple[int, int], _Group] = {}
+        self._watching = True
+
+    def update(self, optimizer: Any) -> None:
+        if not self._watching:
+            for group in self._groups.values():
+                if group.optimizer() is optimizer and group.rate_is_on_host:
+                    group.follow_rate()
+            return
+        narrow = {id(held.tensor): held for held in spread(self._narrow(), _MOST_TENSORS) if held.is_whole}
+        for index, params in enumerate(optimizer.param_groups if narrow and not wraps_another(optimizer) else ()):
+            members = [narrow[id(p)] for p in params["params"] if id(p) in narrow and p.grad is not None]
+            if members and (id(optimizer), index) not in self._groups:
+                first_rates = self.scene.inventory.optimizers[optimizer][index : index + 1]
+                recipe = Recipe(optimizer, params, members[0].tensor.device)
+                self._groups[id(optimizer), index] = _Group(weakref.ref(optimizer), index, recipe, sum(first_rates))
+            if group := self._groups.get((id(optimizer), index)):
+                group.follow_rate()
+                for held in members:
+                    if id(held.tensor) not in group.samples and (taken := _take(held, size_for(len(narrow)))):
+                        group.samples[id(held.tensor)] = taken
+
+    def verdict(self) -> None:
+        self._watching = False
+        narrow = self._narrow()
+        if not all(held.is_whole for held in narrow):
+            self.cannot("FSDP1 keeps the weights in flat parameters; use_orig_params=True shows them")
+        elif len(narrow) > _MOST_TENSORS:
+            self.cannot(f"{_MOST_TENSORS:,} of {len(narrow):,} tensors were sampled")
+        elif narrow and not any(group.samples for group in self._groups.values()):
+            self.cannot("no update with a finite, non-zero gradient was seen in the watched steps")
+        self.tick()
+
+    def tick(self) -> None:
+        if not self._watching and not any(group.rising for group in self._groups.values()):
+            self.done = True
+            self._judge()
+
+    def check(self, final: bool) -> None:
+        for group in self._groups.values():
+            if not group.rate_is_on_host and not final:
+                group.follow_rate()
+        if final and not self._watching:
+            self.cannot("the learning rate was still rising when the run ended")
+
+    def _narrow(self) -> list[Held]:
+        engine = self.scene.run.engine
+        if engine and engine.master == torch.float32:
+            return []
+        return [h for h in self.scene.inventory.held if h.fact.trained and h.fact.dtype in HALF and h.fact.is_float]
+
+    def _judge(self) -> None:
+        lost: dict[str, list[tuple[Stored, float, float | None]]] = {}
+        known: dict[object, bool] = {}
+        for group in self._groups.values():
+            try:
+                with isolated(group.recipe.device):
+                    lost.setdefault(group.recipe.name, []).extend(_shares(group, known))
+            except CannotCheck as limit:
+                self.cannot(str(limit))
+        for optimizer, shares in lost.items():
+            self.scene.tell(Updates(optimizer, shares))
+
+
+def _take(held: Held, size: int) -> _Sample | None:
+    """Weights and gradients from the same places, in a small tensor with as many dimensions."""
+    weights, gradient = plain(held.tensor), held.tensor.grad
+    if weights is None or gradient is None:
+        return None
+    is_sparse = gradient.is_sparse
+    if is_sparse:
+        rows = gradient._indices()[0, :32]
+        weights, gradient = weights[rows], gradient._values()[:32]
+    if (slopes := sample(gradient, size)) is not None and not slopes.any() and weights.dim() == 2:
+        dense: Any = plain(gradient)
+        rows = dense[:, 0].nonzero()[:32, 0]  # of an embedding, few rows have a gradient
+        weights, slopes = weights[rows], sample(dense[rows], size)
+    values = sample(weights, size)
+    if values is None or slopes is None or not 0 < slopes.abs().max().item() < math.inf:
+        return None
+    side, dims = math.isqrt(len(values)), weights.dim()
+    shape = (side, len(values) // side, *[1] * (dims - 2)) if dims > 1 else (len(values),)
+    values, slopes = (flat[: math.prod(shape)].view(shape) for flat in (values, slopes.float()))
+    return _Sample(held.fact, values, slopes.to_sparse(1) if is_sparse else slopes)
+
+
+def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[Stored, float, float | None]]:
+    """For each tensor, the share of the update's size that falls on weights which stay as they were."""
+    samples, rate = list(group.samples.values()), group.peak or None
+    if not samples:
+        return []
+    # A gradient near zero comes from a zero initialisation upstream, as with LoRA. It will grow.
+    sizes = [s.gradient.to_dense().square().mean().sqrt().item() for s in samples]
+    gradients = [s.gradient * (max(sizes) / n if 0 < n < 1e-6 else 1) for s, n in zip(samples, sizes, strict=True)]
+    changes = next(group.recipe.changes([s.weights.float() for s in samples], gradients, rate))
+    shares = []
+    for (fact, weights, gradient), change in zip(samples, changes, strict=True):
+        stays = (weights.float() + change).to(weights.dtype) == weights
+        size = change.abs() * (gradient.to_dense() != 0)
+        if not 0 < (total := size.sum().item()) < math.inf:
+            continue
+        share = (size * stays).sum().item() / total
+        kind = (group.recipe.name, weights.dtype, repr({**group.recipe.settings, "lr": 0, "initial_lr": 0}))
+        if share > 0.5 and kind not in compensates:
+            compensates[kind] = group.recipe.compensates(weights.dtype, gradient, rate)
+        if not compensates.get(kind):
+            shares.append((fact, share, rate))
+    return shares

@@ -1,0 +1,65 @@
+"""Small copies of large tensors, and values read without waiting for the device."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+_Item = TypeVar("_Item")
+_VALUES_PER_PROBE = 1 << 18
+
+
+def plain(tensor: object) -> torch.Tensor | None:
+    """This rank's values as an ordinary dense tensor, or None where there are none to read."""
+    tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    if type(tensor) not in (torch.Tensor, nn.Parameter) and (
+        nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return None
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not tensor.numel():
+        return None
+    return tensor
+
+
+def sample(tensor: object, size: int) -> torch.Tensor | None:
+    """A copy of up to `size` evenly spread values, in the tensor's dtype. Tensors of one shape give the same places."""
+    if (dense := plain(tensor)) is None or not dense.untyped_storage().size():  # FSDP frees storage under a view
+        return None
+    dense, total = dense.detach().as_subclass(torch.Tensor), dense.numel()
+    stride = 1 if total <= size else (total // size) | 1  # odd, so as not to stay in one column
+    if dense.is_contiguous():
+        return dense.view(-1)[::stride][:size].clone()
+    return dense.take(torch.arange(0, total, stride, device=dense.device)[:size])
+
+
+def spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:
+    """At most this many of the items, from all over the sequence."""
+    return items if len(items) <= most else [items[at * len(items) // most] for at in range(most)]
+
+
+def size_for(tensors: int) -> int:
+    """How many values to take from each of this many tensors, so that memory does not grow with the model."""
+    return max(16, min(4096, _VALUES_PER_PROBE // max(1, tensors)))
+
+
+class Later:
+    """A tensor's values on their way to the host."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._event = None
+        if tensor.device.type in ("cuda", "xpu", "npu"):
+            backend = torch.get_device_module(tensor.device)
+            self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._copy.copy_(tensor, non_blocking=True)
+            self._event = backend.Event()
+            self._event.record(backend.current_stream(tensor.device))
+        else:
+            self._copy = tensor.to("cpu", copy=True)
+
+    def get(self, *, wait: bool = False) -> torch.Tensor | None:
+        if self._event is not None and wait:
+            self._event.synchronize()
+        return self._copy if self._event is None or self._event.query() else None

@@ -1,0 +1,154 @@
+"""When the tracer is on: from the start of a training forward pass to the backward pass.
+
+Global module hooks tell training from evaluation and generation. Dynamo would trace them, so they go for good
+at the first compiled call; from then on the window opens when a batch or a step begins.
+"""
+
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import eval_frame
+
+from ..interception import intercept, place_mode
+from .tracer import SUITS_COMPILE, Op, Tracer
+
+_PASSES_PER_STEP = 2
+_OPS_PER_STEP = 16_384
+_open_windows: "weakref.WeakSet[Window]" = weakref.WeakSet()
+
+
+class Window:
+    def __init__(self, listener: Callable[[Op], None]) -> None:
+        self.modules: Container[int] = ()
+        self.saw_compiled_code = False
+        self.ran_out = False
+        self._listener = listener
+        self._tracer = Tracer(self._on_op)
+        self._thread: int | None = threading.get_ident()
+        self._on = self._suspended = False
+        self._reset()
+        self._hooks = ExitStack()
+        try:
+            self._hooks.callback(nn.modules.module.register_module_forward_pre_hook(self._before).remove)
+            self._hooks.callback(nn.modules.module.register_module_forward_hook(self._after, always_call=True).remove)
+            self._hooks.callback(intercept(eval_frame, "_callback_from_stance", self._compiled_function))
+            self._hooks.callback(intercept(eval_frame.OptimizedModule, "__call__", self._compiled_module))
+        except BaseException:
+            self._hooks.close()
+            raise
+        _open_windows.add(self)
+
+    def next_step(self) -> None:
+        self.shut()
+        self._reset()
+
+    def open(self) -> None:
+        """A batch begins."""
+        self._calls[0, True] += 1
+        self._set(self._calls[0, True] <= _PASSES_PER_STEP)
+
+    def reopen(self) -> None:
+        self._set(True)
+
+    def shut(self) -> None:
+        self._set(False)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For the backward pass, with its recomputed forward passes, and for our own work."""
+        was_on, was_suspended = self._on, self._suspended
+        self._set(False)
+        self._suspended = True
+        try:
+            yield
+        finally:
+            self._suspended = was_suspended
+            self._set(was_on)
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._thread, self._on = None, False
+        place_mode(self._tracer, on=False)
+        _open_windows.discard(self)
+
+    def _reset(self) -> None:
+        self._calls: Counter[tuple[int, bool]] = Counter()
+        self._ops_left = _OPS_PER_STEP
+        self._outermost: int | None = None
+        self._paused_by: int | None = None
+        self._resumes = False
+
+    def _set(self, on: bool) -> None:
+        on = on and not self._suspended and self._ops_left > 0 and (SUITS_COMPILE or not self.saw_compiled_code)
+        if on != self._on and threading.get_ident() == self._thread:
+            self._on = on
+            place_mode(self._tracer, on=on)
+
+    def _on_op(self, op: Op) -> None:
+        if self._thread is None or (self.saw_compiled_code and not _is_training()):
+            return
+        self._ops_left -= 1
+        if self._ops_left > 0:
+            self._listener(op)
+        else:
+            self.ran_out = True
+
+    def _before(self, module: nn.Module, args: Any) -> None:
+        key = id(module)
+        if self._suspended or self._paused_by or key not in self.modules or threading.get_ident() != self._thread:
+            return
+        training = _is_training()
+        if training and self._outermost:
+            return self._set(True)
+        self._calls[key, training] += 1
+        allowed = self._calls[key, training] <= _PASSES_PER_STEP
+        if training and allowed:
+            self._outermost = key
+        else:
+            self._paused_by, self._resumes = key, self._on and allowed
+        self._set(training and allowed)
+
+    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
+        if self._suspended or threading.get_ident() != self._thread:
+            return
+        if id(module) == self._paused_by:
+            self._paused_by = None
+            self._set(self._resumes)
+        elif id(module) == self._outermost:
+            self._outermost = None
+
+    def _compiled_function(self, proceed: Callable[[Any], Any], callback: Any) -> Any:
+        if callback:  # None is `torch.compiler.disable`
+            self._drop_hooks()
+        return proceed(callback)
+
+    def _compiled_module(self, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._drop_hooks()  # before torch warns of them
+        self._set(_is_training())
+        return proceed(*args, **kwargs)
+
+    def _drop_hooks(self) -> None:
+        self._hooks.close()
+        self.saw_compiled_code = True
+        self._set(self._on)
+
+
+def _is_training() -> bool:
+    """Grad mode is off inside an autograd Function too, as in reentrant checkpointing; so is forward-mode AD."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _close_in_child() -> None:
+    for window in list(_open_windows):
+        window.close()
+
+
+if hasattr(os, "register_at_fork"):  # a data loader's worker would keep the mode for life
+    os.register_at_fork(after_in_child=_close_in_child)

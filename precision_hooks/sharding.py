@@ -1,0 +1,66 @@
+"""The private attributes of FSDP1 and FSDP2, each behind one small function."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class Shard(NamedTuple):
+    """What is behind one of a module's parameters. `tensor` is what an optimizer would hold."""
+
+    module: nn.Module
+    key: str
+    identity: object  # equal for tied parameters
+    tensor: torch.Tensor
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def fsdp_classes() -> tuple[type, ...]:
+    """FSDP1's wrapper and FSDP2's mix-in, or nothing if the program has not imported them."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    return (package.FullyShardedDataParallel, package.FSDPModule) if package else ()
+
+
+def units(modules: Iterable[nn.Module], version: int) -> list[Any]:
+    classes = fsdp_classes()[version - 1 : version]
+    return list({id(module): module for module in modules if isinstance(module, classes)}.values())
+
+
+def param_groups(unit: Any) -> list[Any]:
+    """An FSDP2 unit's groups of parameters: none if its children took them all."""
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def shards(modules: list[nn.Module]) -> Iterator[Shard]:
+    """The true storage. What the modules show may be a stale view, a 16-bit copy, or nothing at all."""
+    for unit in units(modules, 1):
+        if unit._handle is not None:
+            yield from _flat_shards(unit._handle.flat_param)
+    for unit in units(modules, 2):
+        for param in (param for group in param_groups(unit) for param in group.fsdp_params):
+            info, stored = param._module_info, param.sharded_param
+            modules_and_keys = zip(info.shared_modules, info.shared_param_names, strict=True)
+            for module, key in ((info.module, info.param_name), *modules_and_keys):
+                yield Shard(module, key, id(stored), stored, stored.dtype, tuple(stored.shape))
+
+
+def ignored_buffers(unit: Any) -> set[str]:
+    """The names, relative to an FSDP1 unit, of the buffers that it will not cast. Adding one takes effect."""
+    return unit._ignored_buffer_names  # type: ignore[no-any-return]
+
+
+def _flat_shards(flat: Any) -> Iterator[Shard]:
+    dtype = getattr(flat, "_local_shard", flat).dtype  # between forward and backward, `flat` is the cast copy
+    first: dict[tuple[int, str], Shard] = {}
+    for at, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
+        tensor = flat._params[at] if flat._params else flat
+        shard = Shard(info.module, info.param_name, (id(flat), at), tensor, dtype, tuple(shape))
+        yield first.setdefault((id(info.module), info.param_name), shard)
+    for info in flat._shared_param_infos:
+        yield first[id(info.prim_module), info.prim_param_name]._replace(module=info.module, key=info.param_name)
