@@ -62,7 +62,9 @@ def _merge(
             skipped.setdefault(entry, []).extend(ranks)
     return {
         "findings": [finding.to_dict() for finding in (*mismatches, *findings)],
-        "not_checked": [e if len(r) == len(everyone) else f"{e} (rank {describe_ranks(r)})" for e, r in skipped.items()],
+        "not_checked": [
+            e if len(r) == len(everyone) else f"{e} (rank {describe_ranks(r)})" for e, r in skipped.items()
+        ],
         "stop": any(letter["stop"] for _, letter in letters) or any(map(stops, (*mismatches, *findings))),
         "leaving": any(letter["leaving"] for _, letter in letters),
     }

@@ -24,6 +24,7 @@ class Request:
     precision: Precision
     fix: str = ""
     may_be_meant: bool = False
+    misspelt: str = ""  # a value that the framework does not know, and takes for `precision` without a word
 
 
 @dataclass(frozen=True)

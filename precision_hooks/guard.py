@@ -42,22 +42,16 @@ def is_disabled() -> bool:
     return os.environ.get(DISABLE_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def _event(method: Callable[Concatenate["Guard", _Arguments], None]) -> Callable[Concatenate["Guard", _Arguments], None]:
-    """A closed guard ignores events. One that raises puts everything back first, and raises only what it means to."""
+def _event(
+    method: Callable[Concatenate["Guard", _Arguments], None],
+) -> Callable[Concatenate["Guard", _Arguments], None]:
+    """A closed guard ignores events, and an open one handles them under its shield."""
 
     @functools.wraps(method)
     def handle(guard: "Guard", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        if guard.is_closed:
-            return
-        try:
-            method(guard, *args, **kwargs)
-        except (PrecisionError, PrecisionWarning, KeyboardInterrupt):
-            guard.abort()
-            raise
-        except Exception as error:
-            guard.give_up(error)
-        finally:
-            guard.inventory.forget()
+        if not guard.is_closed:
+            with guard.shield():
+                method(guard, *args, **kwargs)
 
     return handle
 
@@ -81,7 +75,25 @@ class Guard:
         self.inspection = Inspection(self.run, self.report, self.inventory, self.ledger)
         self._watch: Watch | None = None
         self._steps: Counter[int] = Counter()
+        self._is_concluded = False
         self.run.all_names = self.inventory.names
+
+    @property
+    def steps(self) -> int:
+        return max(self._steps.values(), default=0)
+
+    @contextmanager
+    def shield(self) -> Iterator[None]:
+        """What the guard means to raise comes through, after everything is put back. Its own bugs do not."""
+        try:
+            yield
+        except (PrecisionError, PrecisionWarning, KeyboardInterrupt):
+            self.abort()
+            raise
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self.inventory.forget()
 
     @_event
     def start(self) -> None:
@@ -103,11 +115,11 @@ class Guard:
             self._council.withdraw(f"has {DISABLE_VARIABLE} set")
 
     @contextmanager
-    def casting(self, model: nn.Module, *, engine_owns_weights: bool, casts_inputs: bool = False) -> Iterator[None]:
+    def casting(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
         """Put this around the framework's cast of a model."""
         if self.is_checking and not self.is_closed:
             self.inspection.before_cast(model)
-        with self.changes.keeping_fp32(model, buffers_only=engine_owns_weights, casts_inputs=casts_inputs):
+        with self.changes.keeping_fp32(model, engine_owns_weights=engine_owns_weights):
             yield
 
     @_event
@@ -116,7 +128,7 @@ class Guard:
         if self._council.can_meet:
             unwrapped, seen = Inventory(), []
             with self.ledger.protect("rank-mismatch"):
-                self.run.settings = self._host.settings()
+                self.refresh()
                 self.inspection.name_run([])
                 for model in models:
                     unwrapped.add_model(model)
@@ -126,10 +138,10 @@ class Guard:
     @_event
     def check(self, models: Iterable[nn.Module], optimizers: Iterable[Any], *, together: bool, settled: bool) -> None:
         """The framework has wrapped these. `settled`: no more models or optimizers will come."""
-        self.run.settings = self._host.settings()
-        for model in models:
+        self.refresh()
+        added = {self.inventory.add_model(model): model for model in models}
+        for model in added.values():
             self.changes.wrapped(model)
-            self.inventory.add_model(model)
         for optimizer in optimizers:
             self.inventory.add_optimizer(optimizer)
         if not self.inventory.labels:
@@ -137,6 +149,8 @@ class Guard:
         seen = self.inventory.models(settled=settled)
         self.inspection.name_run(seen)
         self.changes.run_named()
+        for known in (known for known in seen if known.label in added):
+            self.changes.keep_buffers(added[known.label], known.engine)
         if self.is_checking:
             with self.ledger.protect("rank-mismatch"):
                 self._council.connect()
@@ -150,11 +164,15 @@ class Guard:
     @_event
     def train(self) -> None:
         """Steps may follow from now on."""
-        if self._watch is None and self.is_checking:
+        if self._watch is None and self.is_checking and not self._is_concluded:
             self._watch = Watch(Scene(self.run, self.inventory, self._host, self.ledger.judge), self)
             self.undo.callback(self._watch.stop)
             self._watch.start()
             self._watch.models_changed()
+
+    def refresh(self) -> None:
+        """The framework's settings have changed."""
+        self.run.settings = self._host.settings()
 
     def batch_begins(self) -> None:
         if self._watch and self._watch.watching:
@@ -181,21 +199,35 @@ class Guard:
             self._council.settle(together=False)
 
     @_event
-    def close(self) -> None:
-        """The run has ended in good order. One that was shorter than the watch is judged, and may raise, here."""
-        if self._watch:
-            self._watch.pause()
-            self.inspection.name_after_ops(self._watch.scene.matmuls)
-            self._watch.finish()
+    def resumed_from(self, entry: object) -> None:
+        if self.is_checking:
+            self.inspection.resumed_from(entry)
+            if self.inventory.labels:
+                self._council.settle(together=False)
+
+    @_event
+    def conclude(self) -> None:
+        """Training has ended in good order. A run that was shorter than the watch is judged, and may raise, here."""
+        if watch := self._watch:
+            watch.pause()
+            self.inspection.name_after_ops(watch.scene.matmuls)
+            watch.finish()
+            watch.stop()
+        self._watch, self._is_concluded = None, True
         if self.is_checking and self.inventory.labels:
             self.inspection.conclude(self.changes.op_lists)
-        elif self.is_checking:
-            self.ledger.skip(["every rule"], "no model was ever given to the guard")
         self._count_casts()
         self._council.headline_is_final = bool(self.inventory.labels and (self.is_checking or self.report.changes))
         if self._council.can_meet and not self._steps:  # without a step, nothing says that the others will come
             self._council.leave()
         self._council.settle(together=True, last=True)
+
+    @_event
+    def close(self) -> None:
+        if self.is_checking and not self.inventory.labels:
+            self.ledger.skip(["every rule"], "no model was ever guarded")
+            self._output.warn("no model was ever guarded: call guard_accelerator before prepare")
+        self.conclude()
         self.abort()
 
     def abort(self) -> None:
@@ -210,7 +242,7 @@ class Guard:
                     self._council.flush()
             self.inventory.forget()
 
-    def give_up(self, error: Exception) -> None:
+    def _give_up(self, error: Exception) -> None:
         """A bug in the guard itself: stop checking, but keep the changes that the run relies on."""
         self.ledger.failed(["every rule"], error)
         self.is_checking = False
@@ -237,7 +269,7 @@ class Guard:
     def first_update(self) -> None:
         seen: list[Model] = []
         with self.ledger.protect("param-dtype"):
-            self.run.settings = self._host.settings()
+            self.refresh()
             seen = self.inventory.models()
             self.inspection.name_run(seen)
             self.inspection.judge(seen)

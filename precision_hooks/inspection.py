@@ -46,6 +46,10 @@ class Inspection:
             self._resolved = resolve_precision(option, self._run.settings.device)
         return self._resolved
 
+    def settle_auto(self, precision: Precision) -> None:
+        """What "auto" came to, where an adapter had to decide before the guard could."""
+        self._resolved = precision
+
     def name_run(self, models: list[Model]) -> None:
         run, report = self._run, self._report
         if self._stepped:
@@ -63,7 +67,11 @@ class Inspection:
 
     def name_after_ops(self, matmuls: Counter[torch.dtype]) -> None:
         run = self._run
-        if not self._stepped and not run.declared and (named := naming.name_after_ops(run.precision, matmuls)) != run.precision:
+        if (
+            not self._stepped
+            and not run.declared
+            and (named := naming.name_after_ops(run.precision, matmuls)) != run.precision
+        ):
             run.precision = named
             self._describe(named.weight_dtype)
             self._judge_device()
@@ -91,7 +99,9 @@ class Inspection:
                 held = [] if run.engine and run.engine.master == torch.float32 else self._inventory.held
                 for fact in zero_gradient_steps(optimizer, held):
                     ledger.judge(fact)
-        ledger.judge(GradientSum(run.settings.accumulation, [t for model in models for t in model.tensors if t.trained]))
+        ledger.judge(
+            GradientSum(run.settings.accumulation, [t for model in models for t in model.tensors if t.trained])
+        )
         self._judge_resume()
         if run.precision == FP8:
             ledger.skip(["precision-ignored"], "under fp8, only the weights and the device are checked")
@@ -108,7 +118,9 @@ class Inspection:
         if not self._settled:
             self._tell_unmatched()
         for option in ("fp32_ops", "low_precision_ops") if op_lists else ():
-            self._ledger.judge(PatternUse(option, tuple(op for op in getattr(run.options, option) if op not in op_lists.ran)))  # type: ignore[union-attr]
+            self._ledger.judge(
+                PatternUse(option, tuple(op for op in getattr(run.options, option) if op not in op_lists.ran))
+            )  # type: ignore[union-attr]
         for option, engines in (("fsdp_reduce_dtype", ("FSDP1", "FSDP2")), ("fsdp_buffer_dtype", ("FSDP1",))):
             if getattr(run.options, option) and not (run.engine and run.engine.name in engines):
                 self._ledger.skip([option], f"it has no effect, since the run does not use {' or '.join(engines)}")

@@ -63,7 +63,9 @@ def read_ops(value: object) -> list[ListedOp]:
     listed: list[ListedOp] = []
     for item in items:
         if not isinstance(item, str | os.PathLike):
-            raise PrecisionValueError(f"an op is given by its name, or by the path of a file of names, not {item!r:.60}")
+            raise PrecisionValueError(
+                f"an op is given by its name, or by the path of a file of names, not {item!r:.60}"
+            )
         if isinstance(item, str) and re.fullmatch(r"\w+", name := canonical(item)) and not _is_file_not_op(item):
             listed.append(ListedOp(name, ""))
             continue

@@ -36,7 +36,11 @@ def _parse_fail_on(value: object) -> str:
 
 
 def _parse_count(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | str) or not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value)):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | str)
+        or not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value))
+    ):
         raise PrecisionValueError(f"expected a whole number, 0 or more, not {value!r:.60}")
     return int(value)
 

@@ -47,7 +47,9 @@ class Ranks:
     def has_met(self) -> bool:
         return self._meetings > 0
 
-    def meet(self, digest_of: object, letter: Callable[[], Any], has_news: bool, merge: Callable[[Letters], Any]) -> Any:
+    def meet(
+        self, digest_of: object, letter: Callable[[], Any], has_news: bool, merge: Callable[[Letters], Any]
+    ) -> Any:
         """Returns None if all ranks have the same digest and none has news; else what `merge` makes of their letters.
 
         Only the last rank to arrive reads the letters, so the traffic grows with the ranks, not with their square.
@@ -119,7 +121,9 @@ class Ranks:
 
 def _read_letters(store: Any) -> Letters:
     senders: dict[str, list[int]] = {}
-    for rank, digest in sorted((int(r), d) for r, d in (item.split(":") for item in store.get("senders").decode().split())):
+    for rank, digest in sorted(
+        (int(r), d) for r, d in (item.split(":") for item in store.get("senders").decode().split())
+    ):
         senders.setdefault(digest, []).append(rank)
     return [(ranks, _unpack(store.get(f"letter/{digest}"))) for digest, ranks in senders.items()]
 

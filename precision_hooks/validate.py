@@ -72,7 +72,9 @@ def _pairs(given: Any) -> list[tuple[str, torch.Tensor]]:
     return [(strip_wrappers(str(name)), tensor) for name, tensor in items]
 
 
-def _plainly_passes(root: nn.Module, dtype: torch.dtype, exclude: Patterns, buffers: bool, trainable_only: bool) -> bool:
+def _plainly_passes(
+    root: nn.Module, dtype: torch.dtype, exclude: Patterns, buffers: bool, trainable_only: bool
+) -> bool:
     """The fast path: no Python runs for a tensor of the right dtype, and only suspects get a name.
 
     False means "look closely", never "fail".

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from ..errors import PrecisionValueError
-from ..facts import Run
+from ..facts import Engine, Run
 from ..gaudi import hand_over
 from ..names import count, summarize
 from ..policy.matmul import set_float32_matmul_precision
 from ..policy.precision import FP8, HALF, dtype_name
-from ..sharding import param_groups, units
-from ..walk import places
+from ..sharding import fsdp_classes, param_groups, units
+from ..walk import Entry, entries, places
 from . import keep_fp32
 from .edges import add_edges
 from .op_lists import OpLists
@@ -61,39 +61,50 @@ class Changes:
     def stop(self) -> None:
         self._undo.close()
 
-    def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, buffers_only: bool = False) -> None:
-        if self._run.options.keep_fp32:
-            kept = keep_fp32.matching(model, self._run.options.keep_fp32, buffers_only=buffers_only)
-            if narrow := keep_fp32.widen(kept, optimizers):
-                names = summarize([entry.names[0] for entry in narrow], 80)
-                self.note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
+    def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine_owns_weights: bool) -> None:
+        if narrow := keep_fp32.widen(self._kept(model, engine_owns_weights), optimizers):
+            names = summarize([entry.names[0] for entry in narrow], 80)
+            self.note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
 
     @contextmanager
-    def keeping_fp32(self, model: nn.Module, *, buffers_only: bool, casts_inputs: bool) -> Iterator[None]:
-        """Around a framework's cast. An engine that owns the weights leaves us only the buffers."""
-        if not self._run.options.keep_fp32:
-            yield
-            return
-        self.widen(model, buffers_only=buffers_only)
-        kept = keep_fp32.matching(model, self._run.options.keep_fp32, buffers_only=buffers_only)
+    def keeping_fp32(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
+        """Around a framework's cast."""
+        self.widen(model, engine_owns_weights=engine_owns_weights)
+        kept = self._kept(model, engine_owns_weights)
         stash = keep_fp32.Stash(kept)
         yield
         stash.restore()
         if kept:
             self.note(f"keeps {count(len(kept), 'tensor')} in float32")
-            if not buffers_only:
-                add_edges(model, kept, inputs_are_16_bit=casts_inputs)
+            has_16_bits = any(entry.tensor.dtype in HALF for entry in entries(model))
+            if not engine_owns_weights and (has_16_bits or self._casts_batches()):
+                add_edges(model, kept)
 
     def wrapped(self, model: nn.Module) -> None:
-        """What can only be set on the wrapper, before its first forward pass."""
-        options = self._run.options
-        if options.keep_fp32:
-            keep_fp32.spare_buffers_from_fsdp1(model, keep_fp32.matching(model, options.keep_fp32, buffers_only=True))
-        if options.fsdp_reduce_dtype:  # the user's own `fully_shard` calls have no policy that a framework holds
+        """FSDP2 has no policy that a framework holds when the user calls `fully_shard`, so it is set afterwards."""
+        if dtype := self._run.options.fsdp_reduce_dtype:
             for unit in units((place.module for place in places(model)), 2):
                 for group in param_groups(unit):
-                    group.mp_policy = dataclasses.replace(group.mp_policy, reduce_dtype=options.fsdp_reduce_dtype)
+                    group.mp_policy = dataclasses.replace(group.mp_policy, reduce_dtype=dtype)
                 self.note_fsdp(version=2)
+
+    def keep_buffers(self, model: nn.Module, engine: Engine | None) -> None:
+        """After an engine has wrapped the model, and before its first forward pass."""
+        if engine and engine.owns_weights and (kept := self._kept(model, engine_owns_weights=True)):
+            keep_fp32.spare_buffers_from_fsdp1(model, kept)
+            computed = engine.computed[0] or self._run.weight_dtype
+            if computed in HALF:
+                add_edges(model, kept, engine_dtype=computed)
+
+    def _kept(self, model: nn.Module, engine_owns_weights: bool) -> list[Entry]:
+        """An engine that owns the weights leaves us only the buffers."""
+        if not (patterns := self._run.options.keep_fp32):
+            return []
+        is_sharded = any(isinstance(place.module, fsdp_classes()) for place in places(model))
+        return keep_fp32.matching(model, patterns, buffers_only=engine_owns_weights or is_sharded)
+
+    def _casts_batches(self) -> bool:
+        return any(request.precision.weight_dtype in HALF for request in self._run.settings.requests[-1:])
 
     def note_fsdp(self, version: int) -> None:
         options = self._run.options

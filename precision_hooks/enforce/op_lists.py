@@ -111,7 +111,9 @@ class OpLists(TorchFunctionMode):
             place_mode(self, on=was_on)
             self._in_backward = was_in_backward
             # Outside a framework's block, what follows a backward pass is clipping and the like.
-            self._paused = was_paused or (not was_in_backward and not self._depth and kwargs.get("accumulate_grad", True))
+            self._paused = was_paused or (
+                not was_in_backward and not self._depth and kwargs.get("accumulate_grad", True)
+            )
 
 
 def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> tuple[Any, int]:

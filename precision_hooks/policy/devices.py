@@ -261,7 +261,9 @@ def _cpu_flags() -> set[str] | None:
 
 def _onednn_runs(name: str) -> bool:
     onednn: Any = torch.backends.mkldnn
-    return bool(onednn.is_available() and onednn.enabled and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+    return bool(
+        onednn.is_available() and onednn.enabled and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )
 
 
 # In the order in which `device=None` looks for one.

@@ -27,7 +27,9 @@ def fsdp_policy(
     if isinstance(version, bool) or version not in (1, 2):
         raise unknown("FSDP version", version, ["1", "2"])
     if buffer_dtype is not None and version == 2:
-        raise PrecisionValueError("FSDP2 never casts buffers, so it has no buffer_dtype; leave it out, or use version=1")
+        raise PrecisionValueError(
+            "FSDP2 never casts buffers, so it has no buffer_dtype; leave it out, or use version=1"
+        )
     if isinstance(precision, Mapping):
         return with_dtypes(None, version, **_from_dict(precision, version))
     parsed = parse_precision(precision)

@@ -8,7 +8,17 @@ import torch
 
 from ..errors import PrecisionRuntimeError
 from .devices import Device, DeviceLike, Support, device_support, parse_device
-from .precision import BF16_MIXED, FP8, FP16_MIXED, FP32, PRECISIONS, Precision, dtype_name, parse_dtype, parse_precision
+from .precision import (
+    BF16_MIXED,
+    FP8,
+    FP16_MIXED,
+    FP32,
+    PRECISIONS,
+    Precision,
+    dtype_name,
+    parse_dtype,
+    parse_precision,
+)
 
 _FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64", FP8.compute_dtype: "fp8"}
 _UNSUPPORTED = re.compile(r"not[ _](implemented|supported)|unsupported|(doesn't|does not) support", re.IGNORECASE)

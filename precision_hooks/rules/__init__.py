@@ -1,5 +1,7 @@
 """Facts in, findings out. A rule's check and its page sit together, and neither has side effects."""
 
+import textwrap
+
 from ..errors import unknown
 from . import device, distributed, drift, ignored, optimizer, overflow, rounding, weights
 from .base import Rule
@@ -17,6 +19,15 @@ def explain(name: str) -> str:
     if (rule := RULES.get(name.strip().lower())) is None:
         raise unknown("rule", name, RULES)
     return rule.page()
+
+
+def summary() -> str:
+    """Each rule on one line."""
+    lines = (
+        f"{name:22} {rule.severity:8} {textwrap.shorten(rule.what, 88, placeholder=' ...')}"
+        for name, rule in RULES.items()
+    )
+    return "\n".join(lines)
 
 
 def manual() -> str:

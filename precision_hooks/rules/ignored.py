@@ -39,6 +39,13 @@ UNUSED = Rule(
 
 @IGNORED.check
 def overruled(fact: Requests, run: Run) -> Findings:
+    if fact.chain and (last := fact.chain[-1]).misspelt:
+        yield IGNORED.finding(
+            f"{last.source} is {last.misspelt!r}, which the framework does not know, so the run is {last.precision}",
+            why="an unknown value is dropped without a word",
+            fix=last.fix,
+        )
+        return
     if not fact.chain or (asked := fact.chain[0]).precision == (runs := fact.chain[-1].precision):
         return
     winner = next(request for request in fact.chain if request.precision == runs)

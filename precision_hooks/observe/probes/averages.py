@@ -45,7 +45,9 @@ class AverageProbe(Probe):
             before, values = self._seen[_key(held)], sample(held.tensor, _SIZE) if held.tensor._version else None
             if before.version < 0 or before.values is None or before.follows not in trained or values is None:
                 follows = _closest(held.fact, values, trained) if before.version >= 0 else None
-                self._seen[_key(held)] = _Seen(self.scene.steps, held.tensor._version, values if follows else None, follows)
+                self._seen[_key(held)] = _Seen(
+                    self.scene.steps, held.tensor._version, values if follows else None, follows
+                )
             elif self.scene.steps - before.step >= 2 and held.tensor._version - before.version >= 2:
                 target = sample(trained[before.follows].tensor, _SIZE)
                 if target is not None and target.shape == values.shape and before.values.dtype == values.dtype:
@@ -63,7 +65,9 @@ class AverageProbe(Probe):
         ours = self.scene.inventory.held
         others = self.scene.surroundings.other_modules()
         known = {id(held.tensor) for held in ours} if others else set()
-        extra = [h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known]
+        extra = [
+            h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
+        ]
         return [
             held
             for held in (*ours, *extra)
@@ -116,7 +120,11 @@ class StatisticsProbe(Probe):
 
     def _read(self) -> dict[_Key, tuple[Stored, torch.Tensor]]:
         run = self.scene.run
-        vectors = [h for h in self.scene.inventory.held if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1]
+        vectors = [
+            h
+            for h in self.scene.inventory.held
+            if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
+        ]
         if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass
             vectors = [held for held in vectors if held.fact.dtype in HALF]
         samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))

@@ -31,7 +31,7 @@ class SettingsProbe(Probe):
         self._autocast = self._autocast or self._describe_autocast()
         if level != self._level:
             self._tell(Change("matmul", self._level, level, self.scene.steps))
-        if self.scene.steps % 8 == 0 and (autocast := self._describe_autocast()) != self._autocast:
+        if (autocast := self._describe_autocast()) != self._autocast:
             self._tell(Change("autocast", self._autocast, autocast, self.scene.steps))
 
     def _describe_autocast(self) -> str:
@@ -94,7 +94,9 @@ class WeightsProbe(Probe):
             self._watch_storages()
 
     def _weights(self) -> list[Held]:
-        return [held for held in self.scene.inventory.parameters() if held.fact.is_float and held.fact.shape is not None]
+        return [
+            held for held in self.scene.inventory.parameters() if held.fact.is_float and held.fact.shape is not None
+        ]
 
     def _float32(self) -> list[Held]:
         wide = [held for held in self._weights() if held.fact.trained and held.fact.dtype == torch.float32]
@@ -102,7 +104,9 @@ class WeightsProbe(Probe):
 
     def _watch_storages(self) -> None:
         self._freed = []
-        ordinary = [h.tensor for h in self._weights() if type(h.tensor) is torch.nn.Parameter and not h.tensor.is_sparse]
+        ordinary = [
+            h.tensor for h in self._weights() if type(h.tensor) is torch.nn.Parameter and not h.tensor.is_sparse
+        ]
         watched = [] if self.scene.run.is_sharded else spread(ordinary, 256)
         self._storages = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in watched]
 
@@ -113,7 +117,9 @@ class WeightsProbe(Probe):
                 changed.setdefault((before, fact.dtype), []).append(fact)
                 self._dtypes[_key(fact)] = fact.dtype
         for (before, after), facts in changed.items():
-            self.scene.tell(Change("dtype", dtype_name(before), dtype_name(after), self.scene.steps + bool(self._freed), facts))
+            self.scene.tell(
+                Change("dtype", dtype_name(before), dtype_name(after), self.scene.steps + bool(self._freed), facts)
+            )
 
     def _find_round_trip(self) -> None:
         """Trained float32 values never lie on a 16-bit grid by chance."""

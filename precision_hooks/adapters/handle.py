@@ -1,0 +1,58 @@
+"""A guard for loops that the user writes, where no framework says that the run is over."""
+
+import sys
+import threading
+import weakref
+from types import TracebackType
+
+from ..errors import PrecisionError
+from ..guard import Guard
+from ..output import mark_printed, say, was_printed
+from ..report import Report
+
+
+class GuardHandle:
+    """Close it, or use it as a `with` block. Otherwise it closes when the framework's object or the process ends."""
+
+    def __init__(self, guard: Guard, owner: object) -> None:
+        self._guard = guard
+        self._unraised: PrecisionError | None = None
+        self._finalizer = weakref.finalize(owner, self._close_unasked)
+
+    @property
+    def report(self) -> Report:
+        return self._guard.report
+
+    def close(self) -> None:
+        """End the run. One that was shorter than `watch_steps` is judged, and may raise, here."""
+        self._finalizer.detach()
+        self._guard.close()
+        if self._unraised is not None:
+            error, self._unraised = self._unraised, None
+            raise error
+
+    def abandon(self) -> None:
+        """Put everything back, and judge nothing more."""
+        self._finalizer.detach()
+        self._guard.abort()
+
+    def __enter__(self) -> "GuardHandle":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.abandon()
+
+    def _close_unasked(self) -> None:
+        """Nothing can be raised from a finalizer, so an error is printed, and kept for a later `close`."""
+        if hasattr(sys, "last_value") and not threading.main_thread().is_alive():  # the script has crashed
+            return self._guard.abort()
+        try:
+            self._guard.close()
+        except PrecisionError as error:
+            self._unraised = error.with_traceback(None)
+            if not was_printed(error):
+                say(str(error))
+                mark_printed(error)
