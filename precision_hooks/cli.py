@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def _inform(arguments: list[str]) -> int:
     return 0
 
 
-def _prepare_run(arguments: list[str]) -> Any:
+def _prepare_run(arguments: list[str]) -> Callable[[], int]:
     flags, target = _split(arguments)
     if find_spec("habana_frameworks"):
         _hand_lists_to_gaudi(flags)
@@ -129,7 +130,7 @@ def _hand_lists_to_gaudi(flags: dict[str, list[str]]) -> None:
         gaudi.hand_over(wide, low)
 
 
-def _run(run_script: Any, layers: list[dict[str, Any]]) -> int:
+def _run(run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
     from .output import say, was_printed
 
     with tempfile.TemporaryDirectory(prefix="precision_hooks-") as folder:

@@ -47,7 +47,8 @@ def _check_size(text: str) -> None:
     """Add up what the document would be with its aliases written out, without building it."""
     import yaml
 
-    total, sizes, open_nodes = 0, {}, []
+    sizes: dict[str | None, int] = {}
+    total, open_nodes = 0, []
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             total += sizes.get(event.anchor, 0)

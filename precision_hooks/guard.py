@@ -107,8 +107,8 @@ class Guard:
         self.changes.start()
         if self.changes.too_late_for_gaudi:
             self._output.warn(
-                "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the guard "
-                "casts by itself instead. Start the script with `precision-hooks run` to hand them over in time."
+                "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the "
+                "guard casts by itself instead. Start the script with `precision-hooks run` to hand them over in time."
             )
         if not self.is_checking:
             self.ledger.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
@@ -193,7 +193,8 @@ class Guard:
         if self._watch is None or self._steps[id(optimizer)] <= self._watch.scene.steps:
             return
         if self._watch.scene.steps < max(1, self.run.options.watch_steps):
-            return self._early_step(self._watch)
+            self._early_step(self._watch)
+            return
         self._watch.step_ended()
         if self.ledger:
             self._council.settle(together=False)

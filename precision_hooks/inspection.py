@@ -117,10 +117,10 @@ class Inspection:
         self._concluded, run = True, self._run
         if not self._settled:
             self._tell_unmatched()
-        for option in ("fp32_ops", "low_precision_ops") if op_lists else ():
-            self._ledger.judge(
-                PatternUse(option, tuple(op for op in getattr(run.options, option) if op not in op_lists.ran))
-            )  # type: ignore[union-attr]
+        if op_lists:
+            for option in ("fp32_ops", "low_precision_ops"):
+                idle = tuple(op for op in getattr(run.options, option) if op not in op_lists.ran)
+                self._ledger.judge(PatternUse(option, idle))
         for option, engines in (("fsdp_reduce_dtype", ("FSDP1", "FSDP2")), ("fsdp_buffer_dtype", ("FSDP1",))):
             if getattr(run.options, option) and not (run.engine and run.engine.name in engines):
                 self._ledger.skip([option], f"it has no effect, since the run does not use {' or '.join(engines)}")

@@ -24,7 +24,7 @@ class Ledger:
 
     def judge(self, fact: object) -> None:
         if isinstance(fact, Unchecked):
-            return self.skip(fact.rules, fact.reason)
+            self.skip(fact.rules, fact.reason)
         for finding in self.verdicts(fact):
             self._add(finding)
 

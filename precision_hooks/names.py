@@ -58,7 +58,7 @@ def _rows(names: Iterable[str]) -> list[_Row]:
     """Merge names that differ in one part, part by part. Numbers go first, since layers repeat the most."""
     by_length: dict[int, list[_Row]] = {}
     for name in dict.fromkeys(names):
-        row = tuple((part,) for part in name.split("."))
+        row: _Row = tuple((part,) for part in name.split("."))
         by_length.setdefault(len(row), []).append(row)
     merged = []
     for length, rows in by_length.items():

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 
 from torch import nn
 
@@ -85,7 +86,7 @@ def suggest(names: Collection[str], everything: Iterable[str]) -> list[str] | No
 def _words(name: str) -> set[str]:
     parts = name.split(".")[-6:]
     stems = [stem for part in parts for stem in re.findall(r"norm|embed|lora|bias", part)]
-    words = {*parts, *stems, *map(".".join, zip(parts, parts[1:], strict=False)), name}
+    words = {*parts, *stems, *map(".".join, pairwise(parts)), name}
     return {word for word in words if len(word) > 2 and _is_substring(word) and word.isprintable()}
 
 

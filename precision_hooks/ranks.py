@@ -91,7 +91,7 @@ class Ranks:
         return self._meeting(self._meetings)
 
     def _meeting(self, number: int) -> Any:
-        return dist.PrefixStore(f"{self._run}/{number}", self._store)
+        return dist.PrefixStore(f"{self._run}/{number}", self._store)  # type: ignore[attr-defined]
 
     def _gather(self, store: Any, key: str, conclude: Callable[[], bytes]) -> bytes:
         """The last to arrive writes the outcome, or the first to run out of time does. The first write stands."""

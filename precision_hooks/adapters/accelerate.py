@@ -53,7 +53,7 @@ class AcceleratorRun:
         self._is_preparing = self._follows_trainer = False
         self._settings = read_settings(accelerator, self.given, self._trainer())
         self.guard = guard = Guard(options, self)
-        self.handle = GuardHandle(guard, accelerator)
+        self.handle: GuardHandle = GuardHandle(guard, accelerator)
         _runs[accelerator] = self
         launch.keep(self.handle)
         guard.start()
@@ -174,9 +174,9 @@ class AcceleratorRun:
 
     def _step(self, proceed: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = proceed(optimizer, *args, **kwargs)
-        if not torch.compiler.is_compiling() and optimizer.gradient_state.sync_gradients:
-            if optimizer.optimizer in self.guard.inventory.optimizers:
-                self.guard.step(optimizer.optimizer)
+        stepped = not torch.compiler.is_compiling() and optimizer.gradient_state.sync_gradients
+        if stepped and optimizer.optimizer in self.guard.inventory.optimizers:
+            self.guard.step(optimizer.optimizer)
         return result
 
     def _backward_and_step(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

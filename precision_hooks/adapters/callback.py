@@ -59,7 +59,7 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
         return {**vars(self), "_stage": None, "_last": None, "_fabric": None, "_origin": origin}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         _lookout.wait_for(self)
 
     # The Trainer's hooks

@@ -89,7 +89,7 @@ class TrainerStage:
 
     @contextmanager
     def _module_init_context(self, proceed: Callable[[], Any]) -> Iterator[None]:
-        """A `-true` run builds `configure_model`'s modules in 16 bits. They must be float32 before a checkpoint loads."""
+        """`-true` builds `configure_model`'s modules in 16 bits. Kept ones must be float32 before a resume."""
         with proceed():
             yield
         owned = plugins.engine_owns_weights(self._trainer.strategy)
@@ -98,7 +98,7 @@ class TrainerStage:
 
 def modules_of(callbacks: list[Any]) -> dict[str, nn.Module]:
     """The modules that callbacks hold, directly or in a helper object."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for callback in callbacks:
         for key, value in getattr(callback, "__dict__", {}).items():
             is_helper = not isinstance(value, nn.Module | type) and not hasattr(value, "strategy")

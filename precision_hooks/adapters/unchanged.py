@@ -75,4 +75,4 @@ def _shared_mode() -> str | None:
     """All accelerators of a process share one state, and a second must not contradict the first."""
     from accelerate.state import AcceleratorState
 
-    return AcceleratorState().mixed_precision if AcceleratorState._shared_state else None  # type: ignore[no-any-return]
+    return AcceleratorState().mixed_precision if AcceleratorState._shared_state else None

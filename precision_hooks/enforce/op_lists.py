@@ -161,12 +161,12 @@ def _items(value: Any) -> Any:
 _canonical = functools.cache(canonical)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _op_name(function_name: str) -> str:
     return _canonical(function_name)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _count(number: int, name: str, casts: int) -> None:
     """Dynamo runs this while it traces, and leaves it out of the graph."""
     if (lists := _live.get(number)) is not None and not lists._in_backward:

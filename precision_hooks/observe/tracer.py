@@ -34,7 +34,7 @@ class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, listener: Callable[[Op], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._listener = listener
         self._known: dict[Any, tuple[str, bool, list[Any]]] = {}
 
@@ -79,7 +79,8 @@ def _describe(func: Any) -> tuple[str, bool, list[Any]]:
 
 
 def _has_kernel(func: Any, key: Any) -> bool:
-    return not _core._dispatch_has_kernel(func.name()) or _core._dispatch_has_kernel_for_dispatch_key(func.name(), key)  # type: ignore[no-any-return]
+    name = func.name()
+    return not _core._dispatch_has_kernel(name) or bool(_core._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def _call_with(keys: list[Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

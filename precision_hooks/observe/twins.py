@@ -125,7 +125,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(autocast_off(device.type))
         stack.enter_context(torch.no_grad())
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            stack.enter_context(_NoCollectives())
+            stack.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
         yield
 
 

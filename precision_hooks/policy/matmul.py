@@ -4,6 +4,7 @@ torch 2.9 added `fp32_precision` settings beside the old flags. Once the two dis
 Lightning and inductor still call them. So we read the new settings, and write in an order that suits both.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -42,7 +43,7 @@ def current_level() -> str:
 
 def flag_clash() -> str | None:
     """The first of torch's old getters that the present mix of flags breaks."""
-    getters = {
+    getters: dict[str, Callable[[], object]] = {
         "torch.get_float32_matmul_precision()": torch.get_float32_matmul_precision,
         "torch.backends.cuda.matmul.allow_tf32": lambda: torch.backends.cuda.matmul.allow_tf32,
         "torch.backends.cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,

@@ -34,7 +34,7 @@ INPUT_ROUNDED = Rule(
 INTEGERS_ROUNDED = Rule(
     "integers-rounded",
     "warning",
-    what="Inside the step, a range of whole numbers, such as positions, was put in a dtype that cannot tell them apart.",
+    what="Inside the step, a range of whole numbers (positions) was put in a dtype that cannot tell them apart.",
     why="In bfloat16, 4,096 positions become 769, so neighbouring tokens get the same position.",
     example="angles = torch.arange(4096.0)[:, None] @ frequencies[None]  # autocast lowers the matmul",
     fix="Do that math in float32, inside `torch.autocast(device, enabled=False)`, and cast only its result.",

@@ -105,4 +105,4 @@ class ScaleProbe(Probe):
 def scale_of(scaler: Any) -> torch.Tensor:
     """The scale where it lives. The public `get_scale` waits for the device."""
     scale = scaler._scale if scaler._scale is not None else torch.tensor(scaler.get_scale(), dtype=torch.float32)
-    return scale.reshape(())  # type: ignore[no-any-return]
+    return scale.reshape(())

@@ -59,9 +59,9 @@ class UpdateProbe(Probe):
 
     def update(self, optimizer: Any) -> None:
         if not self._watching:
-            for group in self._groups.values():
-                if group.optimizer() is optimizer and group.rate_is_on_host:
-                    group.follow_rate()
+            for waiting in self._groups.values():
+                if waiting.optimizer() is optimizer and waiting.rate_is_on_host:
+                    waiting.follow_rate()
             return
         narrow = {id(held.tensor): held for held in spread(self._narrow(), _MOST_TENSORS) if held.is_whole}
         for index, params in enumerate(optimizer.param_groups if narrow and not wraps_another(optimizer) else ()):
