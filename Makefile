@@ -1,0 +1,46 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
+
+.PHONY: demo test lint docs bench versions test-gpu
+
+demo: .venv/base
+	$(BIN)/python docs/examples/demo.py
+
+test: .venv/test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/base
+	$(BIN)/python -c 'from precision_hooks.rules import manual; print(manual())' > docs/rules.md
+
+bench: .venv/test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+versions:
+	bash scripts/versions.sh $(ARGS)
+
+# This one installs nothing. It uses the torch that $(PYTHON) has, so it runs on a machine without a network.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu integration_tests/test_gpu.py
+	$(PYTHON) -m benchmarks --device cuda later
+
+.venv/base: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[lightning]'
+	touch $@
+
+.venv/test: .venv/base requirements/test.txt
+	$(INSTALL) --requirement requirements/test.txt
+	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
+	touch $@
+
+.venv/lint: .venv/base requirements/lint.txt
+	$(INSTALL) --requirement requirements/lint.txt
+	touch $@
