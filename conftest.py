@@ -1,0 +1,32 @@
+"""Every test starts from clean global state, and must leave it clean."""
+
+import gc
+import logging
+import os
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+import pytest
+import torch
+
+from tests.support import global_state, reset_accelerate
+
+
+@pytest.fixture(autouse=True)
+def clean_state(tmp_path, monkeypatch):
+    from precision_hooks.policy.matmul import SavedLevel
+
+    for name in [name for name in os.environ if name.startswith(("PRECISION_HOOKS", "ACCELERATE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    before = global_state()
+    with SavedLevel.now():
+        yield
+    reset_accelerate()
+    if global_state() != before:
+        gc.collect()  # a guard that nobody closed goes with its Accelerator or Fabric
+    assert global_state() == before

@@ -1,0 +1,66 @@
+"""Runs a module's scenarios on each of two ranks, one after the other, so that they share the cost of starting."""
+
+import importlib
+import json
+import logging
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.support import global_state, reset_accelerate
+
+
+def scenarios_of(module):
+    """Each function named `scenario_...`, once for each of its `variants`."""
+    for name, function in vars(module).items():
+        if name.startswith("scenario_"):
+            for variant in getattr(function, "variants", [None]):
+                label = name.removeprefix("scenario_") + (f"[{variant}]" if variant else "")
+                yield label, function, [variant] if variant else []
+
+
+def variants(*names):
+    def mark(function):
+        function.variants = names
+        return function
+
+    return mark
+
+
+def deepspeed_on_cpu():
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile C++ for minutes
+
+
+def main(module_name, *wanted):
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo")
+    results = {}
+    for label, function, arguments in scenarios_of(importlib.import_module(module_name)):
+        if wanted and not any(word in label for word in wanted):
+            continue
+        environment, before = dict(os.environ), global_state()
+        torch.manual_seed(0)
+        try:
+            function(*arguments)
+            assert global_state() == before
+            results[label] = ""
+        except BaseException:
+            results[label] = traceback.format_exc()
+        Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
+        os.environ.clear()
+        os.environ.update(environment)
+        reset_accelerate()
+        torch.set_float32_matmul_precision("highest")
+        dist.barrier()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

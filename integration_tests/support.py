@@ -1,0 +1,99 @@
+"""Real Trainers and Accelerators around the small models."""
+
+import warnings
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import lightning
+import torch
+from accelerate import Accelerator
+from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader
+
+from precision_hooks import PrecisionGuard, guard_accelerator
+from tests.support import adamw, own_faults, reset_accelerate, squared_error
+
+SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Steps:
+    """The body of a LightningModule, for either package."""
+
+    def __init__(self, net, loss=squared_error, optimizer=None):
+        super().__init__()
+        self.net, self.loss, self.optimizer, self.losses = net, loss, optimizer, []
+
+    def training_step(self, batch, index):
+        loss = self.loss(self.net, batch)
+        self.losses.append(loss.item())
+        return loss
+
+    def validation_step(self, batch, index):
+        return self.loss(self.net, batch)
+
+    test_step = predict_step = validation_step
+
+    def configure_optimizers(self):
+        return (self.optimizer or adamw())([p for p in self.parameters() if p.requires_grad])
+
+
+class Task(Steps, lightning.LightningModule):
+    pass
+
+
+def as_is(batch):
+    return batch
+
+
+def loader(batches):
+    return DataLoader(batches, batch_size=None, collate_fn=as_is)
+
+
+def trainer_with(*callbacks, package=lightning, **settings):
+    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0}
+    callbacks = [callback for callback in callbacks if callback is not None]
+    return package.Trainer(**{**SILENT, **defaults, **settings}, callbacks=callbacks)
+
+
+def fp16_plugin():
+    """On a CPU, the plain `16-mixed` flag would give bf16."""
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+
+
+def fit(task, batches, *callbacks, options=None, ckpt_path=None, **settings):
+    """Train under a guard that never stops the run, and return its report."""
+    guard = PrecisionGuard(**{"fail_on": "never", **(options or {})})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trainer_with(*callbacks, guard, **settings).fit(task, loader(batches), ckpt_path=ckpt_path)
+    assert not own_faults(guard.report)
+    return guard.report
+
+
+def loop(net, batches, mode="no", *, loss=squared_error, optimizer=None, options=None, each_step=None, **more):
+    """A plain Accelerate loop. `options=False` leaves the guard out."""
+    reset_accelerate()
+    around, before_step = more.pop("around", None), more.pop("before_step", None)
+    accelerator = Accelerator(cpu=True, mixed_precision=mode, **more)
+    run = SimpleNamespace(accelerator=accelerator, losses=[], report=None)
+    guard = nullcontext() if options is False else guard_accelerator(accelerator, **{"fail_on": "never", **(options or {})})
+    with warnings.catch_warnings(), guard:
+        warnings.simplefilter("ignore")
+        made = (optimizer or adamw())([p for p in net.parameters() if p.requires_grad])
+        run.net, run.optimizer = accelerator.prepare(net, made)
+        with around(run) if around else nullcontext():
+            for run.step, batch in enumerate(batches):
+                with accelerator.accumulate(run.net):
+                    value = loss(run.net, batch)
+                    accelerator.backward(value)
+                    if before_step:
+                        before_step(run)
+                    run.optimizer.step()
+                    run.optimizer.zero_grad()
+                run.losses.append(value.item())
+                if each_step:
+                    each_step(run)
+    if options is not False:
+        run.report = guard.report
+        assert not own_faults(run.report)
+    return run

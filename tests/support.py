@@ -1,0 +1,140 @@
+"""Small models, and subprocesses that cannot outlive their test."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ROOT = Path(__file__).resolve().parent.parent
+SUITS_COMPILE = hasattr(torch.utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals")
+
+
+class Net(nn.Module):
+    def __init__(self, width=32, dropout=0.0):
+        super().__init__()
+        self.up, self.norm, self.head = nn.Linear(8, width), nn.LayerNorm(width), nn.Linear(width, 1)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x):
+        return self.head(self.dropout(F.gelu(self.norm(self.up(x)))))
+
+
+class Waves(nn.Module):
+    """Has a buffer that 16 bits would round, and one of running statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", torch.logspace(0, -3, 8))
+        self.mix, self.stats, self.head = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.stats(self.mix(x * self.frequencies)))
+
+
+def llama(**config):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    return LlamaForCausalLM(LlamaConfig(**{**sizes, "num_attention_heads": 1, **config}))
+
+
+def points(steps, dtype=FP32, seed=5):
+    x = torch.randn(32, 8, generator=torch.Generator().manual_seed(seed))
+    return [(x.to(dtype), (x[:, :1] - x[:, 1:2]).to(dtype))] * steps
+
+
+def sentences(steps, vocabulary=48):
+    return [torch.randint(vocabulary, (2, 16), generator=torch.Generator().manual_seed(5))] * steps
+
+
+def squared_error(net, batch):
+    return (net(batch[0]).float() - batch[1].float()).square().mean()
+
+
+def language_loss(net, batch):
+    return net(input_ids=batch, labels=batch).loss
+
+
+def adamw(lr=1e-2, **settings):
+    return lambda params: torch.optim.AdamW(params, lr=lr, **{"weight_decay": 0.0, **settings})
+
+
+def weights(module):
+    return {name: p.detach().clone() for name, p in module.named_parameters()}
+
+
+def unmoved(before, module, part=""):
+    """The share of the weights that still have their first value."""
+    flags = [(p == before[name].to(p.dtype)).flatten() for name, p in module.named_parameters() if part in name]
+    return torch.cat(flags).float().mean().item()
+
+
+def rules(report):
+    """Whether bf16 is emulated depends on the machine."""
+    return [finding.rule for finding in report.findings if finding.rule != "emulated-precision"]
+
+
+def finding(report, rule):
+    (only,) = [finding for finding in report.findings if finding.rule == rule]
+    return only
+
+
+def own_faults(report):
+    return [entry for entry in report.not_checked if "the guard's own check failed" in entry]
+
+
+def global_state():
+    """Everything process-wide that a guard touches."""
+    from torch._dynamo import eval_frame
+
+    hooks = nn.modules.module
+    steps = sys.modules["torch.optim.optimizer"]
+    return {
+        "module hooks": len(hooks._global_forward_pre_hooks) + len(hooks._global_forward_hooks),
+        "always-called hooks": len(hooks._global_forward_hooks_always_called),
+        "optimizer hooks": len(steps._global_optimizer_pre_hooks) + len(steps._global_optimizer_post_hooks),
+        "modes": torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack(),
+        "backward": torch.autograd._engine_run_backward,
+        "scaler": [vars(torch.amp.GradScaler)[name] for name in ("scale", "unscale_", "step")],
+        "dynamo": (eval_frame._callback_from_stance, vars(eval_frame.OptimizedModule).get("__call__")),
+        "default dtype": torch.get_default_dtype(),
+    }
+
+
+def reset_accelerate():
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(True)
+        state.GradientState._reset_state()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def python(*arguments, env=None, timeout=240, cwd=None, executable=sys.executable):
+    """Run Python to its end. At the timeout, it is killed with all its ranks."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {name: value for name, value in (environment | (env or {})).items() if value is not None}
+    command = [str(part) for part in (executable, *arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, cwd=cwd, text=True, start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            import psutil
+
+            for child in psutil.Process(process.pid).children(recursive=True):  # launchers start sessions of their own
+                child.kill()
+            os.killpg(process.pid, signal.SIGKILL)
+            raise AssertionError(f"timed out: {command}\n{process.communicate(timeout=30)[1][-4000:]}") from None
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
