@@ -17,7 +17,6 @@ class Council:
 
     def __init__(self, run: Run, report: Report, output: Output, publish: Callable[[list[Finding]], None]) -> None:
         self.ledger = Ledger(run, report, self._note_bug)
-        self.is_early = True
         self.headline_is_final = False
         self._run, self._report, self._output, self._publish = run, report, output, publish
         self._timeout = timeout_seconds()
@@ -26,7 +25,7 @@ class Council:
 
     @property
     def can_meet(self) -> bool:
-        return self.is_early and self._run.settings.world_size > 1
+        return self._run.is_early and self._run.settings.world_size > 1
 
     def connect(self) -> None:
         """Hold on to the store now: a script may destroy its process group before the guard closes."""
@@ -40,10 +39,10 @@ class Council:
             return
         news = News(*self.ledger.take(), leaving=last)
         shared = self.can_meet and self._share(news, state)
-        if not self.is_early:
+        if not self._run.is_early:
             news.findings = [dataclasses.replace(finding, severity="warning") for finding in news.findings]
-        news.stop = news.stop or (self.is_early and not shared and any(map(self._stops, news.findings)))
-        self.is_early = self.is_early and not (news.leaving or news.stop)
+        news.stop = news.stop or (self._run.is_early and not shared and any(map(self._stops, news.findings)))
+        self._run.is_early = self._run.is_early and not (news.leaving or news.stop)
         self._tell(news, shared=shared)
 
     def withdraw(self, reason: str) -> None:
@@ -53,13 +52,13 @@ class Council:
                 self.connect()
                 assert self._ranks is not None
                 self._ranks.call_off(f"rank {self._run.settings.rank} {reason}")
-        self.is_early = False
+        self._run.is_early = False
 
     def leave(self) -> None:
         """Withdraw, if there have been meetings. A guard that only this rank has must not take another's number."""
         if self._ranks and self._ranks.has_met:
             self.withdraw("has ended its run")
-        self.is_early = False
+        self._run.is_early = False
 
     def refuse(self, error: PrecisionError) -> None:
         """A bad setting that only this rank can know of. Raising alone would hang the others, so then it warns."""
@@ -79,7 +78,7 @@ class Council:
         except Exception as error:
             reason = str(error) if isinstance(error, CannotCheck) else f"the ranks' store failed: {error}"[:300]
             news.not_checked.append(f"rank-mismatch: {reason}; from there on each rank only warns, by itself")
-            self.is_early = False
+            self._run.is_early = False
             return False
         vars(news).update(vars(agreed))
         return True

@@ -67,7 +67,9 @@ class Run:
     settings: Settings
     precision: Precision = FP32
     declared: bool = False  # whether anybody asked for this precision
+    asked: Precision = FP32  # differs from `precision` where something overruled it
     engine: Engine | None = None
+    is_early: bool = True  # findings may still stop the run
     all_names: Callable[[], Iterable[str]] = tuple
     fired: set[str] = field(default_factory=set)  # the rules that have a finding
 
@@ -174,7 +176,7 @@ class RankStates:
 @dataclass(frozen=True)
 class RankState:
     settings: Mapping[str, str]
-    tensors: Mapping[str, Mapping[str, tuple[str, str]]]  # model, name: shape and dtype
+    tensors: Mapping[str, Mapping[str, tuple[str, str]]]  # model, name: what makes it the same tensor, and its dtype
 
 
 @dataclass(frozen=True)

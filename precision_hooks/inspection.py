@@ -61,6 +61,7 @@ class Inspection:
         run.precision = self._requests.chain[-1].precision if run.declared else FP32
         if naming.declares_nothing(run):
             run.precision = naming.name_after_weights(models)
+        run.asked = self._requests.chain[0].precision if run.declared else run.precision
         report.models = list(dict.fromkeys((*report.models, *self._inventory.labels)))
         report.matmul_precision = current_level()
         self._describe(naming.main_dtype(tensor for model in trained for tensor in model.tensors))
@@ -144,9 +145,8 @@ class Inspection:
     def _judge_device(self) -> None:
         with self._ledger.protect("unsupported-precision", "emulated-precision"):
             precision, device = self._run.precision, self._run.settings.device
-            asked = self._requests.chain[0].precision if self._requests.chain else precision
-            if support_for(asked.compute_dtype, device).level == "unsupported":
-                precision = asked
+            if support_for(self._run.asked.compute_dtype, device).level == "unsupported":
+                precision = self._run.asked
             support = support_for(precision.compute_dtype, device)
             self._ledger.judge(DeviceSupport(precision, support, supported_precisions(device)))
             if support.level == "unknown":

@@ -34,6 +34,7 @@ class Ledger:
         for rule in RULES.values():
             severity = self._run.options.severity.get(rule.name)
             if (check := rule.checks.get(type(fact))) and severity != "off":
+                severity = severity if self._run.is_early else "warning"
                 with self.protect(rule.name):
                     found += [
                         dataclasses.replace(f, severity=severity or f.severity, ranks=(self._run.settings.rank,))

@@ -155,8 +155,7 @@ def scenario_rank_zero_prepares_and_samples_alone():
     accelerator = accelerator_for("ddp")
     with guard_accelerator(accelerator) as guard:
         if accelerator.is_main_process:
-            judge = accelerator.prepare(Net().requires_grad_(False).to(BF16))
-            accelerator.prepare_model(Net(), evaluation_mode=True)
+            judge = accelerator.prepare_model(Net().to(BF16), evaluation_mode=True)
         model, optimizer = prepare(accelerator, "ddp")
         for _ in range(5):
             steps(accelerator, model, optimizer, 1)
@@ -218,6 +217,7 @@ def scenario_transformers_trainer(kind):
             os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
         elif kind == "zero2":
             settings["deepspeed"] = deepspeed_config(kind, bf16={"enabled": True})
+            settings |= {"bf16": True, "use_cpu": True}
         os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "optim": "adamw_torch"}
         arguments = TrainingArguments("out", max_steps=4, per_device_train_batch_size=2, **quiet, **settings)

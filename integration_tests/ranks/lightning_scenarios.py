@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import HalfPrecision
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
@@ -45,7 +45,7 @@ class Sharded(Task):
     policy = None
 
     def configure_model(self):
-        settings = {"mesh": self.device_mesh["data_parallel"], "mp_policy": self.policy or fsdp_policy("32")}
+        settings = {"mesh": self.device_mesh["data_parallel"], "mp_policy": self.policy or MixedPrecisionPolicy()}
         fully_shard(self.net.head, **settings)
         fully_shard(self.net, **settings)
 
@@ -175,11 +175,14 @@ def scenario_ddps_compression_counts_as_16_bit():
 
 @variants("fsdp1", "fsdp1-flat", "fsdp2", "deepspeed")
 def scenario_buffers_stay_exact_under_an_engine(kind):
+    settings = {"precision": "bf16-true"}
+    if kind.startswith("fsdp1"):  # it gives batch norm float32 inputs, so the weights must be float32
+        settings = {"policy": fsdp_policy("bf16", version=1, buffer_dtype=BF16)}
     guard = PrecisionGuard()
-    train(kind, guard, Waves, precision="bf16-true")
+    train(kind, guard, Waves, **settings)
     assert any("net.frequencies" in found.names for found in guard.report.findings)
     guard = PrecisionGuard(keep_fp32=["frequencies", "running_"])
-    task = train(kind, guard, Waves, precision="bf16-true")
+    task = train(kind, guard, Waves, **settings)
     assert torch.equal(task.net.frequencies, Waves().frequencies)
     assert task.net.stats.running_mean.dtype == FP32 and task.net.stats.running_mean.any()
     assert "buffer-rounded" not in rules(guard.report)
@@ -319,7 +322,7 @@ def scenario_rank_zero_evaluates_alone():
 
 
 def fabric_losses(guard, net):
-    fabric = lightning.Fabric("cpu", "ddp", 2, precision="bf16-mixed", callbacks=[guard] if guard else [])
+    fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2, precision="bf16-mixed", callbacks=[guard] if guard else [])
     fabric.launch()
     torch.manual_seed(0)
     model = net()

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -41,7 +42,7 @@ def deepspeed_on_cpu():
 def main(module_name, *wanted):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     results = {}
     for label, function, arguments in scenarios_of(importlib.import_module(module_name)):
         if wanted and not any(word in label for word in wanted):

@@ -32,8 +32,11 @@ def here(modules: Mapping[int, Named]) -> Site:
     return Site(module, line)
 
 
-def in_compiled_code() -> bool:
+def compiled_calls() -> int:
+    """How many calls of compiled functions are under way."""
+    calls = 0
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+    while frame is not None:
+        calls += frame.f_code.co_name == "compile_wrapper"
         frame = frame.f_back
-    return frame is not None
+    return calls

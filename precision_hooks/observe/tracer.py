@@ -1,5 +1,6 @@
 """A dispatch mode that shows each op to a listener, and changes no result."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -49,6 +50,8 @@ class Tracer(TorchDispatchMode):
             known = self._known[func] = _describe(func)
         name, is_view, keys = known
         kwargs = kwargs or {}
+        if not is_view and torch.is_inference_mode_enabled():  # there, composite ops arrive whole
+            keys = _autocast_keys_without_kernel(func)
         if not is_view and args and isinstance(args[0], torch.Tensor) and args[0].is_complex():
             keys = keys + _LAZY_SIGN_KEYS
         result = _call_with(keys, func, args, kwargs) if keys else func(*args, **kwargs)
@@ -74,13 +77,16 @@ def _describe(func: Any) -> tuple[str, bool, list[Any]]:
     full_name = func._schema.name
     name = full_name.removeprefix("aten::")
     if name in _USE_AUTOCAST_INSIDE or name == full_name:
-        return name, False, [key for key in _AUTOCAST_KEYS if not _has_kernel(func, key)]
+        return name, False, _autocast_keys_without_kernel(func)
     return name, func.is_view or name == "_unsafe_view", []
 
 
-def _has_kernel(func: Any, key: Any) -> bool:
-    name = func.name()
-    return not _core._dispatch_has_kernel(name) or bool(_core._dispatch_has_kernel_for_dispatch_key(name, key))
+@functools.cache
+def _autocast_keys_without_kernel(func: Any) -> list[Any]:
+    """Where an op has an autocast kernel, that has run already, and has switched autocast off itself."""
+    if not _core._dispatch_has_kernel(name := func.name()):
+        return []
+    return [key for key in _AUTOCAST_KEYS if not _core._dispatch_has_kernel_for_dispatch_key(name, key)]
 
 
 def _call_with(keys: list[Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

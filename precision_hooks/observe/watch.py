@@ -57,6 +57,7 @@ class Watch:
             self.watching = False
         if self.watching:
             self._window = Window(self._on_op)
+            self._step_hooks.callback(self._window.close)
 
     def models_changed(self) -> None:
         if self._window:

@@ -17,6 +17,7 @@ from torch import nn
 from torch._dynamo import eval_frame
 
 from ..interception import intercept, place_mode
+from .sites import compiled_calls
 from .tracer import SUITS_COMPILE, Op, Tracer
 
 _PASSES_PER_STEP = 2
@@ -31,8 +32,9 @@ class Window:
         self.ran_out = False
         self._listener = listener
         self._tracer = Tracer(self._on_op)
-        self._thread: int | None = threading.get_ident()
-        self._on = self._suspended = False
+        self._thread = threading.get_ident()
+        self._is_closed = False
+        self._is_open = self._is_placed = self._suspended = False
         self._reset()
         self._hooks = ExitStack()
         try:
@@ -63,20 +65,21 @@ class Window:
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """For the backward pass, with its recomputed forward passes, and for our own work."""
-        was_on, was_suspended = self._on, self._suspended
-        self._set(False)
-        self._suspended = True
+        was_open, was_placed, was_suspended = self._is_open, self._is_placed, self._suspended
+        self._is_open, self._suspended = False, True
+        self._place(False)
         try:
             yield
         finally:
             self._suspended = was_suspended
-            self._set(was_on)
+            self._place(was_placed)
+            self._set(was_open)
 
     def close(self) -> None:
+        """Call it again at the end of the run: the tracer may not have been free to go."""
         self._hooks.close()
-        self._thread, self._on = None, False
-        place_mode(self._tracer, on=False)
-        _open_windows.discard(self)
+        self._is_closed = True
+        self._set(False)
 
     def _reset(self) -> None:
         self._calls: Counter[tuple[int, bool]] = Counter()
@@ -85,14 +88,29 @@ class Window:
         self._paused_by: int | None = None
         self._resumes = False
 
-    def _set(self, on: bool) -> None:
-        on = on and not self._suspended and self._ops_left > 0 and (SUITS_COMPILE or not self.saw_compiled_code)
-        if on != self._on and threading.get_ident() == self._thread:
-            self._on = on
+    def _set(self, is_open: bool) -> None:
+        can_open = not (self._suspended or self._is_closed) and self._ops_left > 0
+        self._is_open = is_open and can_open and (SUITS_COMPILE or not self.saw_compiled_code)
+        self._follow()
+
+    def _follow(self, *, own_compiled_calls: int = 0) -> None:
+        """Place or remove the tracer, if that is safe now; until then, one that should be gone passes ops through.
+
+        Inference mode and compiled calls end by putting back the dispatch keys that they began with. Had the last mode
+        gone in between, its key would return without it, and the next op would crash.
+        """
+        if self._is_open == self._is_placed or torch.is_inference_mode_enabled():
+            return
+        if not self.saw_compiled_code or compiled_calls() <= own_compiled_calls:
+            self._place(self._is_open)
+
+    def _place(self, on: bool) -> None:
+        if on != self._is_placed and threading.get_ident() == self._thread:
+            self._is_placed = on
             place_mode(self._tracer, on=on)
 
     def _on_op(self, op: Op) -> None:
-        if self._thread is None or (self.saw_compiled_code and not _is_training()):
+        if not self._is_open or (self.saw_compiled_code and not _is_training()):
             return
         self._ops_left -= 1
         if self._ops_left > 0:
@@ -112,7 +130,7 @@ class Window:
         if training and allowed:
             self._outermost = key
         else:
-            self._paused_by, self._resumes = key, self._on and allowed
+            self._paused_by, self._resumes = key, self._is_open and allowed
         self._set(training and allowed)
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
@@ -137,7 +155,16 @@ class Window:
     def _drop_hooks(self) -> None:
         self._hooks.close()
         self.saw_compiled_code = True
-        self._set(self._on)
+        if SUITS_COMPILE:
+            self._hooks.callback(intercept(eval_frame, "_is_skip_guard_eval_unsafe_stance", self._compiled_call_begins))
+        else:
+            self._is_open = False
+            self._place(False)
+
+    def _compiled_call_begins(self, proceed: Callable[[], bool]) -> bool:
+        """Dynamo asks this just before it notes the keys. If whole steps are compiled, there is no other chance."""
+        self._follow(own_compiled_calls=1)
+        return proceed()
 
 
 def _is_training() -> bool:
@@ -147,6 +174,7 @@ def _is_training() -> bool:
 
 def _close_in_child() -> None:
     for window in list(_open_windows):
+        window._thread = threading.get_ident()
         window.close()
 
 

@@ -80,7 +80,8 @@ def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
     if not 0 < fact.after <= min(32, fact.scale / 64, fact.before / 2) or not math.isfinite(fact.before):
         return
     factor = fact.before / fact.after
-    if abs(factor - round(factor)) < 3e-7 * factor:  # a mean over ranks, batches or tokens
+    is_threshold = math.isclose(fact.after, float(f"{fact.after:.2g}"), rel_tol=1e-6)
+    if not is_threshold and math.isclose(factor, round(factor), rel_tol=3e-7):  # a mean over batches or tokens
         return
     fixes = {
         "lightning": "clip in on_before_optimizer_step, after calling the scaler's unscale_ if the optimizer is fused",

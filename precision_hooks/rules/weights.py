@@ -39,7 +39,7 @@ _FEW = 0.25  # of the frozen base's size
 def stored_wrongly(model: Model, run: Run) -> Findings:
     if declares_nothing(run) and run.options.weight_dtype is None:
         return
-    allowed = {run.weight_dtype}
+    allowed = {run.weight_dtype, run.options.weight_dtype or run.asked.weight_dtype}
     if run.precision == FP8 and run.options.weight_dtype is None:
         allowed = {torch.float32, *HALF}  # its recipes differ
     if model.engine and model.engine.master in allowed:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ...facts import Named, Run, Site, Unchecked
 from ..inventory import Inventory
-from ..sites import here, in_compiled_code
+from ..sites import here, compiled_calls
 from ..tracer import Op
 
 
@@ -46,7 +46,7 @@ class Scene:
         """Whether an op of ours is safe here. It would join a CUDA graph that is being captured."""
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
-        return not (self.compiled and in_compiled_code())
+        return not (self.compiled and compiled_calls())
 
 
 class Probe:
