@@ -120,12 +120,12 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def python(*arguments, env=None, timeout=240, cwd=None, executable=sys.executable):
+def python(*arguments, env=None, timeout=240, cwd=None):
     """Run Python to its end. At the timeout, it is killed with all its ranks."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
     environment = {name: value for name, value in (environment | (env or {})).items() if value is not None}
-    command = [str(part) for part in (executable, *arguments)]
+    command = [str(part) for part in (sys.executable, *arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     with subprocess.Popen(command, env=environment, cwd=cwd, text=True, start_new_session=True, **pipes) as process:
         try:

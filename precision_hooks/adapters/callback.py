@@ -111,6 +111,8 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         ended, self._stage = self._stage, None
+        for lent in ("log", "log_dict"):  # Lightning's, bound to the model: keeping the guard would keep that alive
+            self.__dict__.pop(lent, None)
         if ended and ended.is_checked:
             ended.guard.close()
         elif ended:  # a Tuner's trial, from which the callbacks were taken out

@@ -50,6 +50,8 @@ class Edge:
     def leave(self, module: nn.Module, args: Any, result: Any) -> Any:
         while self._covered:
             slot, view = self._covered.pop()
+            if slot.key in slot.module._buffers:  # running statistics, which the call has updated
+                slot.module._buffers[slot.key].data.copy_(slot.get())  # type: ignore[union-attr]
             if view is None:
                 del slot.module.__dict__[slot.key]
             else:
@@ -94,7 +96,8 @@ class _Plan:
         if type(module).forward is not nn.Module.forward and (own_kept or module is not self._root):
             if wide := own_kept or (None if narrow else self._first_kept(module.modules())):
                 if own_kept or not in_float32:  # inside float32 too, since only `forward` has the outer edge
-                    _attach(module, Edge(wide, None if in_float32 else outside, self._own_narrow(module)))
+                    siblings = self._own_narrow(module) + _narrow_statistics(module)
+                    _attach(module, Edge(wide, None if in_float32 else outside, siblings))
                 inside, in_float32 = wide, True
             elif narrow and in_float32:
                 _attach(module, Edge(narrow, outside, []))
@@ -122,6 +125,12 @@ class _Plan:
             ]
             found += [Slot(part, key) for key in dict.fromkeys((*keys, *self._sharded.get(id(part), ())))]
         return found
+
+
+def _narrow_statistics(module: nn.Module) -> list[Slot]:
+    """A norm's kernel wants them in the dtype of its weights."""
+    tensors = registered(module) if getattr(module, "track_running_stats", False) else ()
+    return [Slot(module, key) for key, tensor, is_buffer in tensors if is_buffer and tensor.dtype in HALF]
 
 
 def _is_part(parent: nn.Module, key: str, child: nn.Module) -> bool:

@@ -178,10 +178,12 @@ def _is_recomputing() -> bool:
     """In the backward pass: whether this op belongs to a checkpoint's forward, not to a hook or a custom backward."""
     if torch.is_grad_enabled():
         return True
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name not in ("_run_engine", "_call_impl", "recompute_fn"):
+    frame: FrameType | None = sys._getframe(1)  # a `no_grad` block in that forward, or not?
+    while frame is not None and frame.f_code.co_name != "_run_engine":
+        if frame.f_code.co_name == "_call_impl" or "checkpoint" in frame.f_globals.get("__name__", ""):
+            return True
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name != "_run_engine"
+    return False
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,0 +1,75 @@
+"""The manual's scripts and code blocks, run as they are printed."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+import torch
+
+from integration_tests.support import Task, loader
+from tests.support import ROOT, Net, points
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def example(name, capsys):
+    runpy.run_path(str(DOCS / "examples" / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_the_demo_and_the_message_in_the_readme(capsys):
+    out = example("demo.py", capsys)
+    unguarded, fixed = map(int, re.findall(r"After 20 steps, (\d+)% of", out))
+    assert unguarded < 20 and fixed > 95
+    assert blocks(ROOT / "README.md", "text")[0].split("\n\n")[1] in out
+
+
+def test_keep_fp32(capsys):
+    assert example("keep_fp32.py", capsys).splitlines() == [
+        "keep_fp32=[]: 0% of the norm's weights moved; exact frequencies: False",
+        "keep_fp32=['norm', 'inv_freq']: 100% of the norm's weights moved; exact frequencies: True",
+    ]
+
+
+def test_op_lists(capsys):
+    assert example("op_lists.py", capsys) == "the loss is torch.float32; casts: {'cross_entropy': 0, 'div': 5, 'linear': 5}\n"
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "rules.md" and blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page, monkeypatch):
+    """The pages take a `model`, a LightningModule `module` and a `loader` for granted."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+    for block in blocks(page, "python"):
+        scope = {"torch": torch, "model": Net(), "module": Task(Net()), "loader": loader(points(4))}
+        exec(compile(block, str(page), "exec"), scope)
+        for test in [value for name, value in scope.items() if name.startswith("test_")]:
+            test()
+        assert set(scope) > {"torch", "model", "module", "loader", "__builtins__"}
+
+
+def test_commands_in_the_manual_are_valid(monkeypatch, capsys):
+    import shutil
+
+    from precision_hooks import cli
+
+    shutil.copytree(DOCS / "examples", ".", dirs_exist_ok=True)
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    commands = [shlex.split(found[1], comments=True) for line in lines if (found := re.search(r"precision[-_]hooks (\w.*)", line))]
+    assert {command[0] for command in commands} == {"run", "doctor", "explain"}
+    for command in commands:
+        if command[0] == "run":
+            assert cli._checked_layers(cli._split(command[1:])[0]) is not None
+        else:
+            assert cli.main(command) == 0 and capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
