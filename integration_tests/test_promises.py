@@ -79,7 +79,7 @@ def test_no_activation_and_no_model_is_kept_alive():
     trainer_with(guard, note, precision="bf16-true").fit(Task(net), loader(points(4)))
     assert alive == [False] * 4
     parameter = weakref.ref(net.up.weight)
-    del net
+    del net, note
     gc.collect()
     assert parameter() is None and guard.report.precision == "bf16-true"
 
@@ -141,16 +141,20 @@ def troubled_runs(guard):
         with torch.no_grad():
             task.average.lerp_(task.net.mix.weight.to(task.average.dtype), 1e-4)
         task.net.mix.weight.data = task.net.mix.weight.data.clone()
+        trainer.optimizers[0].param_groups[0]["lr"] *= 1.01
         torch.set_float32_matmul_precision("high" if index > 3 else "highest")
+
+    def clip(trainer, task):
+        nn.utils.clip_grad_value_(task.parameters(), 1e4)
 
     results = []
     for settings in ({"precision": "16-true"}, {"plugins": fp16_plugin()}):
         torch.manual_seed(0)
-        task = Task(Waves(), loss, adamw(0.03, eps=1e-3))
+        task = Task(Waves(), loss, adamw(1e-3, eps=1e-3))
         task.average = nn.Parameter(task.net.mix.weight.detach().to(BF16), requires_grad=False)
         made = guard and guard()
         batches = [(*batch, torch.arange(3000.0)) for batch in points(6)]
-        trainer_with(made, LambdaCallback(on_train_batch_end=meddle), **settings).fit(task, loader(batches))
+        trainer_with(made, LambdaCallback(on_train_batch_end=meddle, on_after_backward=clip), **settings).fit(task, loader(batches))
         torch.set_float32_matmul_precision("highest")
         values = [value.tolist() for value in weights(task).values()]
         results.append(((task.losses, values, torch.get_rng_state().tolist()), made and made.report))
