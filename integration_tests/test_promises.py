@@ -134,14 +134,14 @@ def troubled_runs(guard):
     """Between them, these two runs reach every check that a single process has."""
 
     def loss(net, batch):
-        logits = net(batch[0]) * torch.arange(2048).to(batch[0].dtype)
-        return logits.div(2048).log_softmax(-1)[:, 0].float().mean() + squared_error(net, batch)
+        logits = net(batch[0]) * torch.arange(4096).to(batch[0].dtype)
+        return logits.div(4096).log_softmax(-1)[:, 0].float().mean() + squared_error(net, batch)
 
     def meddle(trainer, task, outputs, batch, index):
         with torch.no_grad():
             task.average.lerp_(task.net.mix.weight.to(task.average.dtype), 1e-4)
         task.net.mix.weight.data = task.net.mix.weight.data.clone()
-        trainer.optimizers[0].param_groups[0]["lr"] *= 1.01
+        trainer.optimizers[0].param_groups[0]["lr"] *= 1.01 if index < 3 else 1
         torch.set_float32_matmul_precision("high" if index > 3 else "highest")
 
     def clip(trainer, task):
@@ -168,6 +168,7 @@ def unguarded():
 
 EVENTS = [name for name, member in vars(Probe).items() if callable(member) and name != "cannot"]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
+del PLANTS["BackwardProbe.verdict"]  # another name for its `step`
 PLANTS |= {f"Inspection.{name}": (Inspection, name) for name in ("name_run", "judge", "name_after_ops", "conclude")}
 PLANTS |= {"Inventory.models": (Inventory, "models"), "Window": (Window, "__init__")}
 OUT_OF_REACH = ("RankStates", "Engine", "Resumed", "StaleCache", "Strays", "ZeroGradientStep", "LossScale", "Average")

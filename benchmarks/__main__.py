@@ -1,0 +1,26 @@
+import argparse
+import logging
+import platform
+import warnings
+
+import torch
+
+from . import later, start, validate, watched
+
+BENCHMARKS = {"watched": watched.run, "later": later.run, "validate": validate.run, "start": start.run}
+
+parser = argparse.ArgumentParser("python -m benchmarks")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(BENCHMARKS)}; all by default")
+parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(BENCHMARKS):
+    parser.error(f"unknown benchmark {unknown.pop()}")
+
+logging.disable(logging.WARNING)
+warnings.simplefilter("ignore")
+torch.set_num_threads(1)
+print(f"torch {torch.__version__}, Python {platform.python_version()}, {arguments.device}, one thread")
+for name in arguments.names or BENCHMARKS:
+    print(f"\n{name}")
+    for row, result in BENCHMARKS[name](arguments.device):
+        print(f"  {row:58} {result}", flush=True)
