@@ -13,7 +13,7 @@ from precision_hooks import guard_accelerator
 
 from .timing import Rows, difference, interleave, now
 
-SKIPPED, TIMED = 50, 300
+SKIPPED, TIMED = 20, 200
 
 
 def tiny() -> nn.Module:
@@ -35,7 +35,7 @@ def under_accelerate(device: str, guarded: bool) -> float:
         return (now() - start) / TIMED
 
 
-def under_lightning(device: str, guarded: bool) -> float:
+def under_lightning(device: str, guarded: bool | None) -> float:
     import lightning
 
     from precision_hooks import PrecisionGuard
@@ -53,8 +53,14 @@ def under_lightning(device: str, guarded: bool) -> float:
 
     task = Task()
     task.model = tiny()
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=1, callbacks=[PrecisionGuard()] if guarded else [], **quiet)
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    callbacks = {False: [], None: [lightning.Callback()], True: [PrecisionGuard()]}[guarded]
+    trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=1, callbacks=callbacks, **quiet)
     trainer.fit(task, torch.utils.data.DataLoader(torch.randn(SKIPPED + TIMED + 1, 8, 16), batch_size=None))
     return (marks[1] - marks[0]) / TIMED
 
@@ -63,7 +69,10 @@ def run(device: str) -> Rows:
     for framework, measure in (("accelerate", under_accelerate), ("lightning", under_lightning)):
         if find_spec(framework):
             variants = {"unguarded": False, "unguarded again": False, "guard": True}
-            times = interleave({name: functools.partial(measure, device, on) for name, on in variants.items()}, rounds=21)
+            variants |= {"a callback that does nothing": None} if framework == "lightning" else {}
+            times = interleave(
+                {name: functools.partial(measure, device, on) for name, on in variants.items()}, rounds=41
+            )
             base = times.pop("unguarded")
             yield f"{framework}: unguarded", f"{statistics.median(base) * 1e6:.0f} µs"
             for name, seconds in times.items():

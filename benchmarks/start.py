@@ -1,9 +1,10 @@
 """The checks before step 1, on 10,000 and 100,000 tensors. Linear is ten times the cost for ten times the tensors."""
 
 import functools
+import io
 import statistics
 import tracemalloc
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 
 import torch
 from accelerate import Accelerator
@@ -42,8 +43,9 @@ def run(device: str) -> Rows:
     for case, dtype in (("all right", torch.float32), ("all wrong", torch.bfloat16)):
         pairs = {name: (model.to(dtype), torch.optim.SGD(model.parameters())) for name, model in models.items()}
         variants = {name: functools.partial(check, *pair) for name, pair in pairs.items()}
-        times = interleave({**variants, "again": variants["small"]}, rounds=5)
-        peaks = interleave({name: functools.partial(peak_bytes, *pair) for name, pair in pairs.items()}, rounds=1)
+        times = interleave({**variants, "again": variants["small"]}, rounds=3)
+        with redirect_stderr(io.StringIO()):
+            peaks = {name: [peak_bytes(*pair)] for name, pair in pairs.items()}
         yield f"{case}: 10,000 tensors", f"{statistics.median(times['small']):.2f} s, {peaks['small'][0] / 1e6:.1f} MB"
         yield f"{case}: 10,000 tensors again", f"{ratio(times['again'], times['small']):.2f}x the time"
         growth = ratio(times["large"], times["small"]), ratio(peaks["large"], peaks["small"])

@@ -15,7 +15,9 @@ def blocks(tensors: int) -> nn.Module:
     """Ten tensors in each block, with names like a transformer's."""
 
     def block() -> nn.Module:
-        attention = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in ("q_proj", "k_proj", "v_proj", "o_proj")})
+        attention = nn.ModuleDict(
+            {name: nn.Linear(2, 2, bias=False) for name in ("q_proj", "k_proj", "v_proj", "o_proj")}
+        )
         mlp = nn.ModuleDict({"up_proj": nn.Linear(2, 2), "down_proj": nn.Linear(2, 2)})
         return nn.ModuleDict({"self_attn": attention, "mlp": mlp, "norm": nn.LayerNorm(2)})
 
@@ -37,7 +39,9 @@ def run(device: str) -> Rows:
         for name in exclude:  # so that each exclusion is needed
             model.get_submodule(name).float()
         loop = functools.partial(timed, functools.partial(plain_loop, model, torch.bfloat16, exclude))
-        ours = functools.partial(timed, functools.partial(validate_param_dtypes, model, torch.bfloat16, exclude=exclude))
+        ours = functools.partial(
+            timed, functools.partial(validate_param_dtypes, model, torch.bfloat16, exclude=exclude)
+        )
         times = interleave({"loop": loop, "again": loop, "ours": ours}, rounds=21)
         yield f"{number} exclusions: the plain loop", f"{statistics.median(times['loop']) * 1e3:.0f} ms"
         yield f"{number} exclusions: the plain loop again", f"{ratio(times['loop'], times['again']):.2f}x as fast"

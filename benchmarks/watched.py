@@ -47,6 +47,9 @@ def run(device: str) -> Rows:
     tools = ("unguarded", "unguarded again", "guard", "detect_anomaly", "DebugUnderflowOverflow")
     times = interleave({tool: functools.partial(measure, tool) for tool in tools}, rounds=15)
     size = LlamaForCausalLM(config).num_parameters()
-    yield f"unguarded ({size / 1e6:.1f}M parameters, mixed_precision={mode})", f"{statistics.median(times['unguarded']) * 1e3:.0f} ms"
+    yield (
+        f"unguarded ({size / 1e6:.1f}M parameters, mixed_precision={mode})",
+        f"{statistics.median(times['unguarded']) * 1e3:.0f} ms",
+    )
     for tool in tools[1:]:
         yield tool, f"{ratio(times[tool], times['unguarded']):.2f}x"

@@ -76,7 +76,9 @@ def loop(net, batches, mode="no", *, loss=squared_error, optimizer=None, options
     around, before_step = more.pop("around", None), more.pop("before_step", None)
     accelerator = Accelerator(cpu=True, mixed_precision=mode, **more)
     run = SimpleNamespace(accelerator=accelerator, losses=[], report=None)
-    guard = nullcontext() if options is False else guard_accelerator(accelerator, **{"fail_on": "never", **(options or {})})
+    guard = (
+        nullcontext() if options is False else guard_accelerator(accelerator, **{"fail_on": "never", **(options or {})})
+    )
     with warnings.catch_warnings(), guard:
         warnings.simplefilter("ignore")
         made = (optimizer or adamw())([p for p in net.parameters() if p.requires_grad])

@@ -74,7 +74,10 @@ def test_guarding_again_replaces_the_guard_and_takes_over_its_models():
 
 
 def test_a_guard_without_a_model_says_so():
-    with pytest.warns(PrecisionWarning, match="no model was ever guarded"), guard_accelerator(Accelerator(cpu=True)) as guard:
+    with (
+        pytest.warns(PrecisionWarning, match="no model was ever guarded"),
+        guard_accelerator(Accelerator(cpu=True)) as guard,
+    ):
         pass
     assert guard.report.not_checked == ["every rule: no model was ever guarded"]
 
@@ -99,21 +102,26 @@ def test_the_accelerator_still_pickles():
 
 
 def test_something_else_than_an_accelerator_is_refused():
-    with pytest.raises(ValueError, match="needs an accelerate.Accelerator, not Net"):
+    with pytest.raises(ValueError, match=r"needs an accelerate\.Accelerator, not Net"):
         guard_accelerator(Net())
 
 
 def test_findings_reach_a_tracker_that_starts_after_prepare():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    accelerator, net = Accelerator(cpu=True, mixed_precision="bf16", log_with="tensorboard", project_dir="."), Net().to(BF16)
+    accelerator, net = (
+        Accelerator(cpu=True, mixed_precision="bf16", log_with="tensorboard", project_dir="."),
+        Net().to(BF16),
+    )
     with guard_accelerator(accelerator, fail_on="never"), pytest.warns(PrecisionWarning):
         accelerator.prepare(net, adamw()(net.parameters()))
         accelerator.init_trackers("board")
         accelerator.end_training()
     events = EventAccumulator("board").Reload()
     assert events.Scalars("precision_hooks/param-dtype")[0].value == 6
-    assert b"are bfloat16" in events.Tensors("precision_hooks/param-dtype/text/text_summary")[0].tensor_proto.string_val[0]
+    assert (
+        b"are bfloat16" in events.Tensors("precision_hooks/param-dtype/text/text_summary")[0].tensor_proto.string_val[0]
+    )
 
 
 def test_transformers_trainer_evaluates_trains_and_resumes():

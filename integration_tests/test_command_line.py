@@ -44,7 +44,9 @@ def test_two_ranks_stop_with_one_message():
 
 
 def test_flags_beat_the_file_and_the_file_beats_the_script():
-    write("config.yaml", "precision: fp16\nfail_on: never\nseverity: {unused-pattern: off}\nreport_path: out/report.json")
+    write(
+        "config.yaml", "precision: fp16\nfail_on: never\nseverity: {unused-pattern: off}\nreport_path: out/report.json"
+    )
     write(
         "train.py",
         """
@@ -57,10 +59,15 @@ def test_flags_beat_the_file_and_the_file_beats_the_script():
         print(accelerator.mixed_precision)
         """,
     )
-    result = launch("--config", "config.yaml", "--precision=BF16", "--severity", "emulated-precision=off", "train.py", mode="no")
+    result = launch(
+        "--config", "config.yaml", "--precision=BF16", "--severity", "emulated-precision=off", "train.py", mode="no"
+    )
     assert (result.returncode, result.stdout) == (0, "bf16\n"), result.stderr
     report = json.loads(Path("out/report.json").read_text())
-    assert ([found["rule"] for found in report["findings"]], report["changes"]) == (["param-dtype"], ["applied bf16-mixed"])
+    assert ([found["rule"] for found in report["findings"]], report["changes"]) == (
+        ["param-dtype"],
+        ["applied bf16-mixed"],
+    )
 
 
 @pytest.mark.parametrize("target", [["project/train.py"], ["-m", "project.train"]])
@@ -175,7 +182,10 @@ def test_the_entry_points_reach_every_package_and_do_nothing_otherwise():
     )
     alone, guarded = python("train.py"), python(*RUN, "train.py")
     assert (alone.returncode, alone.stdout) == (0, "[0, 0, 0, 0]\nFalse\n")
-    assert (guarded.returncode, guarded.stdout) == (1, "[1, 1, 1, 1]\nTrue\n") and "error[param-dtype]" in guarded.stderr
+    assert (guarded.returncode, guarded.stdout) == (
+        1,
+        "[1, 1, 1, 1]\nTrue\n",
+    ) and "error[param-dtype]" in guarded.stderr
 
 
 @pytest.mark.parametrize("victim", [0, 1])

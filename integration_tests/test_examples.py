@@ -38,10 +38,15 @@ def test_keep_fp32(capsys):
 
 
 def test_op_lists(capsys):
-    assert example("op_lists.py", capsys) == "the loss is torch.float32; casts: {'cross_entropy': 0, 'div': 5, 'linear': 5}\n"
+    assert (
+        example("op_lists.py", capsys)
+        == "the loss is torch.float32; casts: {'cross_entropy': 0, 'div': 5, 'linear': 5}\n"
+    )
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "rules.md" and blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name != "rules.md" and blocks(p, "python")], ids=lambda p: p.name
+)
 def test_python_blocks_run(page, monkeypatch):
     """The pages take a `model`, a LightningModule `module` and a `loader` for granted."""
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
@@ -60,7 +65,11 @@ def test_commands_in_the_manual_are_valid(monkeypatch, capsys):
 
     shutil.copytree(DOCS / "examples", ".", dirs_exist_ok=True)
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-    commands = [shlex.split(found[1], comments=True) for line in lines if (found := re.search(r"precision[-_]hooks (\w.*)", line))]
+    commands = [
+        shlex.split(found[1], comments=True)
+        for line in lines
+        if (found := re.search(r"precision[-_]hooks (\w.*)", line))
+    ]
     assert {command[0] for command in commands} == {"run", "doctor", "explain"}
     for command in commands:
         if command[0] == "run":

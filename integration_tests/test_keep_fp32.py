@@ -57,7 +57,18 @@ class Mixed(nn.Module):
 @pytest.mark.parametrize(
     "keep",
     [
-        *("embed", "projection", "scale", "gains", "bias", "frequencies", "running_", "original0", "*.norm?", "net.layer"),
+        *(
+            "embed",
+            "projection",
+            "scale",
+            "gains",
+            "bias",
+            "frequencies",
+            "running_",
+            "original0",
+            "*.norm?",
+            "net.layer",
+        ),
         *("in_proj", "out_proj", "stats.weight", "net.", nn.LayerNorm, nn.Linear, Waves, ["projection", "linear1"]),
     ],
     ids=str,

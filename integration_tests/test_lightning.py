@@ -32,7 +32,9 @@ BOTH = pytest.mark.parametrize(("package", "task_class"), [(lightning, Task), (p
 def test_bf16_weights_stop_a_mixed_run_before_step_one(package, task_class):
     task = task_class(Net().to(BF16))
     with pytest.raises(PrecisionError, match="6 trainable parameters are bfloat16, but bf16-mixed") as caught:
-        trainer_with(PrecisionGuard(report_path="out/report.json"), package=package, precision="bf16-mixed").fit(task, loader(points(3)))
+        trainer_with(PrecisionGuard(report_path="out/report.json"), package=package, precision="bf16-mixed").fit(
+            task, loader(points(3))
+        )
     assert task.losses == [] and isinstance(caught.value, RuntimeError)
     assert pickle.loads(pickle.dumps(caught.value)).report == caught.value.report
     assert Report.from_dict(json.loads(Path("out/report.json").read_text())) == caught.value.report
@@ -153,7 +155,9 @@ def test_what_a_finding_does(options, outcome):
 
 
 def test_a_late_finding_only_warns():
-    change = LambdaCallback(on_train_batch_start=lambda t, m, b, index: index == 6 and torch.set_float32_matmul_precision("high"))
+    change = LambdaCallback(
+        on_train_batch_start=lambda t, m, b, index: index == 6 and torch.set_float32_matmul_precision("high")
+    )
     guard = PrecisionGuard(fail_on="warning", severity={"precision-drift": "error"}, report_path="report.json")
     with pytest.warns(PrecisionWarning, match="from highest to high by step 7"):
         trainer_with(guard, change).fit(Task(Net()), loader(points(9)))

@@ -119,7 +119,7 @@ def test_lists_end_with_an_evaluation_under_accelerate():
 
 
 def test_low_precision_ops_need_a_16_bit_run():
-    with pytest.raises(ValueError, match="needs a 16-bit precision .* this run is 32-true"):
+    with pytest.raises(ValueError, match=r"needs a 16-bit precision .* this run is 32-true"):
         fit(Task(Net()), points(1), options={"low_precision_ops": "linear"})
 
 

@@ -110,13 +110,19 @@ def short_whisper():
 
 LABELS = sentences(1, vocabulary=1000)[0][:1, :6]
 FINE_TUNES = {
-    "distilgpt2": (lambda: load("AutoModelForCausalLM", "distilbert/distilgpt2"), {"input_ids": LABELS, "labels": LABELS}),
+    "distilgpt2": (
+        lambda: load("AutoModelForCausalLM", "distilbert/distilgpt2"),
+        {"input_ids": LABELS, "labels": LABELS},
+    ),
     "t5-small": (lambda: load("AutoModelForSeq2SeqLM", "google-t5/t5-small"), {"input_ids": LABELS, "labels": LABELS}),
     "resnet-50": (
         lambda: load("AutoModelForImageClassification", "microsoft/resnet-50"),
         {"pixel_values": torch.linspace(-1, 1, 2 * 3 * 32 * 32).view(2, 3, 32, 32), "labels": torch.tensor([1, 2])},
     ),
-    "whisper-tiny": (short_whisper, {"input_features": torch.linspace(-1, 1, 80 * 40).view(1, 80, 40), "labels": LABELS}),
+    "whisper-tiny": (
+        short_whisper,
+        {"input_features": torch.linspace(-1, 1, 80 * 40).view(1, 80, 40), "labels": LABELS},
+    ),
     "smollm2-lora": (with_lora, {"input_ids": IDS[0], "labels": IDS[0]}),
 }
 

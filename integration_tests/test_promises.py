@@ -97,7 +97,14 @@ def test_memory_does_not_grow_with_the_model():
         gc.collect()
         tracemalloc.start()
         loss = lambda n, b: sum(p.float().sum() for p in n)  # noqa: E731
-        loop(net, points(3), loss=loss, optimizer=lambda p: torch.optim.SGD(p, 1e-4), options=options, before_step=measure)
+        loop(
+            net,
+            points(3),
+            loss=loss,
+            optimizer=lambda p: torch.optim.SGD(p, 1e-4),
+            options=options,
+            before_step=measure,
+        )
         tracemalloc.stop()
         return max(peaks)
 
@@ -154,7 +161,9 @@ def troubled_runs(guard):
         task.average = nn.Parameter(task.net.mix.weight.detach().to(BF16), requires_grad=False)
         made = guard and guard()
         batches = [(*batch, torch.arange(3000.0)) for batch in points(6)]
-        trainer_with(made, LambdaCallback(on_train_batch_end=meddle, on_after_backward=clip), **settings).fit(task, loader(batches))
+        trainer_with(made, LambdaCallback(on_train_batch_end=meddle, on_after_backward=clip), **settings).fit(
+            task, loader(batches)
+        )
         torch.set_float32_matmul_precision("highest")
         values = [value.tolist() for value in weights(task).values()]
         results.append(((task.losses, values, torch.get_rng_state().tolist()), made and made.report))

@@ -23,7 +23,16 @@ def launch(module):
     with tempfile.TemporaryDirectory() as folder:
         ranks = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
         try:
-            log = python("-m", "torch.distributed.run", *ranks, "-m", "integration_tests.ranks.worker", module, cwd=folder, timeout=420).stderr
+            log = python(
+                "-m",
+                "torch.distributed.run",
+                *ranks,
+                "-m",
+                "integration_tests.ranks.worker",
+                module,
+                cwd=folder,
+                timeout=420,
+            ).stderr
         except AssertionError as timeout:
             log = str(timeout)
         files = [Path(folder, f"rank{rank}.json") for rank in (0, 1)]

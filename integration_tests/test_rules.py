@@ -15,8 +15,23 @@ from torch import nn
 
 from integration_tests.support import Task, fit, fp16_plugin, loop
 from precision_hooks import set_float32_matmul_precision
-from tests.support import BF16, FP16, FP32, Net, Waves, adamw, finding, language_loss, llama, points, rules
-from tests.support import sentences, squared_error, unmoved, weights
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    Net,
+    Waves,
+    adamw,
+    finding,
+    language_loss,
+    llama,
+    points,
+    rules,
+    sentences,
+    squared_error,
+    unmoved,
+    weights,
+)
 
 
 def sgd(lr, **settings):
@@ -48,7 +63,9 @@ def test_param_dtype():
 
 
 def test_weight_dtype_declares_16_bit_weights_and_the_other_rules_still_judge():
-    report = fit(Task(Net().to(BF16), optimizer=adamw(1e-5)), points(4), precision="bf16-mixed", options={"weight_dtype": "bf16"})
+    report = fit(
+        Task(Net().to(BF16), optimizer=adamw(1e-5)), points(4), precision="bf16-mixed", options={"weight_dtype": "bf16"}
+    )
     assert rules(report) == ["lost-updates"]
 
 
@@ -83,7 +100,9 @@ def test_precision_ignored_by_a_call_that_skips_forward():
             with holder[0].accelerator.autocast() if fixed else torch.enable_grad():
                 return model.up(batch[0]).float().square().mean()
 
-        report = loop(net, points(4), "bf16", loss=loss, around=lambda r: holder.append(r) or torch.enable_grad()).report
+        report = loop(
+            net, points(4), "bf16", loss=loss, around=lambda r: holder.append(r) or torch.enable_grad()
+        ).report
         return report, seen[0]
 
     report, computed = run(fixed=False)
@@ -173,11 +192,18 @@ def test_lost_updates_goes_by_what_the_optimizer_does(how):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [sgd(1e-4, momentum=0.9), adamw(1e-5, fused=True), lambda p: torch.optim.RMSprop(p, 1e-6), lambda p: torch.optim.Adafactor(p, 1e-5)],
+    [
+        sgd(1e-4, momentum=0.9),
+        adamw(1e-5, fused=True),
+        lambda p: torch.optim.RMSprop(p, 1e-6),
+        lambda p: torch.optim.Adafactor(p, 1e-5),
+    ],
     ids=["sgd", "fused", "rmsprop", "adafactor"],
 )
 def test_lost_updates_with_other_optimizers(optimizer):
-    assert "up.weight" in finding(loop(Net().to(BF16), points(4, BF16), optimizer=optimizer).report, "lost-updates").names
+    assert (
+        "up.weight" in finding(loop(Net().to(BF16), points(4, BF16), optimizer=optimizer).report, "lost-updates").names
+    )
 
 
 @pytest.mark.parametrize(("peak", "expected"), [(1e-5, ["lost-updates"]), (3e-2, [])])
@@ -358,7 +384,9 @@ def test_a_step_under_autocast_without_its_cache_is_sound():
 def test_missing_loss_scale():
     def run(factor=1, **settings):
         net, zeros = Net(), []
-        note = LambdaCallback(on_before_optimizer_step=lambda *_: zeros.append((net.up.weight.grad == 0).float().mean()))
+        note = LambdaCallback(
+            on_before_optimizer_step=lambda *_: zeros.append((net.up.weight.grad == 0).float().mean())
+        )
         task = Task(net, lambda n, b: squared_error(n, b) * 1e-7 * factor, sgd(1e-3))
         return "missing-loss-scale" in rules(fit(task, points(2), note, **settings)), zeros[0] > 0.8
 
@@ -444,13 +472,18 @@ def test_drift_by_a_cast_down_and_back(dtype, on_a_copy):
             (copy.deepcopy(net) if on_a_copy else net).to(dtype).float()
 
     report = loop(net, points(20), optimizer=adamw(1e-6), each_step=evaluate).report
-    assert (unmoved(before, net, "norm.weight"), rules(report)) == (not on_a_copy, ["precision-drift"] * (not on_a_copy))
+    assert (unmoved(before, net, "norm.weight"), rules(report)) == (
+        not on_a_copy,
+        ["precision-drift"] * (not on_a_copy),
+    )
     assert on_a_copy or f"to {str(dtype)[6:]} and back before step 6" in finding(report, "precision-drift").message
 
 
 def test_drift_of_a_dtype_but_not_of_an_export():
     net = Net()
-    report = loop(net, points(12), "bf16", optimizer=sgd(0.01), each_step=lambda run: run.step == 6 and net.head.to(BF16)).report
+    report = loop(
+        net, points(12), "bf16", optimizer=sgd(0.01), each_step=lambda run: run.step == 6 and net.head.to(BF16)
+    ).report
     assert finding(report, "precision-drift").names == ("head.weight", "head.bias")
     net = Net()
     assert rules(loop(net, points(12), "bf16", each_step=lambda run: run.step == 11 and net.half()).report) == []

@@ -15,8 +15,19 @@ from torch.utils.checkpoint import checkpoint
 
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionGuard, guard_accelerator
-from tests.support import BF16, Net, adamw, language_loss, llama, own_faults, points, rules, sentences, squared_error
-from tests.support import weights
+from tests.support import (
+    BF16,
+    Net,
+    adamw,
+    language_loss,
+    llama,
+    own_faults,
+    points,
+    rules,
+    sentences,
+    squared_error,
+    weights,
+)
 
 
 class Manual(Task):
@@ -108,25 +119,45 @@ schedules = torch.optim.lr_scheduler
 TRUE = {"precision": "bf16-true"}
 CASES = {
     "dropout and accumulation": lambda: (Task(Net(dropout=0.3)), points(12), {"accumulate_grad_batches": 3}),
-    "fp16 with clipping": lambda: (Task(Net()), points(12), {"precision": None, "plugins": fp16_plugin(), "gradient_clip_val": 0.1}),
+    "fp16 with clipping": lambda: (
+        Task(Net()),
+        points(12),
+        {"precision": None, "plugins": fp16_plugin(), "gradient_clip_val": 0.1},
+    ),
     "pure bf16": lambda: (Task(Net(dropout=0.3), optimizer=adamw(3e-2)), points(6), TRUE),
     "float64": lambda: (Task(Net()), points(6), {"precision": "64-true"}),
     "reentrant checkpoint": lambda: (Task(Checkpointed(True)), points(6), {}),
     "checkpoint": lambda: (Task(Checkpointed(False)), points(6), {}),
     "sparse gradients": lambda: (
-        Task(nn.Embedding(48, 4, sparse=True), lambda n, b: n(b).float().square().sum(), lambda p: torch.optim.SGD(p, 0.1)),
+        Task(
+            nn.Embedding(48, 4, sparse=True),
+            lambda n, b: n(b).float().square().sum(),
+            lambda p: torch.optim.SGD(p, 0.1),
+        ),
         sentences(6),
         TRUE,
     ),
-    "LBFGS": lambda: (Task(Net(), optimizer=lambda p: torch.optim.LBFGS(p, 0.1, max_iter=4)), points(5), {"precision": "32"}),
+    "LBFGS": lambda: (
+        Task(Net(), optimizer=lambda p: torch.optim.LBFGS(p, 0.1, max_iter=4)),
+        points(5),
+        {"precision": "32"},
+    ),
     "manual optimization": lambda: (Manual(), points(6), {}),
     "skipped batches": lambda: (Skipping(Net()), points(8), {}),
-    "batches without tensors": lambda: (Task(Net(), lambda n, b: squared_error(n, points(1, BF16)[0])), ["text", {}, (), 3, torch.empty(0)], TRUE),
+    "batches without tensors": lambda: (
+        Task(Net(), lambda n, b: squared_error(n, points(1, BF16)[0])),
+        ["text", {}, (), 3, torch.empty(0)],
+        TRUE,
+    ),
     "an empty tensor": lambda: (Task(Net(), lambda n, b: n(b[0][:0]).sum() + squared_error(n, b)), points(4), {}),
     "tensor subclass": lambda: (Task(Net()), [(x.as_subclass(Tagged), y) for x, y in points(4)], TRUE),
     "complex and integer weights": lambda: (Task(Spectral()), points(4), {}),
     "lazy": lambda: (Task(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), Net())), points(4), {}),
-    "frozen and unfrozen": lambda: (Task(Net()), points(9), {"callback": LambdaCallback(on_train_batch_start=flip_frozen)}),
+    "frozen and unfrozen": lambda: (
+        Task(Net()),
+        points(9),
+        {"callback": LambdaCallback(on_train_batch_start=flip_frozen)},
+    ),
     "gradient penalty": lambda: (Task(Net(), gradient_penalty), points(4), {}),
     "vmap": lambda: (Task(Net(), lambda n, b: squared_error(torch.vmap(n), b)), points(4), {}),
     "generation": lambda: (Task(llama(), with_generation), sentences(4), {}),
@@ -138,9 +169,21 @@ CASES = {
         {},
     ),
     "recurrent": lambda: (Task(nn.GRU(8, 1), lambda n, b: F.mse_loss(n(b[0])[0].float(), b[1])), points(4), {}),
-    "one cycle": lambda: (Task(Net(), optimizer=with_schedule(lambda o: schedules.OneCycleLR(o, 3e-2, 99, div_factor=1e4))), points(6), TRUE),
-    "warm-up from zero": lambda: (Task(Net(), optimizer=with_schedule(lambda o: schedules.LambdaLR(o, lambda s: s / 1e4))), points(6), TRUE),
-    "steep decay": lambda: (Task(Net(), optimizer=with_schedule(lambda o: schedules.ExponentialLR(o, 0.01))), points(6), TRUE),
+    "one cycle": lambda: (
+        Task(Net(), optimizer=with_schedule(lambda o: schedules.OneCycleLR(o, 3e-2, 99, div_factor=1e4))),
+        points(6),
+        TRUE,
+    ),
+    "warm-up from zero": lambda: (
+        Task(Net(), optimizer=with_schedule(lambda o: schedules.LambdaLR(o, lambda s: s / 1e4))),
+        points(6),
+        TRUE,
+    ),
+    "steep decay": lambda: (
+        Task(Net(), optimizer=with_schedule(lambda o: schedules.ExponentialLR(o, 0.01))),
+        points(6),
+        TRUE,
+    ),
 }
 
 
@@ -171,13 +214,17 @@ def test_under_lightning(case):
     assert (rules(guard.report), own_faults(guard.report)) == ([], [])
 
 
-@pytest.mark.parametrize("case", ["dropout and accumulation", "reentrant checkpoint", "checkpoint", "generation", "lazy"])
+@pytest.mark.parametrize(
+    "case", ["dropout and accumulation", "reentrant checkpoint", "checkpoint", "generation", "lazy"]
+)
 def test_under_accelerate(case):
     def run(options):
         seed()
         task, batches, settings = CASES[case]()
         batches_per_step = settings.get("accumulate_grad_batches", 1)
-        done = loop(task.net, batches, "bf16", loss=task.loss, options=options, gradient_accumulation_steps=batches_per_step)
+        done = loop(
+            task.net, batches, "bf16", loss=task.loss, options=options, gradient_accumulation_steps=batches_per_step
+        )
         return outcome(task, done.losses), done.report
 
     guarded, report = run({"fail_on": "error"})

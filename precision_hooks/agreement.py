@@ -26,7 +26,9 @@ def state_of(settings: dict[str, str], models: list[Model]) -> RankState:
     """Labels number the models of one class, so they line up only between ranks that have equally many."""
     kinds = [model.label.partition(" #")[0] for model in models]
     tensors = {
-        model.label: {t.name: (f"{t.shape} {kinds.count(kind)}", dtype_name(t.dtype)) for t in model.tensors if t.is_float}
+        model.label: {
+            t.name: (f"{t.shape} {kinds.count(kind)}", dtype_name(t.dtype)) for t in model.tensors if t.is_float
+        }
         for model, kind in zip(models, kinds, strict=True)
     }
     return RankState(settings, tensors)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol
@@ -65,6 +64,7 @@ class Guard:
         self.inventory = Inventory()
         self.changes = Changes(self.run, self.report.changes)
         self.undo = ExitStack()  # adapters add what they have patched
+        self.undo_after_watch = self.undo.enter_context(ExitStack())
         self.is_closed = False
         self.is_checking = not is_disabled()
         self._host = host
@@ -74,7 +74,7 @@ class Guard:
         self.ledger = self._council.ledger
         self.inspection = Inspection(self.run, self.report, self.inventory, self.ledger)
         self._watch: Watch | None = None
-        self._steps: Counter[int] = Counter()
+        self._steps: dict[int, int] = {}
         self._is_concluded = False
         self.run.all_names = self.inventory.names
 
@@ -175,29 +175,28 @@ class Guard:
         self.run.settings = self._host.settings()
 
     def batch_begins(self) -> None:
-        if self._watch and self._watch.watching:
+        if self._watch and self._watch.is_early:
             self._watch.batch_begins()
 
     def batch_cast(self, before: object, after: object) -> None:
-        if self._watch and self._watch.watching:
+        if self._watch and self._watch.is_early:
             self._watch.batch_cast(before, after)
 
     def batch_ends(self) -> None:
-        if self._watch and self._watch.watching:
+        if self._watch and self._watch.is_early:
             self._watch.pause()
 
-    @_event
     def step(self, optimizer: object = None) -> None:
         """An optimizer step was attempted. With several optimizers, the one that is furthest counts."""
-        self._steps[id(optimizer)] += 1
-        if self._watch is None or self._steps[id(optimizer)] <= self._watch.scene.steps:
+        watch, number = self._watch, self._steps.get(id(optimizer), 0) + 1
+        self._steps[id(optimizer)] = number
+        if watch is None or number <= watch.scene.steps:
             return
-        if self._watch.scene.steps < max(1, self.run.options.watch_steps):
-            self._early_step(self._watch)
-            return
-        self._watch.step_ended()
+        if watch.is_early:
+            return self._early_step(watch)
+        watch.step_ended()
         if self.ledger:
-            self._council.settle(together=False)
+            self._tell_late()
 
     @_event
     def resumed_from(self, entry: object) -> None:
@@ -279,13 +278,19 @@ class Guard:
     def stepped_by_hand(self, optimizer: Any) -> None:
         self.step(optimizer)
 
+    @_event
+    def _tell_late(self) -> None:
+        self._council.settle(together=False)
+
+    @_event
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _early_step(self, watch: Watch) -> None:
         watch.pause()
         watch.updated()
         self.inspection.name_after_ops(watch.scene.matmuls)
         watch.step_ended()
-        if last := watch.scene.steps >= self.run.options.watch_steps:
+        if last := not watch.is_early:
+            self.undo_after_watch.close()
             self.inspection.conclude(self.changes.op_lists if self.run.options.watch_steps else None)
         self._count_casts()
         self._council.headline_is_final = True

@@ -1,8 +1,8 @@
 """`validate_param_dtypes`, for tests."""
 
-from collections.abc import Iterable, Mapping
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_not, methodcaller
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from .policy.precision import dtype_name, parse_dtype
 from .report import Report
 from .rules.weights import unexpected
 from .sharding import fsdp_classes
-from .walk import is_quantized, is_wrapping, places, strip_wrappers
+from .walk import is_quantized, is_wrapping, places, registered, strip_wrappers
 
-_values = methodcaller("values")
+_Path = list[tuple[str, nn.Module]]  # from the root down, each module with its key
 
 
 def validate_param_dtypes(
@@ -39,7 +39,8 @@ def validate_param_dtypes(
     __tracebackhide__ = True
     expected, patterns = parse_dtype(dtype), Patterns(exclude)
     if isinstance(model, nn.Module):
-        if _plainly_passes(model, expected, patterns, buffers, trainable_only):
+        excused = partial(_is_excused, dtype=expected, exclude=patterns, buffers=buffers, trainable_only=trainable_only)
+        if _plainly_passes(model, expected, excused, buffers):
             return
         tensors = [held.fact for held in read_tensors(None, list(places(model)))]
     else:
@@ -72,66 +73,53 @@ def _pairs(given: Any) -> list[tuple[str, torch.Tensor]]:
     return [(strip_wrappers(str(name)), tensor) for name, tensor in items]
 
 
-def _plainly_passes(
-    root: nn.Module, dtype: torch.dtype, exclude: Patterns, buffers: bool, trainable_only: bool
-) -> bool:
-    """The fast path: no Python runs for a tensor of the right dtype, and only suspects get a name.
+def _plainly_passes(root: nn.Module, dtype: torch.dtype, is_excused: Callable[[_Path], bool], buffers: bool) -> bool:
+    """The fast path. False means "look closely", never "fail".
 
-    False means "look closely", never "fail".
+    Its time goes into cache misses, so it touches each module once, in the order in which they were made, and
+    builds a name only for a suspect.
     """
-    modules = _all_modules(root)
-    if (fsdp := fsdp_classes()) and any(issubclass(cls, fsdp) for cls in set(map(type, modules))):
+    if fsdp_classes() and torch.distributed.is_initialized() and _has_fsdp(root):
         return False
-    names = _Names(root, modules)
-    is_empty = True
-    for kind in ("_parameters", "_buffers") if buffers else ("_parameters",):
-        tables = list(map(attrgetter(kind), modules))
-        slots = list(chain.from_iterable(map(_values, tables)))
-        dtypes = list(map(getattr, slots, repeat("dtype"), repeat(None)))  # a slot may hold None
-        is_empty = is_empty and dtypes.count(None) == len(dtypes)
-        if dtypes.count(dtype) + dtypes.count(None) == len(dtypes):
-            continue
-        owners = chain.from_iterable(map(repeat, modules, map(len, tables)))
-        keys = chain.from_iterable(map(methodcaller("keys"), tables))
-        for tensor, module, key in compress(zip(slots, owners, keys, strict=True), map(is_not, dtypes, repeat(dtype))):
-            if tensor is None or not tensor.is_floating_point() or is_quantized(tensor):
+    has_tensors, seen = False, set()
+    path: _Path = []
+    stack: list[Iterator[tuple[str, Any]]] = [iter([("", root)])]
+    while stack:
+        for key, module in stack[-1]:
+            if module is None:
                 continue
-            if trainable_only and kind == "_parameters" and not tensor.requires_grad:
-                continue
-            if not exclude or not names.excluded(module, key, exclude):
+            attributes = module.__dict__  # nn.Module's `__getattr__` makes a dot slower than this
+            is_suspect = buffers and attributes["_buffers"]
+            for tensor in attributes["_parameters"].values():
+                if tensor is not None:
+                    has_tensors = True
+                    if tensor.dtype is not dtype:
+                        is_suspect = True
+            if is_suspect and not is_excused([*path, (key, module)]):
                 return False
-    return not is_empty
+            if attributes["_modules"] and id(module) not in seen:
+                seen.add(id(module))
+                path.append((key, module))
+                stack.append(iter(attributes["_modules"].items()))
+                break
+        else:
+            stack.pop()
+            del path[-1:]
+    return has_tensors
 
 
-def _all_modules(root: nn.Module) -> list[nn.Module]:
-    """Each once, level by level."""
-    seen: dict[int, Any] = {id(None): None, id(root): root}
-    level: Any = [root]
-    while level:
-        children = list(chain.from_iterable(map(_values, filter(None, map(attrgetter("_modules"), level)))))
-        fresh = dict(zip(map(id, children), children, strict=True))
-        for known in fresh.keys() & seen.keys():
-            del fresh[known]
-        seen.update(fresh)
-        level = fresh.values()
-    return list(seen.values())[1:]
+def _is_excused(path: _Path, *, dtype: torch.dtype, exclude: Patterns, buffers: bool, trainable_only: bool) -> bool:
+    """Whether each odd tensor of the path's last module is skipped, or excluded under this one of its names."""
+    wrong = [
+        key
+        for key, tensor, is_buffer in registered(path[-1][1])
+        if tensor.dtype is not dtype and tensor.dtype.is_floating_point and not is_quantized(tensor)
+        if (buffers if is_buffer else tensor.requires_grad or not trainable_only)
+    ]
+    prefix = "".join([f"{key}." for (_, parent), (key, _) in pairwise(path) if wrong and not is_wrapping(parent, key)])
+    return all(exclude.match([prefix + key], (type(module) for _, module in path)) for key in wrong)
 
 
-class _Names:
-    """One name for a tensor, worked out from its module upwards, and only when asked."""
-
-    def __init__(self, root: nn.Module, modules: list[nn.Module]) -> None:
-        self._root, self._modules = root, modules
-        self._parents: dict[int, tuple[nn.Module, str]] = {}
-
-    def excluded(self, module: nn.Module, key: str, exclude: Patterns) -> bool:
-        if not self._parents:  # the first parent in level order wins, so no path runs in a circle
-            holders = list(compress(self._modules, map(attrgetter("_modules"), self._modules)))
-            self._parents = {id(c): (m, k) for m in reversed(holders) for k, c in m._modules.items()}
-        parts, classes = [key], [type(module)]
-        while module is not self._root:
-            module, key = self._parents[id(module)]
-            classes.append(type(module))
-            if not is_wrapping(module, key):
-                parts.append(key)
-        return exclude.match([".".join(reversed(parts))], classes)
+def _has_fsdp(root: nn.Module) -> bool:
+    classes = fsdp_classes()
+    return any(isinstance(place.module, classes) for place in places(root))

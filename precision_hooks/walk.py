@@ -48,10 +48,15 @@ def strip_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
-def unwrap(module: nn.Module) -> nn.Module:
+def wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, then what it wraps, and so on down to the user's own."""
+    yield module
     while inner := [child for key, child in module._modules.items() if child is not None and is_wrapping(module, key)]:
-        module = inner[0]
-    return module
+        yield (module := inner[0])
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    return list(wrappers(module))[-1]
 
 
 def places(root: nn.Module) -> Iterator[Place]:

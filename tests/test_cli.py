@@ -69,7 +69,9 @@ def test_doctor_shows_a_clash_of_flags(capsys):
     if not hasattr(torch.backends.cudnn, "conv"):
         pytest.skip("this torch has only the old flags")
     torch.backends.cuda.matmul.fp32_precision = "tf32"
-    assert main(["doctor"]) == 0 and "flags clash: torch.get_float32_matmul_precision() raises" in capsys.readouterr().out
+    assert (
+        main(["doctor"]) == 0 and "flags clash: torch.get_float32_matmul_precision() raises" in capsys.readouterr().out
+    )
 
 
 def test_the_mantissa_probe_sees_lost_bits(monkeypatch):
@@ -81,7 +83,8 @@ def test_importing_costs_nothing_and_every_public_name_loads():
     script = f"""
 import sys, precision_hooks, precision_hooks.cli
 from precision_hooks.adapters.launch import lightning_callbacks
-heavy = lambda: sorted({{"torch", "lightning", "pytorch_lightning", "accelerate", "transformers", "yaml"}} & set(sys.modules))
+large = {{"torch", "lightning", "pytorch_lightning", "accelerate", "transformers", "yaml"}}
+heavy = lambda: sorted(large & set(sys.modules))
 print(lightning_callbacks(), heavy())
 for name in {[name for name in public_names if name != "PrecisionGuard"]}:
     getattr(precision_hooks, name)

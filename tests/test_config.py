@@ -47,7 +47,11 @@ def test_loose_spellings():
     assert options(loose) == options(CONFIG)
     assert options("# nothing\n") == options("") == parse_options(rules=RULES)
     assert options("exclude: [1.10, no, 0x1F]").exclude.given == ("1.10", "no", "0x1F")
-    assert parse_ops(saved("  Softmax \nsoftmax\naten::cross_entropy_loss\nF.linear")) == ("softmax", "cross_entropy", "linear")
+    assert parse_ops(saved("  Softmax \nsoftmax\naten::cross_entropy_loss\nF.linear")) == (
+        "softmax",
+        "cross_entropy",
+        "linear",
+    )
 
 
 def test_the_example_holds_with_every_line_switched_on(monkeypatch):
@@ -56,7 +60,9 @@ def test_the_example_holds_with_every_line_switched_on(monkeypatch):
     assert all(vars(options(text)).values())
 
 
-BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True))
+BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)
+)
 
 
 @pytest.mark.parametrize(
@@ -100,8 +106,24 @@ def test_a_missing_op_file():
         parse_ops("lists/fp32.txt")
 
 
-PIECES = [*"\n\t -:,[]{}&*!|>'\"%?#\\", "precision", "severity", "exclude", "fp32_ops", "a", "<<", "16", "\\U", "---", "=", "~", "\0"]
-BYTES = st.binary(max_size=40) | st.lists(st.sampled_from(PIECES), max_size=14).map(lambda parts: "".join(parts).encode())
+PIECES = [
+    *"\n\t -:,[]{}&*!|>'\"%?#\\",
+    "precision",
+    "severity",
+    "exclude",
+    "fp32_ops",
+    "a",
+    "<<",
+    "16",
+    "\\U",
+    "---",
+    "=",
+    "~",
+    "\0",
+]
+BYTES = st.binary(max_size=40) | st.lists(st.sampled_from(PIECES), max_size=14).map(
+    lambda parts: "".join(parts).encode()
+)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=1000, suppress_health_check=list(HealthCheck))

@@ -7,8 +7,27 @@ from hypothesis import strategies as st
 from precision_hooks.names import group, summarize
 from precision_hooks.patterns import Patterns, suggest
 
-PARTS = ["0", "1", "2", "3", "10", "007", "norm", "layer_norm", "q_proj", "k_proj", "proj", "weight", "bias", "a,b", "{x}", "*"]
-NAMES = st.lists(st.lists(st.sampled_from(PARTS), min_size=1, max_size=4).map(".".join), min_size=1, max_size=40, unique=True)
+PARTS = [
+    "0",
+    "1",
+    "2",
+    "3",
+    "10",
+    "007",
+    "norm",
+    "layer_norm",
+    "q_proj",
+    "k_proj",
+    "proj",
+    "weight",
+    "bias",
+    "a,b",
+    "{x}",
+    "*",
+]
+NAMES = st.lists(
+    st.lists(st.sampled_from(PARTS), min_size=1, max_size=4).map(".".join), min_size=1, max_size=40, unique=True
+)
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 
@@ -18,7 +37,9 @@ def expand(pattern):
     for braces, letter in re.findall(r"\{((?:\\.|[^\\}])*)\}|(\\.|.)", pattern):
         items = re.findall(r"((?:\\.|[^\\,])*),", braces + ",") if not letter else [letter]
         spans = [re.fullmatch(r"(\d+)\.\.(\d+)", item) or item for item in items]
-        choices.append([str(n) for s in spans for n in ([s] if isinstance(s, str) else range(int(s[1]), int(s[2]) + 1))])
+        choices.append(
+            [str(n) for s in spans for n in ([s] if isinstance(s, str) else range(int(s[1]), int(s[2]) + 1))]
+        )
     return [re.sub(r"\\(.)", r"\1", "".join(parts)) for parts in itertools.product(*choices)]
 
 

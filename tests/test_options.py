@@ -36,7 +36,9 @@ def test_a_bad_option_is_refused_at_construction(options, message):
 
 def test_a_later_layer_wins_rule_by_rule():
     first = {"watch_steps": 5, "exclude": "a", "severity": {"non-finite": "off", "scaled-clip": "off"}}
-    options = parse_options(first, {"exclude": ["b"], "watch_steps": None, "severity": {"scaled-clip": "error"}}, rules=RULES)
+    options = parse_options(
+        first, {"exclude": ["b"], "watch_steps": None, "severity": {"scaled-clip": "error"}}, rules=RULES
+    )
     assert (options.watch_steps, options.exclude.given) == (5, ("b",))
     assert options.severity == {"non-finite": "off", "scaled-clip": "error"}
 

@@ -9,7 +9,9 @@ from precision_hooks.files import write_whole
 from precision_hooks.output import Output
 from tests.support import ROOT
 
-FINDING = Finding("param-dtype", "error", "2 are wrong", "cast them", "it matters", ("a.0", "a.1"), "Net", (0, 1, 2), ("seen",))
+FINDING = Finding(
+    "param-dtype", "error", "2 are wrong", "cast them", "it matters", ("a.0", "a.1"), "Net", (0, 1, 2), ("seen",)
+)
 REPORT = Report("bf16-mixed", "cuda:0", "native", "highest", 8, findings=[FINDING], not_checked=["non-finite: hidden"])
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from precision_hooks import PrecisionError, validate_param_dtypes
-from precision_hooks.validate import _plainly_passes
+from precision_hooks import PrecisionError, validate, validate_param_dtypes
+from precision_hooks.observe.tensors import read_tensors
 from precision_hooks.patterns import Patterns
 from tests.support import BF16, FP16, FP32, Net, Waves, python
 
@@ -45,7 +45,9 @@ def test_the_message():
     ]
 
 
-@pytest.mark.parametrize("exclude", ["norm", ["typo", "orm."], "n*", ["norm.[wb]*"], re.compile("^no"), r"re:m\.", nn.LayerNorm, Net])
+@pytest.mark.parametrize(
+    "exclude", ["norm", ["typo", "orm."], "n*", ["norm.[wb]*"], re.compile("^no"), r"re:m\.", nn.LayerNorm, Net]
+)
 def test_each_kind_of_pattern(exclude):
     assert offenders(mostly_bf16(), exclude=exclude) == []
 
@@ -55,7 +57,9 @@ def test_patterns_that_do_not_match(exclude):
     assert offenders(mostly_bf16(), exclude=exclude) == ["norm.weight", "norm.bias"]
 
 
-@pytest.mark.parametrize("form", [lambda m: m.named_parameters(), lambda m: m.state_dict(), lambda m: list(m.named_parameters())])
+@pytest.mark.parametrize(
+    "form", [lambda m: m.named_parameters(), lambda m: m.state_dict(), lambda m: list(m.named_parameters())]
+)
 def test_pairs_and_mappings(form):
     assert offenders(form(torch.compile(mostly_bf16(), backend="eager")), exclude="bias") == ["norm.weight"]
 
@@ -86,7 +90,11 @@ def test_meta_lazy_scripted_and_unusual_tensors():
     odd = nn.Module()
     for name, dtype in {"codes": torch.int8, "phase": torch.complex64, "packed": torch.float8_e4m3fn}.items():
         odd.register_parameter(name, nn.Parameter(torch.zeros(2, dtype=dtype), requires_grad=False))
-    odd.four_bit, odd.lazy, odd.meta = Params4bit(torch.zeros(2)), nn.LazyLinear(2, bias=False), nn.Linear(2, 2, False, "meta")
+    odd.four_bit, odd.lazy, odd.meta = (
+        Params4bit(torch.zeros(2)),
+        nn.LazyLinear(2, bias=False),
+        nn.Linear(2, 2, False, "meta"),
+    )
     assert offenders(odd) == ["lazy.weight", "meta.weight"] and offenders(odd, FP32) == []
     assert offenders(torch.jit.script(mostly_bf16())) == ["norm.weight", "norm.bias"]
 
@@ -155,17 +163,16 @@ def plain_walk(root, exclude):
         for key, tensor in path[-1]._parameters.items():
             if tensor.dtype != BF16:
                 (excused if exclude.match([prefix + key], map(type, path)) else wrong).add(tensor)
-        stack += [(f"{prefix}{k}.", [*path, m]) for k, m in path[-1]._modules.items() if m is not None and m not in path[-8:]]
+        stack += [
+            (f"{prefix}{k}.", [*path, m]) for k, m in path[-1]._modules.items() if m is not None and m not in path[-8:]
+        ]
     return len(wrong - excused)
 
 
-def test_the_fast_path_agrees_with_a_plain_walk():
-    rng, fast_passes = random.Random(0), 0
+def test_the_fast_path_agrees_with_a_plain_walk(monkeypatch):
+    rng, close_looks = random.Random(0), []
+    monkeypatch.setattr(validate, "read_tensors", lambda *args: close_looks.append(1) or read_tensors(*args))
     for _ in range(400):
         root, exclude = random_graph(rng), rng.sample(["a.", "b.x", "*c.y", "y", Special], rng.randint(0, 2))
-        expected = plain_walk(root, Patterns(exclude))
-        assert len(offenders(root, exclude=exclude)) == expected
-        fast = _plainly_passes(root, BF16, Patterns(exclude), False, False)
-        assert not (fast and expected)
-        fast_passes += fast
-    assert 100 < fast_passes < 380
+        assert len(offenders(root, exclude=exclude)) == plain_walk(root, Patterns(exclude))
+    assert 20 < len(close_looks) < 300

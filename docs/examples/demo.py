@@ -33,7 +33,12 @@ def load_pretrained():
 def train(model, callbacks):
     x = torch.randn(640, 16)
     before = nn.utils.parameters_to_vector(model.parameters()).detach()
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     trainer = L.Trainer(precision="bf16-mixed", callbacks=callbacks, devices=1, max_epochs=1, **quiet)
     trainer.fit(Regression(model), DataLoader(TensorDataset(x, x[:, :1]), batch_size=32))
     moved = (nn.utils.parameters_to_vector(model.parameters()) != before).float().mean()

@@ -25,7 +25,12 @@ for keep in ([], ["norm", "inv_freq"]):
     module = LanguageModel()
     frequencies = module.llama.model.rotary_emb.inv_freq.clone()
     guard = PrecisionGuard(keep_fp32=keep)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     trainer = L.Trainer(precision="bf16-true", callbacks=[guard], devices=1, max_epochs=1, **quiet)
     trainer.fit(module, DataLoader(torch.randint(64, (20, 16)), batch_size=4))
 

@@ -9,8 +9,20 @@ from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShard
 
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
 from precision_hooks import PrecisionError, fsdp_policy, guard_accelerator, validate_param_dtypes
-from tests.support import BF16, FP32, Net, adamw, finding, llama, own_faults, points, reset_accelerate, rules
-from tests.support import sentences, squared_error
+from tests.support import (
+    BF16,
+    FP32,
+    Net,
+    adamw,
+    finding,
+    llama,
+    own_faults,
+    points,
+    reset_accelerate,
+    rules,
+    sentences,
+    squared_error,
+)
 
 NAMES = {name for name, _ in Net().named_parameters()}
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp1": "FullyShardedDataParallel", "fsdp2": "FSDP"}
@@ -214,7 +226,11 @@ def scenario_transformers_trainer(kind):
         as_if_on_gpus(kind)
         settings = {"use_cpu": True} if kind == "ddp" else {}
         if kind == "fsdp2":
-            os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
+            os.environ |= {
+                "ACCELERATE_USE_FSDP": "true",
+                "FSDP_VERSION": "2",
+                "FSDP_CPU_RAM_EFFICIENT_LOADING": "false",
+            }
         elif kind == "zero2":
             settings["deepspeed"] = deepspeed_config(kind, bf16={"enabled": True})
             settings |= {"bf16": True, "use_cpu": True}

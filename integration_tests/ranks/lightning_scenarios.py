@@ -66,7 +66,9 @@ def train(kind, guard, net=None, *callbacks, policy=None, config=None, batches=N
         strategy = settings.pop("strategy", "ddp")
     wrappers = []
     note = LambdaCallback(on_train_start=lambda trainer, _: wrappers.extend((trainer.strategy.model, task.net)))
-    trainer = trainer_with(guard, *callbacks, note, strategy=strategy, devices=2, use_distributed_sampler=False, **settings)
+    trainer = trainer_with(
+        guard, *callbacks, note, strategy=strategy, devices=2, use_distributed_sampler=False, **settings
+    )
     trainer.fit(task, loader(batches or points(5, seed=dist.get_rank())))
     assert trainer.world_size == 2
     assert type(wrappers[kind == "fsdp2"]).__name__.startswith(WRAPPERS[kind])
@@ -151,7 +153,9 @@ def scenario_whoever_overrules_the_flag_is_named():
 def scenario_the_option_picks_the_strategys_plugin(kind):
     guard = PrecisionGuard(precision="bf16-true", fail_on="never")
     applied = train(kind, guard)
-    assert type(applied.trainer.precision_plugin).__name__ == ("FSDPPrecision" if kind == "fsdp1" else "DeepSpeedPrecision")
+    assert type(applied.trainer.precision_plugin).__name__ == (
+        "FSDPPrecision" if kind == "fsdp1" else "DeepSpeedPrecision"
+    )
     assert applied.losses == train(kind, None, precision="bf16-true").losses
     assert "precision-ignored" not in rules(guard.report)
 
@@ -168,7 +172,9 @@ def scenario_a_16_bit_sum_is_found_and_the_option_ends_it(kind):
 
 def scenario_ddps_compression_counts_as_16_bit():
     guard = PrecisionGuard()
-    hook = LambdaCallback(on_fit_start=lambda trainer, _: trainer.strategy.model.register_comm_hook(None, fp16_compress_hook))
+    hook = LambdaCallback(
+        on_fit_start=lambda trainer, _: trainer.strategy.model.register_comm_hook(None, fp16_compress_hook)
+    )
     train("ddp", None, None, hook, guard)
     assert guard.report.policy["reduced"] == "float16"
 
@@ -218,7 +224,9 @@ def scenario_ddp_keeps_exact_values():
         return made
 
     seen = []
-    task = train("ddp", PrecisionGuard(keep_fp32="norm"), net, LambdaCallback(on_train_start=look), precision="bf16-true")
+    task = train(
+        "ddp", PrecisionGuard(keep_fp32="norm"), net, LambdaCallback(on_train_start=look), precision="bf16-true"
+    )
     assert torch.equal(seen[0], net().norm.weight)
     assert task.net.norm.weight.dtype == FP32 and task.net.up.weight.dtype == BF16
 
@@ -322,7 +330,9 @@ def scenario_rank_zero_evaluates_alone():
 
 
 def fabric_losses(guard, net):
-    fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2, precision="bf16-mixed", callbacks=[guard] if guard else [])
+    fabric = lightning.Fabric(
+        accelerator="cpu", strategy="ddp", devices=2, precision="bf16-mixed", callbacks=[guard] if guard else []
+    )
     fabric.launch()
     torch.manual_seed(0)
     model = net()

@@ -16,7 +16,7 @@ from ..interception import intercept, intercept_on
 from ..options import Options
 from ..policy.fsdp import with_dtypes
 from ..report import Finding, Report
-from ..walk import derives_from, places
+from ..walk import derives_from, wrappers
 from . import launch, transformers
 from .accelerate_settings import is_fsdp2, read_settings, uses
 from .checkpoints import follow_accelerator
@@ -151,7 +151,7 @@ class AcceleratorRun:
         models = [item for item in results if isinstance(item, nn.Module)]
         optimizers = [getattr(item, "optimizer", item) for item in results if isinstance(item, torch.optim.Optimizer)]
         launch.note_guarded()
-        roots = (place.module for model in models for place in places(model) if not place.prefix)
+        roots = (module for model in models for module in wrappers(model))
         self._under_autocast += [weakref.ref(module) for module in roots if _has_autocast(module)]
         self.guard.check(models, optimizers, together=together, settled=False)
         self.guard.train()

@@ -109,7 +109,7 @@ def follow_plugin(guard: Guard, plugin: Any, is_training: Callable[[], bool]) ->
             yield
 
     if guard.is_checking:
-        guard.undo.callback(intercept_on(plugin, "convert_input", convert_input))
+        guard.undo_after_watch.callback(intercept_on(plugin, "convert_input", convert_input))
     if guard.changes.op_lists:
         guard.undo.callback(intercept_on(plugin, "forward_context", forward_context))
 

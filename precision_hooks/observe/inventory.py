@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from ..facts import Model, Named, Stored
-from ..walk import Place, derives_from, places, unwrap
+from ..walk import Place, derives_from, places, unwrap, wrappers
 from .engines import is_trained_by_engine, read_engine
 from .tensors import Held, read_tensors
 
@@ -47,8 +47,8 @@ class Inventory:
         self.forget()
 
     def forget(self) -> None:
-        for cached in ("paths", "held", "modules"):
-            vars(self).pop(cached, None)
+        for cached in ("paths", "held", "modules") if "paths" in self.__dict__ else ():
+            self.__dict__.pop(cached, None)
 
     @cached_property
     def paths(self) -> dict[str, list[Place]]:
@@ -60,7 +60,7 @@ class Inventory:
         owned = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
         found = []
         for label, paths in self.paths.items():
-            by_engine = any(is_trained_by_engine(place.module) for place in paths if not place.prefix)
+            by_engine = any(map(is_trained_by_engine, wrappers(paths[0].module)))
             for held in read_tensors(label, paths):
                 by_gradient = not self.optimizers and (label, held.fact.name) in self.given_gradients
                 held.fact.trained = held.fact.requires_grad and (by_engine or by_gradient or id(held.tensor) in owned)

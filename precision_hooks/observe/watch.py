@@ -35,7 +35,7 @@ class Supervisor(Protocol):
 class Watch:
     def __init__(self, scene: Scene, supervisor: Supervisor) -> None:
         self.scene = scene
-        self.watching = scene.run.options.watch_steps > 0
+        self._watches = scene.run.options.watch_steps > 0
         self.saw_backward = False
         self._supervisor = supervisor
         self._probes: list[Probe] = []
@@ -46,7 +46,7 @@ class Watch:
         self._in_backward = self._updated = False
         self._updating: int | None = None
         self._adopted: set[int] = set()
-        self._early = True
+        self.is_early = True
 
     def start(self) -> None:
         self._step_hooks.callback(listen_to_steps(self))
@@ -54,8 +54,8 @@ class Watch:
         self._gradient_hooks.callback(intercept(torch.amp.GradScaler, "scale", self._scale))
         self._adopt(self.scene.surroundings.scaler())
         if self.scene.run.settings.device.type in _LAZY_DEVICES:
-            self.watching = False
-        if self.watching:
+            self._watches = False
+        if self._watches:
             self._window = Window(self._on_op)
             self._step_hooks.callback(self._window.close)
 
@@ -95,7 +95,7 @@ class Watch:
         self._send_lightly("tick")
         if options.check_every and scene.steps % options.check_every == 0 and not self._window:
             self._send("check", False)
-        if self._early and scene.steps >= options.watch_steps:
+        if self.is_early and scene.steps >= options.watch_steps:
             self.conclude()
 
     def expect_batch(self) -> None:
@@ -105,8 +105,8 @@ class Watch:
 
     def conclude(self) -> None:
         """End the watched steps."""
-        if self._early:
-            self._early = False
+        if self.is_early:
+            self.is_early = False
             self._tell_limits()
             self._close_window()
             self._send("verdict")
@@ -123,10 +123,13 @@ class Watch:
         if self._updating == id(optimizer):  # a second call of the closure, or `super().step()`
             return
         self._updating = id(optimizer)
-        if self._early:
+        if self.is_early:
             self._before_early_update(optimizer)
-        elif any(probe.wants_update for probe in self._listening("update")):
-            self._send("update", optimizer)
+            return
+        for probe in self._listening("update"):
+            if probe.wants_update:
+                self._send("update", optimizer)
+                break
 
     def after_update(self, optimizer: Any) -> None:
         if self._updating == id(optimizer):
@@ -203,7 +206,7 @@ class Watch:
     def _unscale(self, proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             self.pause()
-            if self._early and self._is_ours(optimizer):
+            if self.is_early and self._is_ours(optimizer):
                 self.updated()
             self._send("unscale")
         return proceed(optimizer, *args, **kwargs)
@@ -222,7 +225,7 @@ class Watch:
     def _create(self, cls: type[Probe]) -> Probe | None:
         run = self.scene.run
         is_off = all(run.options.severity.get(rule) == "off" for rule in cls.rules) and not cls.names_the_run
-        if is_off or not (self.watching or (cls.is_light and run.settings.device.type not in _LAZY_DEVICES)):
+        if is_off or not (self._watches or (cls.is_light and run.settings.device.type not in _LAZY_DEVICES)):
             return None
         if run.engine and (reason := cls.blind_under.get(run.engine.name)):
             self.scene.tell(Unchecked(cls.rules, reason))
@@ -236,7 +239,7 @@ class Watch:
     def _use(self, probes: Iterable[Probe]) -> None:
         self._probes = [probe for probe in probes if not probe.done]
         self._listeners = {}
-        if not self._early and not self._listening("gradients"):
+        if not self.is_early and not self._listening("gradients"):
             self._gradient_hooks.close()
 
     def _listening(self, event: str, op: str = "") -> list[Probe]:

@@ -65,4 +65,7 @@ def test_running_statistics_are_still_updated(kind, stored, computed, listing):
 
 def test_integers_and_float64_pass(listing):
     with listing(low="mul"):
-        assert [(torch.ones(1, dtype=dtype) * 2).dtype for dtype in (torch.int64, torch.float64)] == [torch.int64, torch.float64]
+        assert [(torch.ones(1, dtype=dtype) * 2).dtype for dtype in (torch.int64, torch.float64)] == [
+            torch.int64,
+            torch.float64,
+        ]

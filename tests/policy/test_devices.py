@@ -28,7 +28,13 @@ def cards(monkeypatch, kind, *properties):
 
 @pytest.mark.parametrize(
     ("capability", "expected"),
-    [((6, 1), (E, E, U, N, U)), ((7, 5), (E, N, U, N, U)), ((8, 0), (N, N, U, N, N)), ((8, 9), (N,) * 5), ((10, 0), (N,) * 5)],
+    [
+        ((6, 1), (E, E, U, N, U)),
+        ((7, 5), (E, N, U, N, U)),
+        ((8, 0), (N, N, U, N, N)),
+        ((8, 9), (N,) * 5),
+        ((10, 0), (N,) * 5),
+    ],
 )
 def test_cuda(capability, expected, monkeypatch):
     cards(monkeypatch, "cuda", Stub(major=capability[0], minor=capability[1]))

@@ -9,10 +9,16 @@ from precision_hooks.policy.matmul import LEVELS, SavedLevel, current_level, fla
 backends = torch.backends
 HAS_NEW_FLAGS = hasattr(backends.cudnn, "conv")
 WRITES = [lambda level=level: torch.set_float32_matmul_precision(level) for level in LEVELS]
-WRITES += [lambda o=owner, v=on: setattr(o, "allow_tf32", v) for owner in (backends.cuda.matmul, backends.cudnn) for on in (True, False)]
+WRITES += [
+    lambda o=owner, v=on: setattr(o, "allow_tf32", v)
+    for owner in (backends.cuda.matmul, backends.cudnn)
+    for on in (True, False)
+]
 if HAS_NEW_FLAGS:
     owners = (backends, backends.cuda.matmul, backends.cudnn.conv)
-    WRITES += [lambda o=owner, v=value: setattr(o, "fp32_precision", v) for owner in owners for value in ("tf32", "ieee")]
+    WRITES += [
+        lambda o=owner, v=value: setattr(o, "fp32_precision", v) for owner in owners for value in ("tf32", "ieee")
+    ]
 
 
 @pytest.mark.parametrize("level", LEVELS)

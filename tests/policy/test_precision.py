@@ -21,7 +21,10 @@ from tests.support import BF16, FP16, FP32
         ([16, "16", "fp16", "fp16-mixed"], ("16-mixed", FP32, FP16, "16-mixed", "fp16")),
         ([BF16], ("bf16-true", BF16, BF16, "bf16-true", None)),
         ([FP16, "fp16-true"], ("16-true", FP16, FP16, "16-true", None)),
-        (["transformer-engine", "transformer-engine-float16"], ("fp8", BF16, torch.float8_e4m3fn, "transformer-engine", "fp8")),
+        (
+            ["transformer-engine", "transformer-engine-float16"],
+            ("fp8", BF16, torch.float8_e4m3fn, "transformer-engine", "fp8"),
+        ),
     ],
 )
 def test_spellings(spellings, expected):

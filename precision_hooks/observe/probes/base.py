@@ -10,7 +10,7 @@ from torch import nn
 
 from ...facts import Named, Run, Site, Unchecked
 from ..inventory import Inventory
-from ..sites import here, compiled_calls
+from ..sites import compiled_calls, here
 from ..tracer import Op
 
 

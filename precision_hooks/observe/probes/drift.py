@@ -23,6 +23,8 @@ class SettingsProbe(Probe):
         super().__init__(scene)
         self._level = scene.run.options.matmul_precision
         self._autocast = ""
+        device = scene.run.settings.device.type
+        self._device = device if torch.amp.is_autocast_available(device) else None
         self._told: set[str] = set()
 
     def tick(self) -> None:
@@ -36,8 +38,7 @@ class SettingsProbe(Probe):
 
     def _describe_autocast(self) -> str:
         """Lightning's manual optimization steps inside autocast, but its steps end outside."""
-        device = self.scene.run.settings.device.type
-        left_open = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        left_open = self._device is not None and torch.is_autocast_enabled(self._device)
         return self.scene.surroundings.autocast() + (" inside an open block" if left_open else "")
 
     def _tell(self, change: Change) -> None:
