@@ -143,3 +143,22 @@ def test_transformers_trainer_evaluates_trains_and_resumes():
         patch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)  # transformers 4 leaves it set
         report = run(llama(), lambda trainer: trainer.train("out/checkpoint-2"), max_steps=4)
     assert "TrainingArguments(bf16=True)" in finding(report, "resume-mismatch").fix
+
+
+def test_overlapping_guards_may_end_in_any_order():
+    accelerators = [Accelerator(cpu=True), Accelerator(cpu=True)]
+    first, second = (guard_accelerator(accelerator, matmul_precision="high") for accelerator in accelerators)
+    first.abandon()
+    assert torch.get_float32_matmul_precision() == "high"
+    second.abandon()
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_second_training_is_still_checked_lightly_and_says_what_it_missed():
+    accelerator = Accelerator(cpu=True)
+    with guard_accelerator(accelerator) as guard, pytest.warns(PrecisionWarning, match="precision-drift"):
+        for level, number in (("highest", 9), ("high", 2)):
+            net = Net()
+            torch.set_float32_matmul_precision(level)
+            steps(accelerator, *accelerator.prepare(net, adamw()(net.parameters())), number)
+    assert guard.report.not_checked == ["the rules on steps: an optimizer was prepared after the watched steps"]

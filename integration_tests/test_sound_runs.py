@@ -312,6 +312,11 @@ def test_a_whole_step_compiled_under_accelerate(eager_forward):
 
 
 def test_a_compiled_lightning_module_with_inductor():
+    try:
+        torch.compile(torch.neg)(torch.ones(1))
+    except torch._dynamo.exc.TorchDynamoException as error:
+        pytest.skip(f"inductor cannot build here: {error}")
+
     def run(guard):
         torch._dynamo.reset()
         seed()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol
@@ -74,13 +75,12 @@ class Guard:
         self.ledger = self._council.ledger
         self.inspection = Inspection(self.run, self.report, self.inventory, self.ledger)
         self._watch: Watch | None = None
-        self._steps: dict[int, int] = {}
+        self.steps = 0
+        self._leader: int | None = None
+        self._followers: set[int] = set()
+        self._earlier_casts = Counter(self.report.op_casts)
         self._is_concluded = False
         self.run.all_names = self.inventory.names
-
-    @property
-    def steps(self) -> int:
-        return max(self._steps.values(), default=0)
 
     @contextmanager
     def shield(self) -> Iterator[None]:
@@ -136,7 +136,7 @@ class Guard:
             self._council.settle(together=True, state=state_of({}, seen))
 
     @_event
-    def check(self, models: Iterable[nn.Module], optimizers: Iterable[Any], *, together: bool, settled: bool) -> None:
+    def check(self, models: Iterable[nn.Module], optimizers: list[Any], *, together: bool, settled: bool) -> None:
         """The framework has wrapped these. `settled`: no more models or optimizers will come."""
         self.refresh()
         added = {self.inventory.add_model(model): model for model in models}
@@ -157,6 +157,8 @@ class Guard:
             self.inspection.judge(seen)
             if self._watch:
                 self._watch.models_changed()
+            if self._watch and not self._watch.is_early and optimizers:
+                self.ledger.skip(["the rules on steps"], "an optimizer was prepared after the watched steps")
         expects_steps = self.is_checking and not self.run.declared and self.run.options.watch_steps > 0
         self._council.headline_is_final |= not expects_steps and bool(self.is_checking or self.report.changes)
         self._council.settle(together=together, state=self._state(seen) if together else None)
@@ -187,10 +189,13 @@ class Guard:
             self._watch.pause()
 
     def step(self, optimizer: object = None) -> None:
-        """An optimizer step was attempted. With several optimizers, the one that is furthest counts."""
-        watch, number = self._watch, self._steps.get(id(optimizer), 0) + 1
-        self._steps[id(optimizer)] = number
-        if watch is None or number <= watch.scene.steps:
+        """An optimizer step was attempted. Of several optimizers, the one that steps most often sets the count."""
+        key, watch = id(optimizer), self._watch
+        if self.steps and key != self._leader and key not in self._followers:
+            return self._followers.add(key)
+        self.steps, self._leader = self.steps + 1, key
+        self._followers.clear()
+        if watch is None:
             return
         if watch.is_early:
             return self._early_step(watch)
@@ -218,7 +223,7 @@ class Guard:
             self.inspection.conclude(self.changes.op_lists)
         self._count_casts()
         self._council.headline_is_final = bool(self.inventory.labels and (self.is_checking or self.report.changes))
-        if self._council.can_meet and not self._steps:  # without a step, nothing says that the others will come
+        if self._council.can_meet and not self.steps:  # without a step, nothing says that the others will come
             self._council.leave()
         self._council.settle(together=True, last=True)
 
@@ -300,7 +305,7 @@ class Guard:
 
     def _count_casts(self) -> None:
         if lists := self.changes.op_lists:
-            self.report.op_casts = dict(lists.casts)
+            self.report.op_casts = {op: casts + self._earlier_casts[op] for op, casts in lists.casts.items()}
 
     def _state(self, models: list[Model]) -> RankState | None:
         if not self._council.can_meet:

@@ -36,6 +36,7 @@ class Inspection:
         self._resumed: Resumed | None = None
         self._resolved: Precision | None = None
         self._settled = self._stepped = self._concluded = False
+        self._goes_on = bool(report.models)  # with the report of a fit, which knows better
 
     def wanted(self) -> Precision | None:
         """The `precision` option, settled for the device. "auto" yields to whatever the framework was told."""
@@ -104,6 +105,11 @@ class Inspection:
             GradientSum(run.settings.accumulation, [t for model in models for t in model.tensors if t.trained])
         )
         self._judge_resume()
+        is_training = any(tensor.trained for model in models for tensor in model.tensors)
+        if run.settings.world_size > 1 and run.engine is None and is_training:
+            ledger.skip(
+                ["low-precision-sum"], "the model is in none of DDP, FSDP and DeepSpeed, so its reduce dtype is unknown"
+            )
         if run.precision == FP8:
             ledger.skip(["precision-ignored"], "under fp8, only the weights and the device are checked")
 
@@ -118,7 +124,7 @@ class Inspection:
         self._concluded, run = True, self._run
         if not self._settled:
             self._tell_unmatched()
-        if op_lists:
+        if op_lists and not self._goes_on:
             for option in ("fp32_ops", "low_precision_ops"):
                 idle = tuple(op for op in getattr(run.options, option) if op not in op_lists.ran)
                 self._ledger.judge(PatternUse(option, idle))
@@ -174,6 +180,8 @@ class Inspection:
 
     def _describe(self, stored: torch.dtype) -> None:
         run, report, engine = self._run, self._report, self._run.engine
+        if self._goes_on:
+            return
         report.precision, report.device = str(run.precision), str(run.settings.device)
         report.support = support_for(run.precision.compute_dtype, run.settings.device).level
         report.policy = {"stored": dtype_name(stored), "computed": dtype_name(run.precision.compute_dtype)}

@@ -39,10 +39,18 @@ def deepspeed_on_cpu():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile C++ for minutes
 
 
+def fsdp2_on_cpu():
+    """torch 2.6's dummy streams lack two methods that FSDP2 calls."""
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda self, event: None
+
+
 def main(module_name, *wanted):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    fsdp2_on_cpu()
     results = {}
     for label, function, arguments in scenarios_of(importlib.import_module(module_name)):
         if wanted and not any(word in label for word in wanted):

@@ -85,7 +85,7 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
                 if isinstance(other, PrecisionGuard):
                     other.report = self.report
             pid, level = self._origin
-            stage.check(level if pid != os.getpid() else None)
+            stage.check(level if pid == os.getppid() else None)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 

@@ -9,6 +9,7 @@ from ..errors import PrecisionError
 from ..guard import Guard
 from ..output import mark_printed, say, was_printed
 from ..report import Report
+from . import launch
 
 
 class GuardHandle:
@@ -48,6 +49,8 @@ class GuardHandle:
     def _close_unasked(self) -> None:
         """Nothing can be raised from a finalizer, so an error is printed, and kept for a later `close`."""
         if hasattr(sys, "last_value") and not threading.main_thread().is_alive():  # the script has crashed
+            return self._guard.abort()
+        if launch.is_launched() and not self.report.models:  # scripts make accelerators just to ask for the rank
             return self._guard.abort()
         try:
             self._guard.close()

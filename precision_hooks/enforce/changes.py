@@ -12,13 +12,28 @@ from ..errors import PrecisionValueError
 from ..facts import Engine, Run
 from ..gaudi import hand_over
 from ..names import count, summarize
-from ..policy.matmul import set_float32_matmul_precision
+from ..policy.matmul import SavedLevel, set_float32_matmul_precision
 from ..policy.precision import FP8, HALF, dtype_name
 from ..sharding import fsdp_classes, param_groups, units
 from ..walk import Entry, entries, places
 from . import keep_fp32
 from .edges import add_edges
 from .op_lists import OpLists
+
+
+_levels_before: list[SavedLevel] = []
+
+
+@contextmanager
+def _matmul_level(level: str) -> Iterator[None]:
+    """Guards may overlap, and end in any order. The last to end puts back what the first one found."""
+    _levels_before.append(set_float32_matmul_precision(level))
+    try:
+        yield
+    finally:
+        first = _levels_before.pop()
+        if not _levels_before:
+            first.restore()
 
 
 class Changes:
@@ -36,7 +51,7 @@ class Changes:
     def start(self) -> None:
         options = self._run.options
         if options.matmul_precision:
-            self._undo.enter_context(set_float32_matmul_precision(options.matmul_precision))
+            self._undo.enter_context(_matmul_level(options.matmul_precision))
             self.note(f"set the matmul level to {options.matmul_precision}")
         if not options.fp32_ops and not options.low_precision_ops:
             return

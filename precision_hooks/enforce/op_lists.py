@@ -36,6 +36,7 @@ class OpLists(TorchFunctionMode):
         self._wide = frozenset(fp32_ops)
         self._listed = frozenset(self.casts)
         self._paused = self._in_backward = self._lingers = self._lingered = False
+        self._saw_forward = False
         self._depth = 0
         self._undo = ExitStack()
         self._undo.callback(listen_to_steps(self))
@@ -47,6 +48,7 @@ class OpLists(TorchFunctionMode):
     def applied(self) -> Iterator[None]:
         was_paused, self._paused = self._paused, False
         self._depth += 1
+        self._saw_forward = True
         place_mode(self, on=True)
         try:
             yield
@@ -64,6 +66,7 @@ class OpLists(TorchFunctionMode):
 
     def linger(self, on: bool) -> None:
         self._lingers = on
+        self._saw_forward = self._saw_forward or (on and torch.is_grad_enabled())
         self._paused = self._paused and not on
         place_mode(self, on=on or self._depth > 0)
 
@@ -102,6 +105,8 @@ class OpLists(TorchFunctionMode):
 
     def _run_engine(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """torch takes a mode off the stack while it handles `backward`, but recomputation needs it."""
+        if not self._saw_forward:  # what is recomputed must be as it was the first time
+            return proceed(*args, **kwargs)
         was_on, was_in_backward = self in _get_current_function_mode_stack(), self._in_backward
         was_paused, self._paused, self._in_backward = self._paused, False, True
         place_mode(self, on=True)

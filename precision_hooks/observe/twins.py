@@ -124,15 +124,22 @@ def isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(autocast_off(device.type))
         stack.enter_context(torch.no_grad())
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            stack.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
+        stack.enter_context(_Fence(stack))
         yield
 
 
-class _NoCollectives(TorchDispatchMode):
+class _Fence(TorchDispatchMode):
+    """Refuses collectives, and puts back any generator that the optimizer's class keeps for itself."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._undo = undo
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise CannotCheck("it talks to other ranks")
+        if (generator := (kwargs or {}).get("generator")) is not None:
+            self._undo.callback(generator.set_state, generator.get_state())
         return func(*args, **(kwargs or {}))
 
 

@@ -77,11 +77,11 @@ def unscaled(fact: Backward, run: Run) -> Findings:
 
 @SCALED_CLIP.check
 def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
-    if not 0 < fact.after <= min(32, fact.scale / 64, fact.before / 2) or not math.isfinite(fact.before):
+    if not (0 < fact.after <= min(32, fact.scale / 64) and fact.before >= 2 * fact.after):
         return
     factor = fact.before / fact.after
-    is_threshold = math.isclose(fact.after, float(f"{fact.after:.2g}"), rel_tol=1e-6)
-    if not is_threshold and math.isclose(factor, round(factor), rel_tol=3e-7):  # a mean over batches or tokens
+    is_mean = math.isfinite(factor) and math.isclose(factor, round(factor), rel_tol=3e-7)  # over batches or tokens
+    if is_mean and not math.isclose(fact.after, float(f"{fact.after:.2g}"), rel_tol=1e-6):  # a threshold is round
         return
     fixes = {
         "lightning": "clip in on_before_optimizer_step, after calling the scaler's unscale_ if the optimizer is fused",

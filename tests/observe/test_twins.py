@@ -9,6 +9,7 @@ from precision_hooks.observe.twins import Recipe, isolated
 from tests.support import BF16
 
 CPU = torch.device("cpu")
+SHARED = torch.Generator()
 
 
 class NeedsAModel(torch.optim.Optimizer):
@@ -20,7 +21,17 @@ class NeedsAModel(torch.optim.Optimizer):
     def step(self):
         for p in self.param_groups[0]["params"]:
             master = self.state[p].setdefault("master", p.float().clone())
-            p.copy_(master.sub_(self.param_groups[0]["lr"] * p.grad * (1 + torch.rand(()) * random.random())))
+            p.copy_(
+                master.sub_(
+                    self.param_groups[0]["lr"]
+                    * p.grad
+                    * (1 + torch.rand((), generator=SHARED) * torch.rand(()) * random.random())
+                )
+            )
+
+
+def randomness():
+    return torch.get_rng_state().tolist(), SHARED.get_state().tolist(), random.getstate()
 
 
 OPTIMIZERS = {
@@ -39,11 +50,11 @@ def test_compensation_shows_in_behaviour_and_the_original_is_untouched(name):
     make, expected = OPTIMIZERS[name]
     model = torch.nn.Linear(2, 2).to(BF16)
     optimizer = make(model)
-    before = str(optimizer.state_dict()), torch.get_rng_state().tolist(), random.getstate()
+    before = str(optimizer.state_dict()), randomness()
     recipe = Recipe(optimizer, optimizer.param_groups[0], CPU)
     with isolated(CPU):
         assert recipe.compensates(BF16, model.weight, recipe.settings["lr"]) == expected
-    assert (str(optimizer.state_dict()), torch.get_rng_state().tolist(), random.getstate()) == before
+    assert (str(optimizer.state_dict()), randomness()) == before
 
 
 def test_an_optimizer_that_needs_a_real_closure_cannot_be_checked():

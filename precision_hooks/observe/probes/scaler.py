@@ -57,7 +57,7 @@ class ClipProbe(Probe):
         while self._readings and (values := self._readings[0].get(wait=wait)) is not None:
             del self._readings[0]
             scale, before, after = values.tolist()
-            self._conclusive += math.isfinite(before) and math.isfinite(after) and after > 0
+            self._conclusive += before > 0 and 0 < after < math.inf
             self.scene.tell(ScaledGradients(scale, before, after, self._line))
 
     def _largest_gradient(self) -> torch.Tensor | None:
