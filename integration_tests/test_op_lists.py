@@ -129,3 +129,7 @@ def test_the_loss_rules_own_fix_works():
         return rules(fit(Task(nn.Linear(8, 1024), loss), points(1), precision="bf16-true", options=options))
 
     assert (run(), run(fp32_ops="cross_entropy")) == (["low-precision-loss"], [])
+
+
+def test_listing_every_matmul_is_not_an_ignored_precision():
+    assert rules(loop(Net(), points(4), "bf16", options={"fp32_ops": "linear"}).report) == []

@@ -138,7 +138,7 @@ def explode(*args, **kwargs):
 
 
 def troubled_runs(guard):
-    """Between them, these two runs reach every check that a single process has."""
+    """Between them, these runs reach every check that a single process has."""
 
     def loss(net, batch):
         logits = net(batch[0]) * torch.arange(4096).to(batch[0].dtype)
@@ -155,7 +155,7 @@ def troubled_runs(guard):
         nn.utils.clip_grad_value_(task.parameters(), 1e4)
 
     results = []
-    for settings in ({"precision": "16-true"}, {"plugins": fp16_plugin()}):
+    for settings in ({"precision": "16-true"}, {"plugins": fp16_plugin()}, {"plugins": fp16_plugin(), "max_steps": 1}):
         torch.manual_seed(0)
         task = Task(Waves(), loss, adamw(1e-3, eps=1e-3))
         task.average = nn.Parameter(task.net.mix.weight.detach().to(BF16), requires_grad=False)

@@ -479,6 +479,29 @@ def test_drift_by_a_cast_down_and_back(dtype, on_a_copy):
     assert on_a_copy or f"to {str(dtype)[6:]} and back before step 6" in finding(report, "precision-drift").message
 
 
+@pytest.mark.parametrize(
+    ("meddle", "names"),
+    [
+        (lambda net: net.head.bfloat16().float(), ("head.weight", "head.bias")),
+        (lambda net: net.load_state_dict(copy.deepcopy(net).bfloat16().state_dict()), tuple(weights(Net()))),
+        (lambda net: net.load_state_dict(copy.deepcopy(net).state_dict()), None),
+        (lambda net: net.norm.reset_parameters(), None),
+    ],
+    ids=["one layer", "in place", "an exact reload", "a reset"],
+)
+def test_drift_between_two_steps(meddle, names):
+    net = Net()
+    report = loop(net, points(9), each_step=lambda run: run.step == 6 and meddle(net)).report
+    assert [found.names for found in report.findings] == ([names] if names else [])
+
+
+def test_ops_before_the_first_module_call_are_watched_too():
+    def loss(net, batch):
+        return torch.arange(4096).to(BF16).mean() * 0 + squared_error(net, batch)
+
+    assert rules(loop(Net(), points(3), loss=loss).report) == ["integers-rounded"]
+
+
 def test_drift_of_a_dtype_but_not_of_an_export():
     net = Net()
     report = loop(

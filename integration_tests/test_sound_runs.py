@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
+from lightning import Fabric
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -91,6 +92,11 @@ def gradient_penalty(net, batch):
     return squared_error(net, batch) + slope.square().mean()
 
 
+def with_jacobian(net, batch):
+    slopes = torch.func.jacrev(net.up)(batch[0][0]).sum() + torch.func.jvp(net.up, batch[:1], batch[:1])[1].sum()
+    return squared_error(net, batch) + slopes.float()
+
+
 def with_generation(net, batch):
     sampled = net.generate(batch[:, :4], max_new_tokens=6, min_new_tokens=6, do_sample=True, pad_token_id=0)
     return language_loss(net, sampled)
@@ -159,6 +165,7 @@ CASES = {
         {"callback": LambdaCallback(on_train_batch_start=flip_frozen)},
     ),
     "gradient penalty": lambda: (Task(Net(), gradient_penalty), points(4), {}),
+    "jacobian": lambda: (Task(Net(), with_jacobian), points(4), {}),
     "vmap": lambda: (Task(Net(), lambda n, b: squared_error(torch.vmap(n), b)), points(4), {}),
     "generation": lambda: (Task(llama(), with_generation), sentences(4), {}),
     "inference mode": lambda: (Task(Net(), with_inference), points(4), {}),
@@ -309,6 +316,22 @@ def test_a_whole_step_compiled_under_accelerate(eager_forward):
         return outcome(net, []), len(graphs)
 
     assert run(True) == run(False)
+
+
+def test_a_compiled_call_of_a_fabric_module():
+    def graphs(guards):
+        torch._dynamo.reset()
+        fabric, net, made = Fabric(accelerator="cpu", precision="bf16-true", callbacks=list(guards)), Net(), []
+        net, optimizer = fabric.setup(net, adamw()(net.parameters()))
+        loss = torch.compile(squared_error, backend=lambda graph, inputs: made.append(graph) or graph.forward)
+        for batch in points(6):
+            fabric.backward(loss(net, batch))
+            optimizer.step()
+        for guard in guards:
+            guard.close()
+        return len(made)
+
+    assert graphs([PrecisionGuard()]) == graphs([]) > 0
 
 
 def test_a_compiled_lightning_module_with_inductor():

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import HalfPrecision
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
@@ -46,7 +46,8 @@ class Sharded(Task):
 
     def configure_model(self):
         settings = {"mesh": self.device_mesh["data_parallel"], "mp_policy": self.policy or MixedPrecisionPolicy()}
-        fully_shard(self.net.head, **settings)
+        if torch.__version__ >= "2.7":  # before that, a nested unit's backward pass fails on a CPU
+            fully_shard(self.net.head, **settings)
         fully_shard(self.net, **settings)
 
 
@@ -183,7 +184,7 @@ def scenario_ddps_compression_counts_as_16_bit():
 def scenario_buffers_stay_exact_under_an_engine(kind):
     settings = {"precision": "bf16-true"}
     if kind.startswith("fsdp1"):  # it gives batch norm float32 inputs, so the weights must be float32
-        settings = {"policy": fsdp_policy("bf16", version=1, buffer_dtype=BF16)}
+        settings = {"policy": MixedPrecision(BF16, buffer_dtype=BF16, cast_forward_inputs=True)}
     guard = PrecisionGuard()
     train(kind, guard, Waves, **settings)
     assert any("net.frequencies" in found.names for found in guard.report.findings)
@@ -234,7 +235,7 @@ def scenario_ddp_keeps_exact_values():
 @variants("fsdp1", "fsdp1-flat", "fsdp2", "deepspeed")
 def scenario_lost_updates_are_found_or_listed(kind):
     guard = PrecisionGuard()
-    train(kind, guard, precision="bf16-true", lr=1e-4)
+    train(kind, guard, lambda: Net().to(BF16), precision="bf16-true", lr=1e-4)
     if kind == "deepspeed":  # it has float32 masters
         assert rules(guard.report) == []
     elif kind == "fsdp1-flat":

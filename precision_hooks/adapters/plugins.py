@@ -109,7 +109,9 @@ def follow_plugin(guard: Guard, plugin: Any, is_training: Callable[[], bool]) ->
             yield
 
     if guard.is_checking:
-        guard.undo_after_watch.callback(intercept_on(plugin, "convert_input", convert_input))
+        # Fabric casts inside `forward`, where taking the wrapper off would make compiled code compile again.
+        undo = guard.undo if guard.run.settings.framework == "fabric" else guard.undo_after_watch
+        undo.callback(intercept_on(plugin, "convert_input", convert_input))
     if guard.changes.op_lists:
         guard.undo.callback(intercept_on(plugin, "forward_context", forward_context))
 

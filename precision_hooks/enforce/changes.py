@@ -20,7 +20,6 @@ from . import keep_fp32
 from .edges import add_edges
 from .op_lists import OpLists
 
-
 _levels_before: list[SavedLevel] = []
 
 
@@ -42,6 +41,7 @@ class Changes:
         self.op_lists: OpLists | None = None
         self.too_late_for_gaudi = False
         self._run, self._notes = run, notes
+        self._stashes: list[keep_fp32.Stash] = []
         self._undo = ExitStack()
 
     def note(self, change: str) -> None:
@@ -89,6 +89,8 @@ class Changes:
         stash = keep_fp32.Stash(kept)
         yield
         stash.restore()
+        if engine_owns_weights:
+            self._stashes.append(stash)
         if kept:
             self.note(f"keeps {count(len(kept), 'tensor')} in float32")
             has_16_bits = any(entry.tensor.dtype in HALF for entry in entries(model))
@@ -96,8 +98,10 @@ class Changes:
                 add_edges(model, kept)
 
     def wrapped(self, model: nn.Module) -> None:
-        """FSDP2 has no policy that a framework holds when the user calls `fully_shard`, so it is set afterwards."""
-        if dtype := self._run.options.fsdp_reduce_dtype:
+        """Before anybody looks at the wrapped model."""
+        while self._stashes:  # DeepSpeed's engine may have cast the buffers once more
+            self._stashes.pop().restore()
+        if dtype := self._run.options.fsdp_reduce_dtype:  # no framework holds the policy of a user's `fully_shard`
             for unit in units((place.module for place in places(model)), 2):
                 for group in param_groups(unit):
                     group.mp_policy = dataclasses.replace(group.mp_policy, reduce_dtype=dtype)

@@ -21,7 +21,7 @@ def plain(tensor: object) -> torch.Tensor | None:
         return None
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not tensor.numel():
         return None
-    return tensor
+    return None if tensor._is_zerotensor() else tensor  # forward-mode AD makes these, without storage
 
 
 def sample(tensor: object, size: int) -> torch.Tensor | None:

@@ -99,9 +99,9 @@ class Watch:
             self.conclude()
 
     def expect_batch(self) -> None:
-        """For frameworks that do not say when a batch begins. Without module hooks, nothing else would tell."""
-        if self._window and self._window.saw_compiled_code:
-            self._window.open()
+        """For frameworks that do not say when a batch begins."""
+        if self._window:
+            self._window.open_ahead()
 
     def conclude(self) -> None:
         """End the watched steps."""
@@ -239,7 +239,7 @@ class Watch:
     def _use(self, probes: Iterable[Probe]) -> None:
         self._probes = [probe for probe in probes if not probe.done]
         self._listeners = {}
-        if not self.is_early and not self._listening("gradients"):
+        if not (self.is_early or self._listening("gradients") or self.scene.compiled):  # dynamo would see the change
             self._gradient_hooks.close()
 
     def _listening(self, event: str, op: str = "") -> list[Probe]:

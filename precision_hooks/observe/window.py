@@ -1,7 +1,7 @@
-"""When the tracer is on: from the start of a training forward pass to the backward pass.
+"""When the tracer is on: from the start of a batch or of a training forward pass, to the backward pass.
 
 Global module hooks tell training from evaluation and generation. Dynamo would trace them, so they go for good
-at the first compiled call; from then on the window opens when a batch or a step begins.
+at the first compiled call.
 """
 
 import os
@@ -22,6 +22,7 @@ from .tracer import SUITS_COMPILE, Op, Tracer
 
 _PASSES_PER_STEP = 2
 _OPS_PER_STEP = 16_384
+_OPS_AHEAD = 1024
 _open_windows: "weakref.WeakSet[Window]" = weakref.WeakSet()
 
 
@@ -56,6 +57,11 @@ class Window:
         self._calls[0, True] += 1
         self._set(self._calls[0, True] <= _PASSES_PER_STEP)
 
+    def open_ahead(self) -> None:
+        """A step has ended. What comes before the next forward pass may be part of the next step, or anything else."""
+        self._ops_ahead: int | None = None if self.saw_compiled_code else _OPS_AHEAD
+        self._set(True)
+
     def reopen(self) -> None:
         self._set(True)
 
@@ -84,6 +90,7 @@ class Window:
     def _reset(self) -> None:
         self._calls: Counter[tuple[int, bool]] = Counter()
         self._ops_left = _OPS_PER_STEP
+        self._ops_ahead = None
         self._outermost: int | None = None
         self._paused_by: int | None = None
         self._resumes = False
@@ -110,8 +117,12 @@ class Window:
             place_mode(self._tracer, on=on)
 
     def _on_op(self, op: Op) -> None:
-        if not self._is_open or (self.saw_compiled_code and not _is_training()):
+        is_ahead = self._ops_ahead is not None
+        if not self._is_open or ((is_ahead or self.saw_compiled_code) and not _is_training()):
             return
+        if self._ops_ahead is not None:
+            self._ops_ahead -= 1
+            self._is_open = self._ops_ahead > 0
         self._ops_left -= 1
         if self._ops_left > 0:
             self._listener(op)
@@ -128,7 +139,7 @@ class Window:
         self._calls[key, training] += 1
         allowed = self._calls[key, training] <= _PASSES_PER_STEP
         if training and allowed:
-            self._outermost = key
+            self._outermost, self._ops_ahead = key, None
         else:
             self._paused_by, self._resumes = key, self._is_open and allowed
         self._set(training and allowed)
@@ -154,7 +165,7 @@ class Window:
 
     def _drop_hooks(self) -> None:
         self._hooks.close()
-        self.saw_compiled_code = True
+        self.saw_compiled_code, self._ops_ahead = True, None
         if SUITS_COMPILE:
             self._hooks.callback(intercept(eval_frame, "_is_skip_guard_eval_unsafe_stance", self._compiled_call_begins))
         else:

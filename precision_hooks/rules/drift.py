@@ -19,8 +19,8 @@ DRIFT = Rule(
     """,
     fix="Cast a copy, or evaluate under autocast. Set the matmul level once, with `matmul_precision`.",
     limits="""Casts after the last step pass, since exporting does that. A round trip is not sought under FSDP or
-        DeepSpeed, nor seen if it writes in place. Of autocast, only the framework's own is followed, and a block left
-        open around the step.""",
+        DeepSpeed, nor seen if it is copied into `.data`. Of autocast, only the framework's own is followed, and a
+        block left open around the step.""",
 )
 
 RESUME = Rule(

@@ -1,5 +1,7 @@
 """Rules on settings that do not take effect."""
 
+import re
+
 from ..facts import Matmuls, Model, PatternUse, Requests, Run
 from ..names import count
 from ..policy.precision import FP8, HALF
@@ -37,6 +39,9 @@ UNUSED = Rule(
 )
 
 
+_LOWERED = re.compile(r"linear|matmul|mm\b|conv|einsum|attention")
+
+
 @IGNORED.check
 def overruled(fact: Requests, run: Run) -> Findings:
     if fact.chain and (last := fact.chain[-1]).misspelt:
@@ -65,6 +70,8 @@ def never_computed(fact: Matmuls, run: Run) -> Findings:
         return
     if run.weight_dtype == wanted and "param-dtype" in run.fired:  # the weights' dtype is the cause
         return
+    if _LOWERED.search(" ".join(run.options.fp32_ops)) or (run.options.keep_fp32 and run.weight_dtype in HALF):
+        return  # the guard's own options ask for float32 there
     if wanted not in HALF:
         fix = "remove the autocast block or the casts around the model, or ask for the precision that they give"
     elif run.weight_dtype == wanted:

@@ -52,7 +52,7 @@ STALE_OPTIMIZER = Rule(
     "stale-optimizer",
     "error",
     what="""The optimizer steps tensors that are no longer the model's and get no gradient, while parameters of the
-        same shapes get gradients and belong to no optimizer.""",
+        model get gradients and belong to no optimizer. If no shapes match between the two, this is a warning.""",
     why="Those parameters never train, and nothing fails.",
     example="""
         optimizer = torch.optim.AdamW(model.parameters())
@@ -131,14 +131,14 @@ def divides_by_zero(fact: ZeroGradientStep, run: Run) -> Findings:
 def steps_orphans(fact: Strays, run: Run) -> Findings:
     shapes = set(fact.orphan_shapes)
     for tensors in by_model(fact.unowned):
-        if not any(tensor.shape in shapes for tensor in tensors) and not run.is_sharded:
-            continue
+        were_replaced = run.is_sharded or any(tensor.shape in shapes for tensor in tensors)
         yield STALE_OPTIMIZER.finding(
             f"{count(len(tensors), 'parameter')} with a gradient {are(len(tensors))} in no optimizer, while "
             f"{fact.optimizer} steps {count(len(fact.orphan_shapes), 'tensor')} that the model no longer has",
             why="the model's parameters were replaced after the optimizer was built, so they never train",
             fix="build the optimizer after the last cast, load_state_dict(assign=True) or wrap",
             about=tensors,
+            severity=None if were_replaced else "warning",
         )
 
 

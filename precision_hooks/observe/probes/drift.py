@@ -1,18 +1,21 @@
 """What changes after training has begun."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from ...facts import Change, Stored
 from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
-from ..samples import sample, spread
+from ..samples import plain, sample, spread
 from ..tensors import Held
 from .base import Probe, Scene
 
 _Key = tuple[str | None, str]
+_MOST_TENSORS = 256
 
 
 class SettingsProbe(Probe):
@@ -48,7 +51,10 @@ class SettingsProbe(Probe):
 
 
 class WeightsProbe(Probe):
-    """A cast gives a parameter new storage. Weak references to some of the old tell of it, at no cost per step."""
+    """Looks at the weights only at light checks, and when something has touched them between two steps.
+
+    A cast gives a parameter new storage, which weak references to the old tell of; a write raises its version.
+    """
 
     rules = ("precision-drift",)
     is_light = True
@@ -56,32 +62,33 @@ class WeightsProbe(Probe):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._dtypes: dict[_Key, torch.dtype] = {}
-        self._grids: dict[_Key, torch.dtype | None] = {}
+        self._off_grid: set[_Key] = set()
         self._storages: list[weakref.ref[Any]] = []
         self._freed: list[object] = []
-        self._last_freed = -2
-        self._told: set[str] = set()
+        self._samples: list[weakref.ref[torch.Tensor]] = []
+        self._versions: list[int] = []
+        self._last_touched = -2
+        self._saw_round_trip = False
         if scene.run.is_sharded and scene.run.engine:
             self.cannot(f"{scene.run.engine.name} moves the weights itself, so a cast down and back is not seen")
 
     @property
     def wants_update(self) -> bool:
-        return bool(self._freed)
+        return bool(self._freed) or self._versions != self._read_versions()
 
     def update(self, optimizer: Any) -> None:
-        if not self._freed:
+        if not self.wants_update:
             return
-        self._compare_dtypes()
+        self._compare_dtypes(self.scene.steps + 1)
         self._find_round_trip()
-        if self.scene.steps - self._last_freed > 1:
-            self._watch_storages()
-        else:  # this run replaces its storage at every step: wait for the next light check
-            self._storages, self._freed = [], []
-        self._last_freed = self.scene.steps
+        # A run that touches its weights at every step waits for the next light check.
+        self._follow(self._weights() if self.scene.steps - self._last_touched > 1 else [])
+        self._last_touched = self.scene.steps
 
     def tick(self) -> None:
         if self.scene.steps == 1:
             self.check(final=False)
+        self._versions = self._read_versions()
 
     def verdict(self) -> None:
         if self.scene.steps == self.scene.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
@@ -89,55 +96,65 @@ class WeightsProbe(Probe):
 
     def check(self, final: bool) -> None:
         if not final:  # after the last step, casts are for export
-            self._compare_dtypes()
+            self._compare_dtypes(self.scene.steps)
         if not final and not self._freed:
-            self._grids = {_key(held.fact): _grid(held) for held in spread(self._float32(), 16)}
-            self._watch_storages()
+            followed = spread(self._weights(), _MOST_TENSORS)
+            self._off_grid = {_key(fact) for fact, grid in self._grids(followed) if grid is None and fact.size >= 8}
+            self._follow(followed)
 
     def _weights(self) -> list[Held]:
-        return [
-            held for held in self.scene.inventory.parameters() if held.fact.is_float and held.fact.shape is not None
-        ]
+        return [h for h in self.scene.inventory.parameters() if h.fact.is_float and h.fact.shape is not None]
 
-    def _float32(self) -> list[Held]:
-        wide = [held for held in self._weights() if held.fact.trained and held.fact.dtype == torch.float32]
-        return [] if self.scene.run.is_sharded else wide
-
-    def _watch_storages(self) -> None:
+    def _follow(self, weights: Sequence[Held]) -> None:
+        weights = [] if self.scene.run.is_sharded else spread(weights, _MOST_TENSORS)
+        ordinary = [h for h in weights if type(h.tensor) is torch.nn.Parameter and plain(h.tensor) is not None]
         self._freed = []
-        ordinary = [
-            h.tensor for h in self._weights() if type(h.tensor) is torch.nn.Parameter and not h.tensor.is_sparse
-        ]
-        watched = [] if self.scene.run.is_sharded else spread(ordinary, 256)
-        self._storages = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in watched]
+        self._storages = [weakref.ref(held.tensor.untyped_storage(), self._freed.append) for held in ordinary]
+        self._samples = [weakref.ref(held.tensor) for held in spread([h for h in ordinary if h.fact.trained], 2)]
+        self._versions = self._read_versions()
 
-    def _compare_dtypes(self) -> None:
+    def _read_versions(self) -> list[int]:
+        return [tensor._version for reference in self._samples if (tensor := reference()) is not None]
+
+    def _compare_dtypes(self, step: int) -> None:
         changed: dict[tuple[torch.dtype, torch.dtype], list[Stored]] = {}
         for fact, _ in self._weights():
             if (before := self._dtypes.setdefault(_key(fact), fact.dtype)) != fact.dtype:
                 changed.setdefault((before, fact.dtype), []).append(fact)
                 self._dtypes[_key(fact)] = fact.dtype
         for (before, after), facts in changed.items():
-            self.scene.tell(
-                Change("dtype", dtype_name(before), dtype_name(after), self.scene.steps + bool(self._freed), facts)
-            )
+            self.scene.tell(Change("dtype", dtype_name(before), dtype_name(after), step, facts))
 
     def _find_round_trip(self) -> None:
-        """Trained float32 values never lie on a 16-bit grid by chance."""
-        weights = self._float32()
-        were_off = [held for held in weights if self._grids.get(_key(held.fact), torch.float32) is None]
-        grids = [grid for held in were_off if (held.fact.size >= 8 and (grid := _grid(held)))]
-        if grids and "round trip" not in self._told:
-            self._told.add("round trip")
-            rounded = [held.fact for held in weights if _grid(held)]
-            self.scene.tell(Change("round trip", "float32", dtype_name(grids[0]), self.scene.steps + 1, rounded))
+        """Trained float32 values never return to a 16-bit grid by chance."""
+        were_off = [] if self._saw_round_trip else [h for h in self._weights() if _key(h.fact) in self._off_grid]
+        suspects = {id(fact): grid for fact, grid in self._grids(were_off) if grid}
+        varied = (h for h in were_off if id(h.fact) in suspects and not _is_reset(h))
+        if grid := next((suspects[id(held.fact)] for held in varied), None):
+            self._saw_round_trip = True
+            rounded = [fact for fact, found in self._grids(self._weights()) if found]
+            self.scene.tell(Change("round trip", "float32", dtype_name(grid), self.scene.steps + 1, rounded))
+
+    def _grids(self, weights: Sequence[Held]) -> list[tuple[Stored, torch.dtype | None]]:
+        """For each trained float32 tensor, the 16-bit dtype that holds a sample of it exactly."""
+        wide = (
+            []
+            if self.scene.run.is_sharded
+            else [h for h in weights if h.fact.trained and h.fact.dtype == torch.float32]
+        )
+        taken = [(held.fact, values) for held in wide if (values := sample(held.tensor, 64)) is not None]
+        if not taken:
+            return []
+        table = pad_sequence([values.to(taken[0][1].device) for _, values in taken], batch_first=True).cpu()
+        fits = {dtype: (table.to(dtype) == table).all(1).tolist() for dtype in HALF}
+        return [(fact, next((d for d in HALF if fits[d][at]), None)) for at, (fact, _) in enumerate(taken)]
+
+
+def _is_reset(held: Held) -> bool:
+    """Zeros, ones and the like fit any grid."""
+    values = sample(held.tensor, 64)
+    return values is None or len(values.unique()) <= 3
 
 
 def _key(fact: Stored) -> _Key:
     return fact.model, fact.name
-
-
-def _grid(held: Held) -> torch.dtype | None:
-    """The 16-bit dtype that holds all the sampled values exactly."""
-    values = sample(held.tensor, 64)
-    return next((dtype for dtype in HALF if values is not None and torch.equal(values, values.to(dtype).float())), None)
