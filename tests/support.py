@@ -13,7 +13,6 @@ from torch import nn
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROOT = Path(__file__).resolve().parent.parent
-SUITS_COMPILE = hasattr(torch.utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals")
 
 
 class Net(nn.Module):
@@ -103,7 +102,8 @@ def global_state():
         "modes": torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack(),
         "backward": torch.autograd._engine_run_backward,
         "scaler": [vars(torch.amp.GradScaler)[name] for name in ("scale", "unscale_", "step")],
-        "dynamo": (eval_frame._callback_from_stance, vars(eval_frame.OptimizedModule).get("__call__")),
+        "dynamo": (eval_frame._callback_from_stance, eval_frame._is_skip_guard_eval_unsafe_stance),
+        "compiled modules": vars(eval_frame.OptimizedModule).get("__call__"),
         "default dtype": torch.get_default_dtype(),
     }
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _core: Any = torch._C
-SUITS_COMPILE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+SUITS_COMPILE = torch.__version__ >= "2.13"  # on 2.9, a mode that comes and goes makes dynamo compile again
 
 # A mode's handler runs with autocast and lazy conjugation switched off. That is right for most ops, but these call
 # further ops that count on them, and would give other bits.

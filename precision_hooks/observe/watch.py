@@ -284,7 +284,7 @@ class Watch:
         elif self._window is None:
             tell(watched, "watch_steps is 0, so no step was watched")
         elif self._window.saw_compiled_code and not SUITS_COMPILE:
-            tell(_OP_RULES, "this torch cannot show the ops of a run that compiles; torch 2.8 can")
+            tell(_OP_RULES, "this torch cannot show the ops of a run that compiles; torch 2.13 can")
         elif self._window.saw_compiled_code:
             tell(_OP_RULES, "the ops and modules inside compiled code cannot be seen")
         elif self._window.ran_out:

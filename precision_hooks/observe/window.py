@@ -37,14 +37,17 @@ class Window:
         self._is_closed = False
         self._is_open = self._is_placed = self._suspended = False
         self._reset()
-        self._hooks = ExitStack()
+        self._hooks, self._signal = ExitStack(), ExitStack()
         try:
+            if torch.__version__ >= "2.8":
+                self._signal.callback(intercept(eval_frame, "_is_skip_guard_eval_unsafe_stance", self._compiled_call))
+            else:
+                self._hooks.callback(intercept(eval_frame, "_callback_from_stance", self._compiled_call_on_old_torch))
+            self._hooks.callback(intercept(eval_frame.OptimizedModule, "__call__", self._compiled_module))
             self._hooks.callback(nn.modules.module.register_module_forward_pre_hook(self._before).remove)
             self._hooks.callback(nn.modules.module.register_module_forward_hook(self._after, always_call=True).remove)
-            self._hooks.callback(intercept(eval_frame, "_callback_from_stance", self._compiled_function))
-            self._hooks.callback(intercept(eval_frame.OptimizedModule, "__call__", self._compiled_module))
         except BaseException:
-            self._hooks.close()
+            self.close()
             raise
         _open_windows.add(self)
 
@@ -84,6 +87,7 @@ class Window:
     def close(self) -> None:
         """Call it again at the end of the run: the tracer may not have been free to go."""
         self._hooks.close()
+        self._signal.close()
         self._is_closed = True
         self._set(False)
 
@@ -153,9 +157,17 @@ class Window:
         elif id(module) == self._outermost:
             self._outermost = None
 
-    def _compiled_function(self, proceed: Callable[[Any], Any], callback: Any) -> Any:
+    def _compiled_call(self, proceed: Callable[[], bool]) -> bool:
+        """Dynamo asks this just before it notes the keys. If whole steps are compiled, no other chance comes."""
+        if compiled_calls():
+            self._drop_hooks()
+            self._follow(own_compiled_calls=1)
+        return proceed()
+
+    def _compiled_call_on_old_torch(self, proceed: Callable[[Any], Any], callback: Any) -> Any:
         if callback:  # None is `torch.compiler.disable`
             self._drop_hooks()
+            self._follow()
         return proceed(callback)
 
     def _compiled_module(self, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -166,16 +178,7 @@ class Window:
     def _drop_hooks(self) -> None:
         self._hooks.close()
         self.saw_compiled_code, self._ops_ahead = True, None
-        if SUITS_COMPILE:
-            self._hooks.callback(intercept(eval_frame, "_is_skip_guard_eval_unsafe_stance", self._compiled_call_begins))
-        else:
-            self._is_open = False
-            self._place(False)
-
-    def _compiled_call_begins(self, proceed: Callable[[], bool]) -> bool:
-        """Dynamo asks this just before it notes the keys. If whole steps are compiled, there is no other chance."""
-        self._follow(own_compiled_calls=1)
-        return proceed()
+        self._is_open = self._is_open and SUITS_COMPILE
 
 
 def _is_training() -> bool:
