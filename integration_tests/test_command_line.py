@@ -162,7 +162,7 @@ def test_a_sound_spawned_run_is_quiet_and_bit_equal():
         """,
     )
     result = python("train.py", env={"MASTER_PORT": free_port()})
-    guarded, unguarded = result.stdout.splitlines()
+    guarded, unguarded = [line for line in result.stdout.splitlines() if line.startswith("[[")]
     assert guarded == unguarded and "PrecisionWarning" not in result.stderr
     assert our_lines(result) == ["precision_hooks: 32-true on cpu (native), float32 matmul: highest, 2 ranks"]
 
@@ -211,4 +211,5 @@ def test_a_rank_that_dies_before_the_meeting_hangs_nobody(victim):
         """,
     )
     result = python("train.py", env={"MASTER_PORT": free_port(), "PRECISION_HOOKS_TIMEOUT": "3"}, timeout=120)
-    assert result.stdout.startswith("2 [") and "each rank only warns" in result.stdout, result.stderr
+    last = result.stdout.splitlines()[-1]  # some builds of gloo print too
+    assert last.startswith("2 [") and "each rank only warns" in last, result.stderr
