@@ -71,7 +71,7 @@ def run(device: str) -> Rows:
             variants = {"unguarded": False, "unguarded again": False, "guard": True}
             variants |= {"a callback that does nothing": None} if framework == "lightning" else {}
             times = interleave(
-                {name: functools.partial(measure, device, on) for name, on in variants.items()}, rounds=41
+                {name: functools.partial(measure, device, on) for name, on in variants.items()}, rounds=25
             )
             base = times.pop("unguarded")
             yield f"{framework}: unguarded", f"{statistics.median(base) * 1e6:.0f} µs"

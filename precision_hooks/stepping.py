@@ -41,7 +41,7 @@ def listen_to_steps(listener: StepListener) -> Undo:
 
 
 def _pre_hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or TWIN in vars(optimizer):
+    if torch.compiler.is_compiling() or TWIN in optimizer.__dict__:
         return None
     if callable(kwargs.get("closure")):
         return args, {**kwargs, "closure": _then_announce(kwargs["closure"], optimizer)}
@@ -52,7 +52,7 @@ def _pre_hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _post_hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling() and TWIN not in vars(optimizer):
+    if not torch.compiler.is_compiling() and TWIN not in optimizer.__dict__:
         for listener in _listeners:
             listener.after_update(optimizer)
 

@@ -120,9 +120,9 @@ class Watch:
     # Events from torch
 
     def before_update(self, optimizer: Any) -> None:
-        if self._updating == id(optimizer):  # a second call of the closure, or `super().step()`
+        if self._updating == (key := id(optimizer)):  # a second call of the closure, or `super().step()`
             return
-        self._updating = id(optimizer)
+        self._updating = key
         if self.is_early:
             self._before_early_update(optimizer)
             return

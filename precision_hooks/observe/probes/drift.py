@@ -1,7 +1,7 @@
 """What changes after training has begun."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,13 +31,15 @@ class SettingsProbe(Probe):
         self._told: set[str] = set()
 
     def tick(self) -> None:
-        level = current_level()
-        self._level = self._level or level
-        self._autocast = self._autocast or self._describe_autocast()
+        level, steps = current_level(), self.scene.steps
         if level != self._level:
-            self._tell(Change("matmul", self._level, level, self.scene.steps))
-        if (autocast := self._describe_autocast()) != self._autocast:
-            self._tell(Change("autocast", self._autocast, autocast, self.scene.steps))
+            if self._level:
+                self._tell(Change("matmul", self._level, level, steps))
+            self._level = level
+        if (steps < 16 or steps % 8 == 0) and (autocast := self._describe_autocast()) != self._autocast:
+            if self._autocast:
+                self._tell(Change("autocast", self._autocast, autocast, steps))
+            self._autocast = autocast
 
     def _describe_autocast(self) -> str:
         """Lightning's manual optimization steps inside autocast, but its steps end outside."""
@@ -65,8 +67,8 @@ class WeightsProbe(Probe):
         self._off_grid: set[_Key] = set()
         self._storages: list[weakref.ref[Any]] = []
         self._freed: list[object] = []
-        self._samples: list[weakref.ref[torch.Tensor]] = []
-        self._versions: list[int] = []
+        self._sample: Callable[[], torch.Tensor | None] = lambda: None
+        self._version = 0
         self._last_touched = -2
         self._saw_round_trip = False
         if scene.run.is_sharded and scene.run.engine:
@@ -74,7 +76,7 @@ class WeightsProbe(Probe):
 
     @property
     def wants_update(self) -> bool:
-        return bool(self._freed) or self._versions != self._read_versions()
+        return bool(self._freed) or self._version != getattr(self._sample(), "_version", 0)
 
     def update(self, optimizer: Any) -> None:
         if not self.wants_update:
@@ -88,7 +90,7 @@ class WeightsProbe(Probe):
     def tick(self) -> None:
         if self.scene.steps == 1:
             self.check(final=False)
-        self._versions = self._read_versions()
+        self._version = getattr(self._sample(), "_version", 0)
 
     def verdict(self) -> None:
         if self.scene.steps == self.scene.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
@@ -99,7 +101,8 @@ class WeightsProbe(Probe):
             self._compare_dtypes(self.scene.steps)
         if not final and not self._freed:
             followed = spread(self._weights(), _MOST_TENSORS)
-            self._off_grid = {_key(fact) for fact, grid in self._grids(followed) if grid is None and fact.size >= 8}
+            unsure = [held for held in followed if _key(held.fact) not in self._off_grid and held.fact.size >= 8]
+            self._off_grid |= {_key(fact) for fact, grid in self._grids(unsure) if grid is None}
             self._follow(followed)
 
     def _weights(self) -> list[Held]:
@@ -110,11 +113,8 @@ class WeightsProbe(Probe):
         ordinary = [h for h in weights if type(h.tensor) is torch.nn.Parameter and plain(h.tensor) is not None]
         self._freed = []
         self._storages = [weakref.ref(held.tensor.untyped_storage(), self._freed.append) for held in ordinary]
-        self._samples = [weakref.ref(held.tensor) for held in spread([h for h in ordinary if h.fact.trained], 2)]
-        self._versions = self._read_versions()
-
-    def _read_versions(self) -> list[int]:
-        return [tensor._version for reference in self._samples if (tensor := reference()) is not None]
+        self._sample = next((weakref.ref(held.tensor) for held in ordinary if held.fact.trained), lambda: None)
+        self._version = getattr(self._sample(), "_version", 0)
 
     def _compare_dtypes(self, step: int) -> None:
         changed: dict[tuple[torch.dtype, torch.dtype], list[Stored]] = {}

@@ -80,6 +80,9 @@ class ScaleProbe(Probe):
     def unscale(self) -> None:
         self._reading = self._reading or (None if self._peak else Later(scale_of(self.scene.scaler)))
 
+    def verdict(self) -> None:
+        self.done = self.done or self.scene.scaler is None
+
     def tick(self) -> None:
         if self.scene.scaler is not None and self.scene.steps % 4 == 0:
             self._read(wait=False)
