@@ -527,8 +527,8 @@ def test_drift_of_the_matmul_level(restores):
 def test_drift_of_autocast(keep):
     net = Net()
     seen = dtypes_out_of(net.up)
-    save = lambda run: run.step == 5 and run.accelerator.unwrap_model(run.net, keep_fp32_wrapper=keep)  # noqa: E731
-    report = loop(net, points(8), "bf16", each_step=save).report
+    save = lambda run: run.step == 18 and run.accelerator.unwrap_model(run.net, keep_fp32_wrapper=keep)  # noqa: E731
+    report = loop(net, points(20), "bf16", each_step=save).report
     assert (seen[-1], rules(report)) == ((BF16, []) if keep else (FP32, ["precision-drift"]))
 
 

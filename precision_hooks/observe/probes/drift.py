@@ -36,7 +36,7 @@ class SettingsProbe(Probe):
             if self._level:
                 self._tell(Change("matmul", self._level, level, steps))
             self._level = level
-        if (steps < 16 or steps % 8 == 0) and (autocast := self._describe_autocast()) != self._autocast:
+        if (autocast := self._describe_autocast()) != self._autocast:
             if self._autocast:
                 self._tell(Change("autocast", self._autocast, autocast, steps))
             self._autocast = autocast
