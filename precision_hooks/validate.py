@@ -1,6 +1,6 @@
 """`validate_param_dtypes`, for tests."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -21,6 +21,7 @@ from .sharding import fsdp_classes
 from .walk import is_quantized, is_wrapping, places, registered, strip_wrappers
 
 _Path = list[tuple[str, nn.Module]]  # from the root down, each module with its key
+_MAX_DEPTH = 100  # of the fast path, which recurses
 
 
 def validate_param_dtypes(
@@ -82,30 +83,29 @@ def _plainly_passes(root: nn.Module, dtype: torch.dtype, is_excused: Callable[[_
     if fsdp_classes() and torch.distributed.is_initialized() and _has_fsdp(root):
         return False
     has_tensors, seen = False, set()
-    path: _Path = []
-    stack: list[Iterator[tuple[str, Any]]] = [iter([("", root)])]
-    while stack:
-        for key, module in stack[-1]:
+
+    def all_pass(children: Mapping[str, nn.Module | None], path: _Path) -> bool:
+        nonlocal has_tensors
+        for key, module in children.items():
             if module is None:
                 continue
             attributes = module.__dict__  # nn.Module's `__getattr__` makes a dot slower than this
             is_suspect = buffers and attributes["_buffers"]
-            for tensor in attributes["_parameters"].values():
-                if tensor is not None:
-                    has_tensors = True
-                    if tensor.dtype is not dtype:
-                        is_suspect = True
+            if parameters := attributes["_parameters"]:
+                for tensor in parameters.values():
+                    if tensor is not None:
+                        has_tensors = True
+                        if tensor.dtype is not dtype:
+                            is_suspect = True
             if is_suspect and not is_excused([*path, (key, module)]):
                 return False
-            if attributes["_modules"] and id(module) not in seen:
-                seen.add(id(module))
-                path.append((key, module))
-                stack.append(iter(attributes["_modules"].items()))
-                break
-        else:
-            stack.pop()
-            del path[-1:]
-    return has_tensors
+            if (below := attributes["_modules"]) and (identity := id(module)) not in seen:
+                seen.add(identity)
+                if len(path) > _MAX_DEPTH or not all_pass(below, [*path, (key, module)]):
+                    return False
+        return True
+
+    return all_pass({"": root}, []) and has_tensors
 
 
 def _is_excused(path: _Path, *, dtype: torch.dtype, exclude: Patterns, buffers: bool, trainable_only: bool) -> bool:
