@@ -1,11 +1,10 @@
 import argparse
-import logging
 import platform
-import warnings
 
 import torch
 
 from . import later, start, validate, watched
+from .timing import settle_down
 
 BENCHMARKS = {"watched": watched.run, "later": later.run, "validate": validate.run, "start": start.run}
 
@@ -16,9 +15,7 @@ arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"unknown benchmark {unknown.pop()}")
 
-logging.disable(logging.WARNING)
-warnings.simplefilter("ignore")
-torch.set_num_threads(1)
+settle_down()
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {arguments.device}, one thread")
 for name in arguments.names or BENCHMARKS:
     print(f"\n{name}")

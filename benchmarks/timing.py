@@ -3,13 +3,22 @@
 import contextlib
 import gc
 import io
+import logging
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 Rows = Iterator[tuple[str, str]]
+
+
+def settle_down() -> None:
+    """One thread, and no chatter from the frameworks."""
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
 
 
 def interleave(variants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -18,7 +27,6 @@ def interleave(variants: Mapping[str, Callable[[], float]], rounds: int) -> dict
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            gc.collect()
             with contextlib.redirect_stderr(io.StringIO()):
                 times[name].append(variants[name]())
     return {name: seconds[1:] for name, seconds in times.items()}
@@ -39,6 +47,7 @@ def now() -> float:
 
 
 def timed(work: Callable[[], object]) -> float:
+    gc.collect()
     start = now()
     work()
     return now() - start
