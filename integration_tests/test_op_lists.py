@@ -133,3 +133,15 @@ def test_the_loss_rules_own_fix_works():
 
 def test_listing_every_matmul_is_not_an_ignored_precision():
     assert rules(loop(Net(), points(4), "bf16", options={"fp32_ops": "linear"}).report) == []
+
+
+def test_an_op_that_refuses_a_listed_ops_result_is_named():
+    def run(loss=squared_error, **more):
+        return fit(Task(Net(), loss), points(2), precision="bf16-true", options={"fp32_ops": "gelu", **more})
+
+    with pytest.raises(RuntimeError, match=r"same dtype.*\n.* the op lists cast gelu,.* add 'linear' to low_precision"):
+        run()
+    assert run(low_precision_ops="linear").op_casts == {"gelu": 2, "linear": 2}
+    with pytest.raises(RuntimeError, match="must match") as caught:
+        run(lambda net, batch: F.gelu(batch[0]) + batch[0][:3])
+    assert "op lists" not in str(caught.value)

@@ -88,12 +88,18 @@ class OpLists(TorchFunctionMode):
         name = _op_name(getattr(func, "__name__", ""))
         if name == "rsub" and name not in self._listed:
             name = "sub"
-        if name not in self._listed or self._paused:
+        if self._paused or (name not in self._listed and torch.compiler.is_compiling()):
             return func(*args, **kwargs)
+        if name not in self._listed:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                self._explain(error, name, _tensors(args, kwargs))
+                raise
         if not torch.compiler.is_compiling() and self._in_backward and not _is_recomputing():
             return func(*args, **kwargs)
         dtype = torch.float32 if name in self._wide else self.low_dtype
-        tensors = [a for arg in (*args, *kwargs.values()) for a in _items(arg) if isinstance(a, torch.Tensor)]
+        tensors = _tensors(args, kwargs)
         if dtype is None or not tensors:
             return func(*args, **kwargs)
         device = tensors[0].device.type
@@ -102,6 +108,15 @@ class OpLists(TorchFunctionMode):
             result, casts = _call(func, name, args, kwargs, dtype)
         _count(self._number, name, casts)
         return result
+
+    def _explain(self, error: RuntimeError, name: str, tensors: list[torch.Tensor]) -> None:
+        """An unlisted op may refuse a listed op's result, and torch's message would not point to the lists."""
+        dtypes = {tensor.dtype for tensor in tensors if tensor.dtype in _CASTABLE}
+        if len(dtypes) > 1 and "type" in str(error) and (cast := [op for op, casts in self.casts.items() if casts]):
+            error.args = (
+                f"{error}\nprecision_hooks: the op lists cast {', '.join(cast)}, and results keep the listed dtype. "
+                f"If that is why the dtypes differ here, add {name!r} to low_precision_ops or fp32_ops.",
+            )
 
     def _run_engine(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """torch takes a mode off the stack while it handles `backward`, but recomputation needs it."""
@@ -159,8 +174,9 @@ def _running_statistics(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     return [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
 
 
-def _items(value: Any) -> Any:
-    return value if type(value) in (list, tuple) else (value,)
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    groups = [arg if type(arg) in (list, tuple) else (arg,) for arg in (*args, *kwargs.values())]
+    return [item for group in groups for item in group if isinstance(item, torch.Tensor)]
 
 
 _canonical = functools.cache(canonical)
