@@ -18,6 +18,7 @@ from torch import nn
 
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionGuard, PrecisionWarning
+from precision_hooks.facts import Named
 from precision_hooks.inspection import Inspection
 from precision_hooks.observe.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
@@ -109,6 +110,16 @@ def test_memory_does_not_grow_with_the_model():
         return max(peaks)
 
     assert held({}) - held(False) < 16 << 20
+
+
+def test_the_names_of_modules_are_dropped_after_the_watched_steps():
+    def count(run):
+        gc.collect()
+        held.append(sum(type(item) is Named and item.model == "Sequential" for item in gc.get_objects()))
+
+    held = []
+    loop(nn.Sequential(nn.Linear(8, 1), nn.Identity()), points(4), before_step=count)
+    assert held == [3, 3, 3, 0]
 
 
 def test_a_forked_data_loader_worker_is_not_traced():

@@ -88,7 +88,7 @@ class Window:
         """Call it again at the end of the run: the tracer may not have been free to go."""
         self._hooks.close()
         self._signal.close()
-        self._is_closed = True
+        self._is_closed, self.modules = True, ()
         self._set(False)
 
     def _reset(self) -> None:
