@@ -25,6 +25,11 @@ def fsdp_classes() -> tuple[type, ...]:
     return (package.FullyShardedDataParallel, package.FSDPModule) if package else ()
 
 
+def has_fsdp(modules: Iterable[nn.Module]) -> bool:
+    classes = fsdp_classes()
+    return bool(classes) and any(isinstance(module, classes) for module in modules)
+
+
 def units(modules: Iterable[nn.Module], version: int) -> list[Any]:
     classes = fsdp_classes()[version - 1 : version]
     return list({id(module): module for module in modules if isinstance(module, classes)}.values())

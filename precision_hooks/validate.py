@@ -17,7 +17,7 @@ from .policy.devices import Device
 from .policy.precision import dtype_name, parse_dtype
 from .report import Report
 from .rules.weights import unexpected
-from .sharding import fsdp_classes
+from .sharding import fsdp_classes, has_fsdp
 from .walk import is_quantized, is_wrapping, places, registered, strip_wrappers
 
 _Path = list[tuple[str, nn.Module]]  # from the root down, each module with its key
@@ -80,7 +80,7 @@ def _plainly_passes(root: nn.Module, dtype: torch.dtype, is_excused: Callable[[_
     Its time goes into cache misses, so it touches each module once, in the order in which they were made, and
     builds a name only for a suspect.
     """
-    if fsdp_classes() and torch.distributed.is_initialized() and _has_fsdp(root):
+    if fsdp_classes() and torch.distributed.is_initialized() and has_fsdp(place.module for place in places(root)):
         return False
     has_tensors, seen = False, set()
 
@@ -116,10 +116,7 @@ def _is_excused(path: _Path, *, dtype: torch.dtype, exclude: Patterns, buffers: 
         if tensor.dtype is not dtype and tensor.dtype.is_floating_point and not is_quantized(tensor)
         if (buffers if is_buffer else tensor.requires_grad or not trainable_only)
     ]
-    prefix = "".join([f"{key}." for (_, parent), (key, _) in pairwise(path) if wrong and not is_wrapping(parent, key)])
+    if not wrong:
+        return True
+    prefix = "".join([f"{key}." for (_, parent), (key, _) in pairwise(path) if not is_wrapping(parent, key)])
     return all(exclude.match([prefix + key], (type(module) for _, module in path)) for key in wrong)
-
-
-def _has_fsdp(root: nn.Module) -> bool:
-    classes = fsdp_classes()
-    return any(isinstance(place.module, classes) for place in places(root))

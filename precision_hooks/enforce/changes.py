@@ -14,7 +14,7 @@ from ..gaudi import hand_over
 from ..names import count, summarize
 from ..policy.matmul import SavedLevel, set_float32_matmul_precision
 from ..policy.precision import FP8, HALF, dtype_name
-from ..sharding import fsdp_classes, param_groups, units
+from ..sharding import has_fsdp, param_groups, units
 from ..walk import Entry, entries, places
 from . import keep_fp32
 from .edges import add_edges
@@ -119,7 +119,7 @@ class Changes:
         """An engine that owns the weights leaves us only the buffers."""
         if not (patterns := self._run.options.keep_fp32):
             return []
-        is_sharded = any(isinstance(place.module, fsdp_classes()) for place in places(model))
+        is_sharded = has_fsdp(place.module for place in places(model))
         return keep_fp32.matching(model, patterns, buffers_only=engine_owns_weights or is_sharded)
 
     def _casts_batches(self) -> bool:

@@ -47,8 +47,9 @@ class Inventory:
         self.forget()
 
     def forget(self) -> None:
-        for cached in ("paths", "held", "modules") if "paths" in self.__dict__ else ():
-            self.__dict__.pop(cached, None)
+        if "paths" in self.__dict__:  # the others are made from it, and this runs at every step
+            for cached in ("paths", "held", "modules"):
+                self.__dict__.pop(cached, None)
 
     @cached_property
     def paths(self) -> dict[str, list[Place]]:

@@ -35,7 +35,6 @@ class Supervisor(Protocol):
 class Watch:
     def __init__(self, scene: Scene, supervisor: Supervisor) -> None:
         self.scene = scene
-        self._watches = scene.run.options.watch_steps > 0
         self.saw_backward = False
         self._supervisor = supervisor
         self._probes: list[Probe] = []
@@ -53,9 +52,7 @@ class Watch:
         self._gradient_hooks.callback(intercept_backward(torch.compiler.disable(self._run_engine)))
         self._gradient_hooks.callback(intercept(torch.amp.GradScaler, "scale", self._scale))
         self._adopt(self.scene.surroundings.scaler())
-        if self.scene.run.settings.device.type in _LAZY_DEVICES:
-            self._watches = False
-        if self._watches:
+        if self.scene.run.options.watch_steps > 0 and self.scene.run.settings.device.type not in _LAZY_DEVICES:
             self._window = Window(self._on_op)
             self._step_hooks.callback(self._window.close)
 
@@ -225,7 +222,7 @@ class Watch:
     def _create(self, cls: type[Probe]) -> Probe | None:
         run = self.scene.run
         is_off = all(run.options.severity.get(rule) == "off" for rule in cls.rules) and not cls.names_the_run
-        if is_off or not (self._watches or (cls.is_light and run.settings.device.type not in _LAZY_DEVICES)):
+        if is_off or not (self._window or (cls.is_light and run.settings.device.type not in _LAZY_DEVICES)):
             return None
         if run.engine and (reason := cls.blind_under.get(run.engine.name)):
             self.scene.tell(Unchecked(cls.rules, reason))
