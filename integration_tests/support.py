@@ -1,4 +1,4 @@
-"""Real Trainers and Accelerators around the small models."""
+"""Real Trainers, Accelerators and launchers around the small models."""
 
 import warnings
 from contextlib import nullcontext
@@ -11,8 +11,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from precision_hooks import PrecisionGuard, guard_accelerator
-from tests.support import adamw, own_faults, reset_accelerate, squared_error
+from tests.support import adamw, free_port, own_faults, python, reset_accelerate, squared_error
 
+RUN = ("-m", "precision_hooks", "run")
 SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -99,3 +100,14 @@ def loop(net, batches, mode="no", *, loss=squared_error, optimizer=None, options
         run.report = guard.report
         assert not own_faults(run.report)
     return run
+
+
+def launch(*arguments, ranks=1, mode="bf16", **settings):
+    many = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()] * (ranks > 1)
+    flags = ["--num_processes", ranks, "--num_machines", 1, "--dynamo_backend", "no", "--mixed_precision", mode, *many]
+    env = {"ACCELERATE_USE_CPU": "1", **settings.pop("env", {})}
+    return python("-m", "accelerate.commands.launch", *flags, *RUN, *arguments, env=env, **settings)
+
+
+def our_lines(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("precision_hooks: ")]

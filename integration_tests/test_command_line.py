@@ -7,26 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from integration_tests.support import RUN, launch, our_lines
 from tests.support import ROOT, free_port, python
 
-RUN = ("-m", "precision_hooks", "run")
 EXAMPLES = ROOT / "docs" / "examples"
 
 
 def write(name, text):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(textwrap.dedent(text))
-
-
-def launch(*arguments, ranks=1, mode="bf16", **settings):
-    many = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()] * (ranks > 1)
-    flags = ["--num_processes", ranks, "--num_machines", 1, "--dynamo_backend", "no", "--mixed_precision", mode, *many]
-    env = {"ACCELERATE_USE_CPU": "1", **settings.pop("env", {})}
-    return python("-m", "accelerate.commands.launch", *flags, *RUN, *arguments, env=env, **settings)
-
-
-def our_lines(result):
-    return [line for line in result.stderr.splitlines() if line.startswith("precision_hooks: ")]
 
 
 def test_the_example_script_with_the_example_config():
@@ -114,12 +103,9 @@ def test_a_short_run_inside_a_function_is_judged_at_the_end():
 
 
 LIGHTNING_SCRIPT = """
-    import sys, torch, lightning, pytorch_lightning
-    from integration_tests.support import Steps, Task, loader, trainer_with
+    import sys, torch
+    from integration_tests.support import Task, loader, trainer_with
     from tests.support import Net, points
-
-    class OldTask(Steps, pytorch_lightning.LightningModule):
-        pass
 
     if __name__ == "__main__":
         torch.set_float32_matmul_precision("high")

@@ -58,7 +58,7 @@ def test_python_blocks_run(page, monkeypatch):
         assert set(scope) > {"torch", "model", "module", "loader", "__builtins__"}
 
 
-def test_commands_in_the_manual_are_valid(monkeypatch, capsys):
+def test_commands_in_the_manual_are_valid(capsys):
     import shutil
 
     from precision_hooks import cli

@@ -9,8 +9,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from integration_tests.support import Task, fit, loader, loop, trainer_with
-from integration_tests.test_command_line import launch, our_lines
+from integration_tests.support import Task, fit, launch, loader, loop, our_lines, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, validate_param_dtypes
 from tests.support import BF16, FP32, adamw, finding, language_loss, rules, sentences, unmoved, weights
 

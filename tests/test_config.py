@@ -54,7 +54,7 @@ def test_loose_spellings():
     )
 
 
-def test_the_example_holds_with_every_line_switched_on(monkeypatch):
+def test_the_example_holds_with_every_line_switched_on():
     text = re.sub(r"(?m)^# (\w+: )", r"\1", (ROOT / "docs/examples/precision.yaml").read_text())
     text = text.replace("fp32_ops.txt", str(ROOT / "docs/examples/fp32_ops.txt"))
     assert all(vars(options(text)).values())
