@@ -161,7 +161,7 @@ def test_the_entry_points_reach_every_package_and_do_nothing_otherwise():
         owners = [lightning.Trainer(logger=False).callbacks, pytorch_lightning.Trainer(logger=False).callbacks]
         owners += [lightning.Fabric()._callbacks, lightning_fabric.Fabric()._callbacks]
         print([sum("Guard" in type(callback).__name__ for callback in callbacks) for callbacks in owners])
-        print("precision_hooks.guard" in sys.modules)
+        print("precision_hooks.guard.guard" in sys.modules)
         model = torch.nn.Linear(2, 2).bfloat16()
         lightning.Fabric(precision="bf16-mixed").setup(model, torch.optim.SGD(model.parameters()))
         """,

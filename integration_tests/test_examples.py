@@ -73,7 +73,7 @@ def test_commands_in_the_manual_are_valid(capsys):
     assert {command[0] for command in commands} == {"run", "doctor", "explain"}
     for command in commands:
         if command[0] == "run":
-            assert cli._checked_layers(cli._split(command[1:])[0]) is not None
+            assert cli.run._checked_layers(cli.run._split(command[1:])[0]) is not None
         else:
             assert cli.main(command) == 0 and capsys.readouterr().out
 

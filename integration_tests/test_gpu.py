@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from precision_hooks import guard_accelerator, resolve_precision, set_float32_matmul_precision, verify_bf16_support
-from precision_hooks.doctor import mantissa_bits
+from precision_hooks.cli.doctor import mantissa_bits
 from precision_hooks.policy.devices import Device
 from tests.support import BF16, Net, adamw, finding, own_faults, points, python, rules, squared_error
 

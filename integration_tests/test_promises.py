@@ -19,7 +19,7 @@ from torch import nn
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionGuard, PrecisionWarning
 from precision_hooks.facts import Named
-from precision_hooks.inspection import Inspection
+from precision_hooks.guard.startup import StartupChecks
 from precision_hooks.observe.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
 from precision_hooks.observe.probes.base import Probe
@@ -189,7 +189,9 @@ def unguarded():
 EVENTS = [name for name, member in vars(Probe).items() if callable(member) and name != "cannot"]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
 del PLANTS["BackwardProbe.verdict"]  # another name for its `step`
-PLANTS |= {f"Inspection.{name}": (Inspection, name) for name in ("name_run", "judge", "name_after_ops", "conclude")}
+PLANTS |= {
+    f"StartupChecks.{name}": (StartupChecks, name) for name in ("name_run", "judge", "name_after_ops", "conclude")
+}
 PLANTS |= {"Inventory.models": (Inventory, "models"), "Window": (Window, "__init__")}
 OUT_OF_REACH = ("RankStates", "Engine", "Resumed", "StaleCache", "Strays", "ZeroGradientStep", "LossScale", "Average")
 PLANTS |= {

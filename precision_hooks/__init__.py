@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .adapters.accelerate import guard_accelerator
-    from .adapters.callback import PrecisionGuard
+    from .adapters.accelerate.accelerator import guard_accelerator
+    from .adapters.lightning.callback import PrecisionGuard
     from .errors import PrecisionError, PrecisionWarning
     from .policy.devices import device_support, verify_bf16_support
     from .policy.fsdp import fsdp_policy
@@ -24,13 +24,13 @@ _HOMES = {
     "Finding": "report",
     "Precision": "policy.precision",
     "PrecisionError": "errors",
-    "PrecisionGuard": "adapters.callback",
+    "PrecisionGuard": "adapters.lightning.callback",
     "PrecisionWarning": "errors",
     "Report": "report",
     "device_support": "policy.devices",
     "fsdp_policy": "policy.fsdp",
     "get_dtype": "policy.resolve",
-    "guard_accelerator": "adapters.accelerate",
+    "guard_accelerator": "adapters.accelerate.accelerator",
     "resolve_precision": "policy.resolve",
     "set_default_dtype": "policy.resolve",
     "set_float32_matmul_precision": "policy.matmul",

@@ -105,7 +105,7 @@ class Named:
 
 
 @dataclass(slots=True)
-class Stored(Named):
+class TensorInfo(Named):
     """A parameter or buffer as it is really stored, whatever a wrapper shows."""
 
     dtype: torch.dtype
@@ -127,7 +127,7 @@ class Stored(Named):
 @dataclass(frozen=True)
 class Model:
     label: str
-    tensors: list[Stored]
+    tensors: list[TensorInfo]
     engine: Engine | None = None
     loader: Literal["transformers", "peft", None] = None
     settled: bool = True  # no more optimizers are expected
@@ -189,14 +189,14 @@ class GradientSum:
     """How many batches a step adds up, and the trained tensors that collect them."""
 
     batches: int
-    tensors: list[Stored]
+    tensors: list[TensorInfo]
 
 
 @dataclass(frozen=True)
 class BufferCasts:
     """Buffers that a cast narrowed: each with its new dtype and its largest relative change."""
 
-    casts: list[tuple[Stored, torch.dtype, float]]
+    casts: list[tuple[TensorInfo, torch.dtype, float]]
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,7 @@ class ZeroGradientStep:
 
     optimizer: str
     eps: float | None
-    tensors: list[Stored]
+    tensors: list[TensorInfo]
 
 
 # Facts from the steps
@@ -225,14 +225,14 @@ class Updates:
     """For tensors that the optimizer rounds to nearest: the share of a first update that rounding removes."""
 
     optimizer: str
-    lost: list[tuple[Stored, float, float | None]]  # tensor, share, peak rate
+    lost: list[tuple[TensorInfo, float, float | None]]  # tensor, share, peak rate
 
 
 @dataclass(frozen=True)
 class Average:
     """Tensors that follow trained ones. `stuck` of their `far` values stayed put through `steps` steps of writes."""
 
-    tensors: list[Stored]
+    tensors: list[TensorInfo]
     far: int
     stuck: int
     steps: int
@@ -242,7 +242,7 @@ class Average:
 class RunningStatistics:
     """16-bit vectors among the buffers that training keeps changing."""
 
-    tensors: list[Stored]
+    tensors: list[TensorInfo]
 
 
 @dataclass(frozen=True)
@@ -283,14 +283,14 @@ class Strays:
 
     optimizer: str
     orphan_shapes: list[tuple[int, ...]]
-    unowned: list[Stored]
+    unowned: list[TensorInfo]
 
 
 @dataclass(frozen=True)
 class StaleCache:
     """Autocast's cache lived through a step, and the next forward pass cast none of these weights afresh."""
 
-    tensors: list[Stored]
+    tensors: list[TensorInfo]
     line: str
 
 
@@ -336,7 +336,7 @@ class Change:
     before: str
     after: str
     step: int
-    tensors: list[Stored] = field(default_factory=list)
+    tensors: list[TensorInfo] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from .errors import PrecisionValueError, unknown
-from .ops import parse_ops
-from .patterns import Patterns
 from .policy.matmul import parse_level
+from .policy.ops import parse_ops
 from .policy.precision import Precision, parse_dtype, parse_precision
+from .util.patterns import Patterns
 
 
 def _choice(what: str, value: object, valid: tuple[str, ...]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .errors import PrecisionValueError
-from .names import printable, spans, summarize
+from .util.names import printable, spans, summarize
 
 FORMAT_VERSION = 1
 

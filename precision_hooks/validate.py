@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from .compat.fsdp import fsdp_classes, has_fsdp
 from .errors import PrecisionValueError
-from .facts import Run, Settings, Stored
+from .facts import Run, Settings, TensorInfo
 from .observe.tensors import read_named, read_tensors
 from .options import Options
-from .patterns import Patterns
 from .policy.devices import Device
 from .policy.precision import dtype_name, parse_dtype
 from .report import Report
 from .rules.weights import unexpected
-from .sharding import fsdp_classes, has_fsdp
-from .walk import is_quantized, is_wrapping, places, registered, strip_wrappers
+from .util.patterns import Patterns
+from .util.walk import is_quantized, is_wrapping, places, registered, strip_wrappers
 
 _Path = list[tuple[str, nn.Module]]  # from the root down, each module with its key
 _MAX_DEPTH = 100  # of the fast path, which recurses
@@ -52,7 +52,7 @@ def validate_param_dtypes(
     run = Run(Options(exclude=patterns), Settings("test", Device("cpu")))
     run.all_names = lambda: (name for tensor in tensors for name in tensor.names)
 
-    def is_checked(tensor: Stored) -> bool:
+    def is_checked(tensor: TensorInfo) -> bool:
         return buffers if tensor.is_buffer else tensor.requires_grad or not trainable_only
 
     if wrong := [t for t in tensors if t.dtype != expected and t.is_float and is_checked(t) and not run.excludes(t)]:

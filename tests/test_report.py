@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from precision_hooks import Finding, Report
-from precision_hooks.files import write_whole
-from precision_hooks.output import Output
+from precision_hooks.guard.console import Output
+from precision_hooks.util.files import write_whole
 from tests.support import ROOT
 
 FINDING = Finding(

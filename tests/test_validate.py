@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from precision_hooks import PrecisionError, validate, validate_param_dtypes
 from precision_hooks.observe.tensors import read_tensors
-from precision_hooks.patterns import Patterns
+from precision_hooks.util.patterns import Patterns
 from tests.support import BF16, FP16, FP32, Net, Waves, python
 
 

@@ -6,8 +6,8 @@ import weakref
 from types import TracebackType
 
 from ..errors import PrecisionError
-from ..guard import Guard
-from ..output import mark_printed, say, was_printed
+from ..guard.console import mark_printed, say, was_printed
+from ..guard.guard import Guard
 from ..report import Report
 from . import launch
 

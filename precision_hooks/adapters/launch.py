@@ -49,7 +49,7 @@ def lightning_callbacks() -> list[Any]:
     """The entry point for Trainer and Fabric: a guard under `run`, and otherwise nothing."""
     if not is_launched():
         return []
-    from .callback import LaunchedGuard
+    from .lightning.callback import LaunchedGuard
 
     return [LaunchedGuard()]
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..patterns import Patterns
+from ..compat.fsdp import ignored_buffers, units
 from ..policy.precision import HALF
-from ..sharding import ignored_buffers, units
-from ..walk import Entry, entries, is_quantized, places
+from ..util.patterns import Patterns
+from ..util.walk import Entry, entries, is_quantized, places
 
 
 def matching(model: nn.Module, patterns: Patterns, *, buffers_only: bool = False) -> list[Entry]:

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from ..interception import intercept_backward, place_mode
-from ..ops import canonical
+from ..compat.events import listen_to_steps
+from ..compat.patching import intercept_backward, place_mode
+from ..policy.ops import canonical
 from ..policy.precision import HALF
-from ..stepping import listen_to_steps
 
 _CASTABLE = (*HALF, torch.float32)
 _MIX_DTYPES_IN_PLACE = ("add_", "sub_", "mul_", "div_", "pow_")

@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
-from ..facts import BufferCasts, Stored
+from ..compat.fsdp import ignored_buffers, units
+from ..facts import BufferCasts, TensorInfo
 from ..policy.precision import HALF
-from ..sharding import ignored_buffers, units
-from ..walk import Place, entries
+from ..util.walk import Place, entries
 from .samples import sample, size_for
-from .tensors import Held
+from .tensors import LiveTensor
 
 _MASKED = -1e4
 
@@ -25,10 +25,12 @@ def rounding_errors(model: nn.Module) -> dict[str, dict[torch.dtype, float]]:
     return errors
 
 
-def buffer_casts(errors: dict[str, dict[torch.dtype, float]], held: list[Held], paths: list[Place]) -> BufferCasts:
+def buffer_casts(
+    errors: dict[str, dict[torch.dtype, float]], held: list[LiveTensor], paths: list[Place]
+) -> BufferCasts:
     """After the cast: the buffers that are 16-bit now, or that FSDP1 will cast at the first forward pass."""
     planned = _fsdp1_buffer_dtypes(paths)
-    casts: list[tuple[Stored, torch.dtype, float]] = []
+    casts: list[tuple[TensorInfo, torch.dtype, float]] = []
     for fact in (item.fact for item in held if item.fact.is_buffer and item.fact.name in errors):
         dtype = fact.dtype if fact.dtype in HALF else planned.get(fact.name)
         if dtype is not None and dtype in HALF:

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..compat.fsdp import param_groups, units
 from ..facts import Engine
 from ..policy.precision import HALF
-from ..sharding import param_groups, units
-from ..walk import derives_from
+from ..util.walk import derives_from
 
 _COMPRESSORS = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ..facts import Model, Named, Stored
-from ..walk import Place, derives_from, places, unwrap, wrappers
+from ..facts import Model, Named, TensorInfo
+from ..util.walk import Place, derives_from, places, unwrap, wrappers
 from .engines import is_trained_by_engine, read_engine
-from .tensors import Held, read_tensors
+from .tensors import LiveTensor, read_tensors
 
 
 class Inventory:
@@ -33,20 +33,20 @@ class Inventory:
             self._cores[core] = label
             self.labels.append(label)
         self._roots[self._cores[core]] = [weakref.ref(model), weakref.ref(core)]
-        self.forget()
+        self.clear_cache()
         return self._cores[core]
 
     def add_optimizer(self, optimizer: Any) -> None:
         if optimizer not in self.optimizers and isinstance(getattr(optimizer, "param_groups", None), list):
             self.optimizers[optimizer] = [rate_of(group) for group in optimizer.param_groups]
-            self.forget()
+            self.clear_cache()
 
     def note_gradients(self) -> None:
         """Where no optimizer is known, a gradient is what shows that a parameter is trained."""
         self.given_gradients |= {(h.fact.model, h.fact.name) for h in self.parameters() if h.tensor.grad is not None}
-        self.forget()
+        self.clear_cache()
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         if "paths" in self.__dict__:  # the others are made from it, and this runs at every step
             for cached in ("paths", "held", "modules"):
                 self.__dict__.pop(cached, None)
@@ -57,7 +57,7 @@ class Inventory:
         return {label: list(places(roots[0])) for label, roots in alive.items() if roots}
 
     @cached_property
-    def held(self) -> list[Held]:
+    def held(self) -> list[LiveTensor]:
         owned = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
         found = []
         for label, paths in self.paths.items():
@@ -77,14 +77,14 @@ class Inventory:
             for prefix, module, classes in reversed(paths)
         }
 
-    def parameters(self) -> Iterator[Held]:
+    def parameters(self) -> Iterator[LiveTensor]:
         return (held for held in self.held if not held.fact.is_buffer)
 
     def names(self) -> Iterator[str]:
         return (name for held in self.held for name in held.fact.names)
 
     def models(self, *, settled: bool = True) -> list[Model]:
-        tensors: dict[str | None, list[Stored]] = {label: [] for label in self.paths}
+        tensors: dict[str | None, list[TensorInfo]] = {label: [] for label in self.paths}
         for held in self.held:
             tensors[held.fact.model].append(held.fact)
         modules = {label: [place.module for place in paths] for label, paths in self.paths.items()}

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..facts import Stored
-from ..sharding import Shard, shards
-from ..walk import Place, is_quantized, registered
+from ..compat.fsdp import Shard, shards
+from ..facts import TensorInfo
+from ..util.walk import Place, is_quantized, registered
 
 
-class Held(NamedTuple):
+class LiveTensor(NamedTuple):
     """The fact about a tensor, and the tensor: under FSDP1, perhaps the flat one that it is a part of."""
 
-    fact: Stored
+    fact: TensorInfo
     tensor: torch.Tensor
 
     @property
@@ -22,46 +22,48 @@ class Held(NamedTuple):
         return not hasattr(self.tensor, "_fqns")
 
 
-def read_tensors(label: str | None, paths: list[Place]) -> list[Held]:
+def read_tensors(label: str | None, paths: list[Place]) -> list[LiveTensor]:
     behind: dict[int, dict[str, Shard]] = {}
     for shard in shards([place.module for place in paths]):
         behind.setdefault(id(shard.module), {})[shard.key] = shard
-    found: dict[object, Held] = {}
+    found: dict[object, LiveTensor] = {}
     for prefix, module, classes in paths:
         sharded = behind.get(id(module), {})
         for key, shard in sharded.items():
             if _is_new(found, shard.identity, prefix + key, classes):
                 fact = describe(label, prefix + key, classes, shard.tensor)
                 fact.dtype, fact.shape = shard.dtype, shard.shape
-                found[shard.identity] = Held(fact, shard.tensor)
+                found[shard.identity] = LiveTensor(fact, shard.tensor)
         for key, tensor, is_buffer in registered(module):
             if key not in sharded and key != "_flat_param" and _is_new(found, id(tensor), prefix + key, classes):
-                found[id(tensor)] = Held(describe(label, prefix + key, classes, tensor, is_buffer), tensor)
+                found[id(tensor)] = LiveTensor(describe(label, prefix + key, classes, tensor, is_buffer), tensor)
     return list(found.values())
 
 
-def read_named(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Stored]:
+def read_named(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[TensorInfo]:
     """The same for bare pairs of name and tensor, where only the names tell of wrappers."""
-    found: dict[object, Held] = {}
+    found: dict[object, LiveTensor] = {}
     for name, tensor in named:
         prefix = name.removesuffix("_flat_param")
         parts = [prefix + part for part in tensor._fqns] if hasattr(tensor, "_fqns") else [name]
         for at, part in enumerate(parts):
             if _is_new(found, (id(tensor), at), part, frozenset()):
-                found[id(tensor), at] = Held(describe(None, part, frozenset(), tensor), tensor)
+                found[id(tensor), at] = LiveTensor(describe(None, part, frozenset(), tensor), tensor)
     return (held.fact for held in found.values())
 
 
 def describe(
     label: str | None, name: str, classes: frozenset[type], tensor: torch.Tensor, is_buffer: bool = False
-) -> Stored:
+) -> TensorInfo:
     shape = None
     if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
         shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 leaves an empty tensor in its place
-    return Stored(label, (name,), classes, tensor.dtype, shape, is_buffer, is_quantized(tensor), tensor.requires_grad)
+    return TensorInfo(
+        label, (name,), classes, tensor.dtype, shape, is_buffer, is_quantized(tensor), tensor.requires_grad
+    )
 
 
-def _is_new(found: dict[object, Held], identity: object, name: str, classes: frozenset[type]) -> bool:
+def _is_new(found: dict[object, LiveTensor], identity: object, name: str, classes: frozenset[type]) -> bool:
     """If the tensor is known already, it gains this name."""
     if (held := found.get(identity)) is not None and name not in held.fact.names:
         held.fact.names += (name,)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch._dynamo import eval_frame
 
-from ..interception import intercept, place_mode
+from ..compat.patching import intercept, place_mode
 from .sites import compiled_calls
 from .tracer import SUITS_COMPILE, Op, Tracer
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 
 from ..facts import GradientSum, Named, RankStates, Run
-from ..names import count
 from ..policy.precision import HALF
 from ..report import describe_ranks
+from ..util.names import count
 from .base import Findings, Rule, by_model
 from .wording import dtypes, mixed
 

@@ -1,8 +1,8 @@
 """Rules on a precision that changes along the way."""
 
 from ..facts import Change, Resumed, Run
-from ..names import count
 from ..policy.precision import SPELLINGS
+from ..util.names import count
 from .base import Findings, Rule, by_model
 from .wording import ask_for
 

@@ -3,8 +3,8 @@
 import re
 
 from ..facts import Matmuls, Model, PatternUse, Requests, Run
-from ..names import count
 from ..policy.precision import FP8, HALF
+from ..util.names import count
 from .base import Findings, Rule
 from .naming import OPTION
 from .wording import ask_for, dtypes

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ..facts import Engine, Model, Request, Run, Settings, Stored
+from ..facts import Engine, Model, Request, Run, Settings, TensorInfo
 from ..policy.precision import FP8, FP32, HALF, Precision, precision_of
 from .wording import ask_for
 
@@ -41,7 +41,7 @@ def name_after_ops(precision: Precision, counts: Counter[torch.dtype]) -> Precis
     return precision_of(torch.float32, lowered[0])
 
 
-def main_dtype(tensors: Iterable[Stored]) -> torch.dtype:
+def main_dtype(tensors: Iterable[TensorInfo]) -> torch.dtype:
     """The dtype of most of the trained weights, or else of those that could be trained, or else of all."""
     weights = [tensor for tensor in tensors if tensor.is_float and not tensor.is_buffer]
     sizes: Counter[torch.dtype] = Counter()

@@ -3,7 +3,7 @@
 import torch
 
 from ..facts import Average, Run, StaleCache, Strays, Updates, ZeroGradientStep
-from ..names import count
+from ..util.names import count
 from .base import Findings, Rule, by_model
 from .wording import are, dtypes, either, mixed, option_for
 

@@ -5,8 +5,8 @@ import math
 import torch
 
 from ..facts import Backward, Losses, LossScale, Run, ScaledGradients
-from ..names import count
 from ..policy.precision import BF16_MIXED, FP16_MIXED
+from ..util.names import count
 from .base import Findings, Rule
 from .wording import ask_for
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ..facts import BufferCasts, InputCast, LogProbabilities, Named, RangeCast, Run, RunningStatistics, Stored
-from ..names import count
+from ..facts import BufferCasts, InputCast, LogProbabilities, Named, RangeCast, Run, RunningStatistics, TensorInfo
 from ..policy.precision import dtype_name
+from ..util.names import count
 from .base import Findings, Rule, by_model
 from .wording import are, dtypes, either, mixed, option_for
 
@@ -126,7 +126,7 @@ def log_probabilities(fact: LogProbabilities, run: Run) -> Findings:
         )
 
 
-def _keep(buffers: list[Stored], run: Run) -> str:
+def _keep(buffers: list[TensorInfo], run: Run) -> str:
     keep = option_for("keep_fp32", buffers, run)
     if run.engine and run.engine.name == "FSDP1" and run.weight_dtype == torch.float32:
         return either('pass the guard fsdp_buffer_dtype="float32"', keep)

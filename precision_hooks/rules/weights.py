@@ -4,10 +4,10 @@ from collections import Counter
 
 import torch
 
-from ..facts import Model, Run, Stored
-from ..names import count, summarize
+from ..facts import Model, Run, TensorInfo
 from ..policy.precision import FP8, HALF, dtype_name, precision_of
 from ..report import Finding
+from ..util.names import count, summarize
 from .base import Findings, Rule
 from .naming import declares_nothing
 from .wording import are, ask_for, dtypes, either, option_for
@@ -60,7 +60,7 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
         )
 
 
-def unexpected(wrong: list[Stored], expected: torch.dtype, run: Run) -> Finding:
+def unexpected(wrong: list[TensorInfo], expected: torch.dtype, run: Run) -> Finding:
     """The finding of `validate_param_dtypes`."""
     noun = "tensor" if any(tensor.is_buffer for tensor in wrong) else "parameter"
     return PARAM_DTYPE.finding(
@@ -75,7 +75,7 @@ def unexpected(wrong: list[Stored], expected: torch.dtype, run: Run) -> Finding:
     )
 
 
-def _trained(wrong: list[Stored], weights: list[Stored], model: Model, run: Run) -> Finding:
+def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, run: Run) -> Finding:
     expected, found = run.weight_dtype, wrong[0].dtype
     narrow = found in HALF and expected not in HALF
     refused = run.settings.has_scaler and any(tensor.dtype == torch.float16 for tensor in wrong)
@@ -108,17 +108,17 @@ def _trained(wrong: list[Stored], weights: list[Stored], model: Model, run: Run)
     )
 
 
-def _subject(tensors: list[Stored], noun: str) -> str:
+def _subject(tensors: list[TensorInfo], noun: str) -> str:
     return f"{count(len(tensors), noun)} {are(len(tensors))} {dtypes(tensor.dtype for tensor in tensors)}"
 
 
-def _by_dtype(tensors: list[Stored]) -> list[str]:
+def _by_dtype(tensors: list[TensorInfo]) -> list[str]:
     """Which are which, where they differ."""
     found = Counter(tensor.dtype for tensor in tensors)
     lines = (f"{dtype_name(d)}: {summarize([t.name for t in tensors if t.dtype == d], 100)}" for d in found)
     return list(lines) if len(found) > 1 else []
 
 
-def _if_meant(tensors: list[Stored], run: Run) -> str | None:
+def _if_meant(tensors: list[TensorInfo], run: Run) -> str | None:
     option = option_for("exclude", tensors, run)
     return option and f"if that is meant, pass {option}"

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 
 from ..facts import Named, Run
-from ..patterns import suggest
 from ..policy.precision import Precision, dtype_name, precision_of
+from ..util.patterns import suggest
 
 
 def ask_for(precision: Precision, run: Run) -> str:

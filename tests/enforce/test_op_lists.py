@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_hooks.enforce.op_lists import OpLists
-from precision_hooks.ops import parse_ops
+from precision_hooks.policy.ops import parse_ops
 from tests.support import BF16, FP32
 
 

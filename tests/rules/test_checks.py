@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from precision_hooks.facts import Engine, GradientSum, Run, Settings, Stored
+from precision_hooks.facts import Engine, GradientSum, Run, Settings, TensorInfo
 from precision_hooks.observe import engines
 from precision_hooks.options import Options
 from precision_hooks.policy.devices import Device
@@ -50,5 +50,7 @@ def test_reading_nccls_version(backend, expected, monkeypatch):
     ],
 )
 def test_terms_of_a_gradient_sum(engine, dtype, batches, terms):
-    found = findings("low-precision-sum", GradientSum(batches, [Stored("Net", ("w",), (), dtype, (1,))]), engine=engine)
+    found = findings(
+        "low-precision-sum", GradientSum(batches, [TensorInfo("Net", ("w",), (), dtype, (1,))]), engine=engine
+    )
     assert [f"over {terms} terms" in finding.message for finding in found] == [True] * bool(terms)

@@ -3,11 +3,12 @@
 import torch
 from torch import nn
 
+from ...compat.dispatch import callers_autocast
 from ...facts import Matmuls, Site, StaleCache
 from ...policy.precision import HALF
 from ..sites import here
-from ..tracer import Op, callers_autocast
-from .base import Probe, Scene
+from ..tracer import Op
+from .base import Probe, ProbeContext
 
 LOWERED_OPS = frozenset(
     {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "_convolution", "linear", "_grouped_mm"}
@@ -27,8 +28,8 @@ class MatmulProbe(Probe):
     ops = _LoweredOrCustom()
     names_the_run = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._first: Site | None = None
 
     def op(self, op: Op) -> None:
@@ -36,16 +37,16 @@ class MatmulProbe(Probe):
         if not isinstance(result, torch.Tensor):
             return
         if op.name not in LOWERED_OPS:  # another library's kernel may be the only 16-bit matmul, but proves no fault
-            if result.dtype == self.scene.run.precision.compute_dtype and result.dtype in HALF:
-                self.scene.matmuls[result.dtype] += 1
-        elif result.dtype in (*HALF, torch.float32, self.scene.run.precision.compute_dtype):
-            self.scene.matmuls[result.dtype] += 1
-            self._first = self._first or self.scene.site()
+            if result.dtype == self.context.run.precision.compute_dtype and result.dtype in HALF:
+                self.context.matmuls[result.dtype] += 1
+        elif result.dtype in (*HALF, torch.float32, self.context.run.precision.compute_dtype):
+            self.context.matmuls[result.dtype] += 1
+            self._first = self._first or self.context.site()
 
     def verdict(self) -> None:
-        complete = not self.scene.compiled and not self.scene.partial
-        self.scene.tell(Matmuls(self.scene.matmuls, self._first, complete))
-        if not self.scene.matmuls and (self.scene.steps or not complete):
+        complete = not self.context.compiled and not self.context.partial
+        self.context.tell(Matmuls(self.context.matmuls, self._first, complete))
+        if not self.context.matmuls and (self.context.steps or not complete):
             self.cannot("no matmul or convolution was seen in the watched steps")
 
 
@@ -55,8 +56,8 @@ class CacheProbe(Probe):
     rules = ("step-under-autocast",)
     ops = LOWERED_OPS | {"_to_copy"}
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._marker: torch.Tensor | None = None
         self._cache_in_use = False
         self._cast: set[int] = set()
@@ -71,18 +72,20 @@ class CacheProbe(Probe):
     def step(self) -> None:
         if not _inside_autocast_block():
             self._marker = None
-        elif self._cache_survived() and self._cache_in_use and not self.scene.run.is_sharded:
-            trained = [h for h in self.scene.inventory.parameters() if h.fact.trained and h.fact.dtype == torch.float32]
+        elif self._cache_survived() and self._cache_in_use and not self.context.run.is_sharded:
+            trained = [
+                h for h in self.context.inventory.parameters() if h.fact.trained and h.fact.dtype == torch.float32
+            ]
             if self._cast_earlier:
                 trained = [held for held in trained if id(held.tensor) in self._cast_earlier]
-            elif self._cast or self.scene.compiled:
+            elif self._cast or self.context.compiled:
                 trained = []
             if stale := [held.fact for held in trained if id(held.tensor) not in self._cast]:
-                self.scene.tell(StaleCache(stale, here({}).line))
+                self.context.tell(StaleCache(stale, here({}).line))
         self._cast_earlier, self._cast, self._cache_in_use = self._cast_earlier | self._cast, set(), False
 
     def verdict(self) -> None:
-        if self.scene.steps == 1 and self._marker is not None:
+        if self.context.steps == 1 and self._marker is not None:
             self.cannot("the one watched step was inside an autocast block, and it takes two to tell")
 
     def _cache_survived(self) -> bool:

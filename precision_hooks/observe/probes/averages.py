@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...facts import Average, RunningStatistics, Stored
+from ...facts import Average, RunningStatistics, TensorInfo
 from ...policy.precision import HALF
-from ...walk import places
+from ...util.walk import places
 from ..samples import sample, spread
-from ..tensors import Held, read_tensors
-from .base import Probe, Scene
+from ..tensors import LiveTensor, read_tensors
+from .base import Probe, ProbeContext
 
 _Key = tuple[str | None, str]
 _SIZE = 256
@@ -29,8 +29,8 @@ class AverageProbe(Probe):
     blind_under = dict.fromkeys(("FSDP1", "DeepSpeed"), "the weights are flattened, and cannot be paired with a copy")
     is_light = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._seen = {_key(held): _Seen(0, held.tensor._version) for held in self._candidates()}
 
     def step(self) -> None:
@@ -38,7 +38,7 @@ class AverageProbe(Probe):
 
     def check(self, final: bool) -> None:
         candidates = self._candidates()
-        trained = {_key(held): held for held in self.scene.inventory.held if held.fact.trained} if candidates else {}
+        trained = {_key(held): held for held in self.context.inventory.held if held.fact.trained} if candidates else {}
         written = [h for h in candidates if h.tensor._version != self._seen.setdefault(_key(h), _Seen(0, -1)).version]
         far = stuck = steps = 0
         for held in spread(written, _MOST_TENSORS):
@@ -46,24 +46,24 @@ class AverageProbe(Probe):
             if before.version < 0 or before.values is None or before.follows not in trained or values is None:
                 follows = _closest(held.fact, values, trained) if before.version >= 0 else None
                 self._seen[_key(held)] = _Seen(
-                    self.scene.steps, held.tensor._version, values if follows else None, follows
+                    self.context.steps, held.tensor._version, values if follows else None, follows
                 )
-            elif self.scene.steps - before.step >= 2 and held.tensor._version - before.version >= 2:
+            elif self.context.steps - before.step >= 2 and held.tensor._version - before.version >= 2:
                 target = sample(trained[before.follows].tensor, _SIZE)
                 if target is not None and target.shape == values.shape and before.values.dtype == values.dtype:
                     is_far = (target.to(values.device) - values.float()).abs() > 8 * _spacing(values)
                     far += int(is_far.sum())
                     stuck += int((is_far & (values == before.values.to(values.device))).sum())
-                    steps = self.scene.steps - before.step
-                self._seen[_key(held)] = _Seen(self.scene.steps, held.tensor._version, values, before.follows)
+                    steps = self.context.steps - before.step
+                self._seen[_key(held)] = _Seen(self.context.steps, held.tensor._version, values, before.follows)
         if far:
             followers = [h.fact for h in written if len(written) > _MOST_TENSORS or self._seen[_key(h)].follows]
-            self.scene.tell(Average(followers, far, stuck, steps))
-            self.done = "stalled-average" in self.scene.run.fired
+            self.context.tell(Average(followers, far, stuck, steps))
+            self.done = "stalled-average" in self.context.run.fired
 
-    def _candidates(self) -> list[Held]:
-        ours = self.scene.inventory.held
-        others = self.scene.surroundings.other_modules()
+    def _candidates(self) -> list[LiveTensor]:
+        ours = self.context.inventory.held
+        others = self.context.surroundings.other_modules()
         known = {id(held.tensor) for held in ours} if others else set()
         extra = [
             h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
@@ -76,7 +76,7 @@ class AverageProbe(Probe):
         ]
 
 
-def _key(held: Held) -> _Key:
+def _key(held: LiveTensor) -> _Key:
     return held.fact.model, held.fact.name
 
 
@@ -84,7 +84,7 @@ def _spacing(values: torch.Tensor) -> torch.Tensor:
     return values.float().abs().log2().floor().exp2() * torch.finfo(values.dtype).eps
 
 
-def _closest(fact: Stored, values: torch.Tensor | None, trained: dict[_Key, Held]) -> _Key | None:
+def _closest(fact: TensorInfo, values: torch.Tensor | None, trained: dict[_Key, LiveTensor]) -> _Key | None:
     """The trained tensor that these values are a copy of, roughly. Names only order the search."""
 
     def shared_ending(key: _Key) -> int:
@@ -103,8 +103,8 @@ def _closest(fact: Stored, values: torch.Tensor | None, trained: dict[_Key, Held
 class StatisticsProbe(Probe):
     rules = ("buffer-rounded",)
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._first = self._read()
 
     def step(self) -> None:
@@ -115,14 +115,14 @@ class StatisticsProbe(Probe):
             if fact.dtype in HALF and key in self._first and self._first[key][0].shape == fact.shape
             if not torch.equal(self._first[key][1].to(values).nan_to_num(), values.nan_to_num())
         ]
-        self.scene.tell(RunningStatistics(changed))
+        self.context.tell(RunningStatistics(changed))
         self.done = True
 
-    def _read(self) -> dict[_Key, tuple[Stored, torch.Tensor]]:
-        run = self.scene.run
+    def _read(self) -> dict[_Key, tuple[TensorInfo, torch.Tensor]]:
+        run = self.context.run
         vectors = [
             h
-            for h in self.scene.inventory.held
+            for h in self.context.inventory.held
             if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
         ]
         if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass

@@ -27,7 +27,7 @@ class Surroundings(Protocol):
 
 
 @dataclass
-class Scene:
+class ProbeContext:
     run: Run
     inventory: Inventory
     surroundings: Surroundings
@@ -59,8 +59,8 @@ class Probe:
     is_light: ClassVar[bool] = False  # it belongs to the later light checks
     names_the_run: ClassVar[bool] = False  # it is needed even if its rules are off
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, context: ProbeContext) -> None:
+        self.context = context
         self.done = False
 
     @property
@@ -69,7 +69,7 @@ class Probe:
         return True
 
     def cannot(self, reason: str) -> None:
-        self.scene.tell(Unchecked(self.rules, reason))
+        self.context.tell(Unchecked(self.rules, reason))
 
     def batch_cast(self, before: object, after: object) -> None:
         """The framework has cast a training batch."""

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ...facts import Change, Stored
+from ...facts import Change, TensorInfo
 from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
 from ..samples import plain, sample, spread
-from ..tensors import Held
-from .base import Probe, Scene
+from ..tensors import LiveTensor
+from .base import Probe, ProbeContext
 
 _Key = tuple[str | None, str]
 _MOST_TENSORS = 256
@@ -22,16 +22,16 @@ class SettingsProbe(Probe):
     rules = ("precision-drift",)
     is_light = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
-        self._level = scene.run.options.matmul_precision
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._level = context.run.options.matmul_precision
         self._autocast = ""
-        device = scene.run.settings.device.type
+        device = context.run.settings.device.type
         self._device = device if torch.amp.is_autocast_available(device) else None
         self._told: set[str] = set()
 
     def tick(self) -> None:
-        level, steps = current_level(), self.scene.steps
+        level, steps = current_level(), self.context.steps
         if level != self._level:
             if self._level:
                 self._tell(Change("matmul", self._level, level, steps))
@@ -44,12 +44,12 @@ class SettingsProbe(Probe):
     def _describe_autocast(self) -> str:
         """Lightning's manual optimization steps inside autocast, but its steps end outside."""
         left_open = self._device is not None and torch.is_autocast_enabled(self._device)
-        return self.scene.surroundings.autocast() + (" inside an open block" if left_open else "")
+        return self.context.surroundings.autocast() + (" inside an open block" if left_open else "")
 
     def _tell(self, change: Change) -> None:
         if change.kind not in self._told:
             self._told.add(change.kind)
-            self.scene.tell(change)
+            self.context.tell(change)
 
 
 class WeightsProbe(Probe):
@@ -61,8 +61,8 @@ class WeightsProbe(Probe):
     rules = ("precision-drift",)
     is_light = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._dtypes: dict[_Key, torch.dtype] = {}
         self._off_grid: set[_Key] = set()
         self._storages: list[weakref.ref[Any]] = []
@@ -71,8 +71,8 @@ class WeightsProbe(Probe):
         self._version = 0
         self._last_touched = -2
         self._saw_round_trip = False
-        if scene.run.is_sharded and scene.run.engine:
-            self.cannot(f"{scene.run.engine.name} moves the weights itself, so a cast down and back is not seen")
+        if context.run.is_sharded and context.run.engine:
+            self.cannot(f"{context.run.engine.name} moves the weights itself, so a cast down and back is not seen")
 
     @property
     def wants_update(self) -> bool:
@@ -81,35 +81,35 @@ class WeightsProbe(Probe):
     def update(self, optimizer: Any) -> None:
         if not self.wants_update:
             return
-        self._compare_dtypes(self.scene.steps + 1)
+        self._compare_dtypes(self.context.steps + 1)
         self._find_round_trip()
         # A run that touches its weights at every step waits for the next light check.
-        self._follow(self._weights() if self.scene.steps - self._last_touched > 1 else [])
-        self._last_touched = self.scene.steps
+        self._follow(self._weights() if self.context.steps - self._last_touched > 1 else [])
+        self._last_touched = self.context.steps
 
     def tick(self) -> None:
-        if self.scene.steps == 1:
+        if self.context.steps == 1:
             self.check(final=False)
         self._version = getattr(self._sample(), "_version", 0)
 
     def verdict(self) -> None:
-        if self.scene.steps == self.scene.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
+        if self.context.steps == self.context.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
             self.check(final=False)
 
     def check(self, final: bool) -> None:
         if not final:  # after the last step, casts are for export
-            self._compare_dtypes(self.scene.steps)
+            self._compare_dtypes(self.context.steps)
         if not final and not self._freed:
             followed = spread(self._weights(), _MOST_TENSORS)
             unsure = [held for held in followed if _key(held.fact) not in self._off_grid and held.fact.size >= 8]
             self._off_grid |= {_key(fact) for fact, grid in self._grids(unsure) if grid is None}
             self._follow(followed)
 
-    def _weights(self) -> list[Held]:
-        return [h for h in self.scene.inventory.parameters() if h.fact.is_float and h.fact.shape is not None]
+    def _weights(self) -> list[LiveTensor]:
+        return [h for h in self.context.inventory.parameters() if h.fact.is_float and h.fact.shape is not None]
 
-    def _follow(self, weights: Sequence[Held]) -> None:
-        weights = [] if self.scene.run.is_sharded else spread(weights, _MOST_TENSORS)
+    def _follow(self, weights: Sequence[LiveTensor]) -> None:
+        weights = [] if self.context.run.is_sharded else spread(weights, _MOST_TENSORS)
         ordinary = [h for h in weights if type(h.tensor) is torch.nn.Parameter and plain(h.tensor) is not None]
         self._freed = []
         self._storages = [weakref.ref(held.tensor.untyped_storage(), self._freed.append) for held in ordinary]
@@ -117,13 +117,13 @@ class WeightsProbe(Probe):
         self._version = getattr(self._sample(), "_version", 0)
 
     def _compare_dtypes(self, step: int) -> None:
-        changed: dict[tuple[torch.dtype, torch.dtype], list[Stored]] = {}
+        changed: dict[tuple[torch.dtype, torch.dtype], list[TensorInfo]] = {}
         for fact, _ in self._weights():
             if (before := self._dtypes.setdefault(_key(fact), fact.dtype)) != fact.dtype:
                 changed.setdefault((before, fact.dtype), []).append(fact)
                 self._dtypes[_key(fact)] = fact.dtype
         for (before, after), facts in changed.items():
-            self.scene.tell(Change("dtype", dtype_name(before), dtype_name(after), step, facts))
+            self.context.tell(Change("dtype", dtype_name(before), dtype_name(after), step, facts))
 
     def _find_round_trip(self) -> None:
         """Trained float32 values never return to a 16-bit grid by chance."""
@@ -133,13 +133,13 @@ class WeightsProbe(Probe):
         if grid := next((suspects[id(held.fact)] for held in varied), None):
             self._saw_round_trip = True
             rounded = [fact for fact, found in self._grids(self._weights()) if found]
-            self.scene.tell(Change("round trip", "float32", dtype_name(grid), self.scene.steps + 1, rounded))
+            self.context.tell(Change("round trip", "float32", dtype_name(grid), self.context.steps + 1, rounded))
 
-    def _grids(self, weights: Sequence[Held]) -> list[tuple[Stored, torch.dtype | None]]:
+    def _grids(self, weights: Sequence[LiveTensor]) -> list[tuple[TensorInfo, torch.dtype | None]]:
         """For each trained float32 tensor, the 16-bit dtype that holds a sample of it exactly."""
         wide = (
             []
-            if self.scene.run.is_sharded
+            if self.context.run.is_sharded
             else [h for h in weights if h.fact.trained and h.fact.dtype == torch.float32]
         )
         taken = [(held.fact, values) for held in wide if (values := sample(held.tensor, 64)) is not None]
@@ -150,11 +150,11 @@ class WeightsProbe(Probe):
         return [(fact, next((d for d in HALF if fits[d][at]), None)) for at, (fact, _) in enumerate(taken)]
 
 
-def _is_reset(held: Held) -> bool:
+def _is_reset(held: LiveTensor) -> bool:
     """Zeros, ones and the like fit any grid."""
     values = sample(held.tensor, 64)
     return values is None or len(values.unique()) <= 3
 
 
-def _key(fact: Stored) -> _Key:
+def _key(fact: TensorInfo) -> _Key:
     return fact.model, fact.name

@@ -6,29 +6,31 @@ import torch
 
 from ...facts import Backward, GradientSum, Strays
 from ..sites import here
-from .base import Probe, Scene
+from .base import Probe, ProbeContext
 
 
 class BackwardProbe(Probe):
     rules = ("missing-loss-scale", "low-precision-sum")
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._passes = 0
         self._scaled = False
         self._line = ""
 
     def backward(self, loss: torch.Tensor) -> None:
         self._passes += 1
-        self._scaled = self._scaled or self.scene.scaler is not None or _scaled_by_hand(loss)
+        self._scaled = self._scaled or self.context.scaler is not None or _scaled_by_hand(loss)
         self._line = self._line or here({}).line
 
     def step(self) -> None:
         self.done = self._passes > 0
         if self._passes:
-            self.scene.tell(Backward(self._scaled, self._line))
-        if self._passes > self.scene.run.settings.accumulation:  # the loop accumulates by itself
-            self.scene.tell(GradientSum(self._passes, [h.fact for h in self.scene.inventory.held if h.fact.trained]))
+            self.context.tell(Backward(self._scaled, self._line))
+        if self._passes > self.context.run.settings.accumulation:  # the loop accumulates by itself
+            self.context.tell(
+                GradientSum(self._passes, [h.fact for h in self.context.inventory.held if h.fact.trained])
+            )
 
     verdict = step
 
@@ -48,10 +50,10 @@ class StrayProbe(Probe):
     blind_under = {"DeepSpeed": "DeepSpeed hides the gradients"}  # noqa: RUF012
 
     def update(self, optimizer: Any) -> None:
-        held = self.scene.inventory.held
+        held = self.context.inventory.held
         ours = {id(tensor) for _, tensor in held}
         stepped = (p for group in optimizer.param_groups for p in group["params"])
         orphans = [tuple(p.shape) for p in stepped if id(p) not in ours and p.requires_grad and p.grad is None]
         if orphans:
             unowned = [f for f, tensor in held if not f.is_buffer and not f.trained and tensor.grad is not None]
-            self.scene.tell(Strays(type(optimizer).__name__, orphans, unowned))
+            self.context.tell(Strays(type(optimizer).__name__, orphans, unowned))

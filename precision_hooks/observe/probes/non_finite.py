@@ -10,7 +10,7 @@ from ...policy.precision import HALF
 from ..samples import plain
 from ..tracer import Op
 from .autocast import LOWERED_OPS
-from .base import Probe, Scene
+from .base import Probe, ProbeContext
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 _NEVER_MAKE_MASKS = LOWERED_OPS | {"log", "log2", "log10", "log1p", "div"}
@@ -35,8 +35,8 @@ class NonFiniteProbe(Probe):
     rules = ("non-finite",)
     ops = _Everything()
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._records: list[_Record] = []
         self._writers: dict[int, int] = {}  # storage: the record of the op that last wrote to it
         self._steps: list[bool] = []
@@ -47,7 +47,7 @@ class NonFiniteProbe(Probe):
         result = plain(op.result[0] if isinstance(op.result, tuple) and op.result else op.result)
         if result is None:
             return
-        if result.dtype not in _FLOATS or "empty" in op.name or "::" in op.name or not self.scene.may_compute(result):
+        if result.dtype not in _FLOATS or "empty" in op.name or "::" in op.name or not self.context.may_compute(result):
             self._writers.pop(_storage(result), None)
             return
         parents = []
@@ -56,10 +56,10 @@ class NonFiniteProbe(Probe):
                 if (tensor := plain(item)) is not None and (at := self._writers.get(_storage(tensor))) is not None:
                     parents.append(at)
         self._writers[_storage(result)] = len(self._records)
-        self._records.append(_Record(op.name, self.scene.site(), *torch.aminmax(result), parents))
+        self._records.append(_Record(op.name, self.context.site(), *torch.aminmax(result), parents))
 
     def backward(self, loss: torch.Tensor) -> None:
-        if (values := plain(loss)) is not None and self.scene.may_compute(values):
+        if (values := plain(loss)) is not None and self.context.may_compute(values):
             finite = bool(values.isfinite().all())
             self._finite = finite and self._finite is not False
             if not finite and self._origin[0] is None and (origin := self._trace_back(values)):
@@ -73,8 +73,8 @@ class NonFiniteProbe(Probe):
 
     def verdict(self) -> None:
         self.step()
-        self.scene.tell(Losses(tuple(self._steps), *self._origin))
-        if self.scene.steps and not self._steps:
+        self.context.tell(Losses(tuple(self._steps), *self._origin))
+        if self.context.steps and not self._steps:
             self.cannot("no backward pass was seen in the watched steps")
 
     def _trace_back(self, loss: torch.Tensor) -> _Record | None:

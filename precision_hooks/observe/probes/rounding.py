@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
+from ...compat.dispatch import callers_autocast
 from ...facts import InputCast, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
 from ..samples import plain
-from ..tracer import Op, callers_autocast
-from .base import Probe, Scene
+from ..tracer import Op
+from .base import Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
 _FACTORIES = frozenset({"arange", "linspace", "range"})
@@ -22,8 +23,8 @@ _PROMOTING = frozenset({"mul", "div", "add", "sub", "rsub"})
 class InputProbe(Probe):
     rules = ("input-rounded",)
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._batches = 0
 
     def batch_cast(self, before: object, after: object) -> None:
@@ -34,13 +35,13 @@ class InputProbe(Probe):
         for name, tensor in _tensors(before, "batch"):
             narrowed = name in cast and cast[name].dtype in HALF and tensor.dtype != cast[name].dtype
             if narrowed and (values := _large_whole_numbers(tensor, cast[name].dtype)) is not None:
-                self.scene.tell(InputCast(name, _measure(values, cast[name].dtype)))
+                self.context.tell(InputCast(name, _measure(values, cast[name].dtype)))
 
     def step(self) -> None:
         self._batches = 0
 
     def verdict(self) -> None:
-        run = self.scene.run
+        run = self.context.run
         framework_casts = run.settings.framework in ("lightning", "fabric") and run.weight_dtype in HALF
         if run.engine and set(run.engine.computed) & set(HALF) and not framework_casts:
             self.cannot(f"the casts that {run.engine.name} itself makes of the model's inputs are not seen")
@@ -56,7 +57,7 @@ class RangeProbe(Probe):
             return
         for source in self._exact_values(op, result):
             if (values := _large_whole_numbers(source, result.dtype)) is not None and _is_range(values):
-                self.scene.tell(RangeCast(self.scene.site(), _measure(values, result.dtype)))
+                self.context.tell(RangeCast(self.context.site(), _measure(values, result.dtype)))
 
     def _exact_values(self, op: Op, result: torch.Tensor) -> list[torch.Tensor]:
         """What the op put in its 16-bit dtype, as it was or as it should have been."""
@@ -64,8 +65,8 @@ class RangeProbe(Probe):
             given = [op.args[_CASTS[op.name]]] if op.name in _CASTS else op.args[:2]
             sources = [t for t in map(plain, given) if t is not None and t.dtype not in (result.dtype, torch.bool)]
             sources = [t for t in sources if not t.requires_grad and not isinstance(t, nn.Parameter) and t.numel() >= 8]
-            return sources if sources and self.scene.may_compute(result) else []
-        if "out" in op.kwargs or result.numel() > 16 * _MOST_VALUES or not self.scene.may_compute(result):
+            return sources if sources and self.context.may_compute(result) else []
+        if "out" in op.kwargs or result.numel() > 16 * _MOST_VALUES or not self.context.may_compute(result):
             return []
         return [op.function(*op.args, **{**op.kwargs, "dtype": torch.float32})]
 
@@ -74,8 +75,8 @@ class LogProbabilityProbe(Probe):
     rules = ("low-precision-loss",)
     ops = frozenset({"_log_softmax", "logsumexp", "_softmax", "log", "add", "clamp", "clamp_min", "gather", "index"})
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._probabilities: dict[int, tuple[torch.Size, int]] = {}  # 16-bit softmaxes, and what is made of them
 
     def op(self, op: Op) -> None:
@@ -91,7 +92,7 @@ class LogProbabilityProbe(Probe):
         if op.name not in ("_log_softmax", "logsumexp", "log"):
             self._probabilities[id(result)] = result.shape, classes
         elif result.device.type == "cpu" or not callers_autocast(result.device.type)[0]:
-            self.scene.tell(LogProbabilities(self.scene.site(), result.dtype, classes))
+            self.context.tell(LogProbabilities(self.context.site(), result.dtype, classes))
 
     def gradients(self) -> None:
         self._probabilities.clear()

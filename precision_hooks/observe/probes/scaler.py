@@ -8,7 +8,7 @@ import torch
 from ...facts import LossScale, ScaledGradients
 from ..samples import Later, plain, spread
 from ..tracer import Op
-from .base import Probe, Scene
+from .base import Probe, ProbeContext
 
 _HIDDEN = {"DeepSpeed": "DeepSpeed scales and clips by itself"}
 
@@ -21,30 +21,30 @@ class ClipProbe(Probe):
     blind_under = _HIDDEN
     outlasts = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._before: torch.Tensor | None = None
         self._line = ""
         self._readings: list[Later] = []
         self._conclusive = 0
 
     def gradients(self) -> None:
-        if self.scene.scaler is not None:
+        if self.context.scaler is not None:
             self._before = self._largest_gradient()
 
     def op(self, op: Op) -> None:
         if self._before is not None:
-            self._line = self.scene.site().line
+            self._line = self.context.site().line
 
     def unscale(self) -> None:
         before, self._before = self._before, None
         if before is not None and (after := self._largest_gradient()) is not None:
-            self._readings.append(Later(torch.stack([scale_of(self.scene.scaler).to(after.device), before, after])))
+            self._readings.append(Later(torch.stack([scale_of(self.context.scaler).to(after.device), before, after])))
 
     def tick(self) -> None:
         self._read(wait=False)
-        self.done = self._conclusive >= 2 or self.scene.scaler is None or self.scene.steps >= 40
-        if self.done and self.scene.scaler is not None and not self._conclusive:
+        self.done = self._conclusive >= 2 or self.context.scaler is None or self.context.steps >= 40
+        if self.done and self.context.scaler is not None and not self._conclusive:
             self.cannot("none of the first 40 steps had finite gradients")
 
     def step(self) -> None:
@@ -58,10 +58,10 @@ class ClipProbe(Probe):
             del self._readings[0]
             scale, before, after = values.tolist()
             self._conclusive += before > 0 and 0 < after < math.inf
-            self.scene.tell(ScaledGradients(scale, before, after, self._line))
+            self.context.tell(ScaledGradients(scale, before, after, self._line))
 
     def _largest_gradient(self) -> torch.Tensor | None:
-        stepped = [p for o in self.scene.inventory.optimizers for group in o.param_groups for p in group["params"]]
+        stepped = [p for o in self.context.inventory.optimizers for group in o.param_groups for p in group["params"]]
         found = [g for p in spread(stepped, 64) if (g := plain(p.grad)) is not None and g.is_floating_point()]
         ends = [end.float() for g in found if g.device == found[0].device for end in torch.aminmax(g)]
         return torch.stack(ends).abs().max() if ends else None
@@ -72,23 +72,23 @@ class ScaleProbe(Probe):
     blind_under = _HIDDEN
     is_light = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._peak = 0.0
         self._reading: Later | None = None
 
     def unscale(self) -> None:
-        self._reading = self._reading or (None if self._peak else Later(scale_of(self.scene.scaler)))
+        self._reading = self._reading or (None if self._peak else Later(scale_of(self.context.scaler)))
 
     def verdict(self) -> None:
-        self.done = self.done or self.scene.scaler is None
+        self.done = self.done or self.context.scaler is None
 
     def tick(self) -> None:
-        if self.scene.scaler is not None and self.scene.steps % 4 == 0:
+        if self.context.scaler is not None and self.context.steps % 4 == 0:
             self._read(wait=False)
 
     def check(self, final: bool) -> None:
-        if self.scene.scaler is not None:
+        if self.context.scaler is not None:
             self._read(wait=True)
             self._read(wait=True)
 
@@ -100,9 +100,9 @@ class ScaleProbe(Probe):
             now = scale.item()
             self._peak = max(self._peak, now)
             if now < min(1, self._peak):
-                self.scene.tell(LossScale(self._peak, now, self.scene.scaler.get_backoff_factor()))
-                self.done = "loss-scale-collapse" in self.scene.run.fired
-        self._reading = Later(scale_of(self.scene.scaler))
+                self.context.tell(LossScale(self._peak, now, self.context.scaler.get_backoff_factor()))
+                self.done = "loss-scale-collapse" in self.context.run.fired
+        self._reading = Later(scale_of(self.context.scaler))
 
 
 def scale_of(scaler: Any) -> torch.Tensor:

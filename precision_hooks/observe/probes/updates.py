@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import CannotCheck
-from ...facts import Stored, Updates
+from ...facts import TensorInfo, Updates
 from ...policy.precision import HALF
 from ..inventory import rate_of
 from ..samples import plain, sample, size_for, spread
-from ..tensors import Held
-from ..twins import Recipe, isolated, wraps_another
-from .base import Probe, Scene
+from ..simulator import OptimizerSimulator, isolated, wraps_another
+from ..tensors import LiveTensor
+from .base import Probe, ProbeContext
 
 _MOST_TENSORS = 2048
 
 
 class _Sample(NamedTuple):
-    fact: Stored
+    fact: TensorInfo
     weights: torch.Tensor
     gradient: torch.Tensor
 
@@ -31,7 +31,7 @@ class _Group:
 
     optimizer: "weakref.ref[Any]"
     index: int
-    recipe: Recipe
+    simulator: OptimizerSimulator
     peak: float
     rate: float = math.inf
     rising: bool = False
@@ -52,8 +52,8 @@ class UpdateProbe(Probe):
     rules = ("lost-updates",)
     outlasts = True
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._groups: dict[tuple[int, int], _Group] = {}
         self._watching = True
 
@@ -67,9 +67,9 @@ class UpdateProbe(Probe):
         for index, params in enumerate(optimizer.param_groups if narrow and not wraps_another(optimizer) else ()):
             members = [narrow[id(p)] for p in params["params"] if id(p) in narrow and p.grad is not None]
             if members and (id(optimizer), index) not in self._groups:
-                first_rates = self.scene.inventory.optimizers[optimizer][index : index + 1]
-                recipe = Recipe(optimizer, params, members[0].tensor.device)
-                self._groups[id(optimizer), index] = _Group(weakref.ref(optimizer), index, recipe, sum(first_rates))
+                first_rates = self.context.inventory.optimizers[optimizer][index : index + 1]
+                simulator = OptimizerSimulator(optimizer, params, members[0].tensor.device)
+                self._groups[id(optimizer), index] = _Group(weakref.ref(optimizer), index, simulator, sum(first_rates))
             if group := self._groups.get((id(optimizer), index)):
                 group.follow_rate()
                 for held in members:
@@ -99,26 +99,26 @@ class UpdateProbe(Probe):
         if final and not self._watching:
             self.cannot("the learning rate was still rising when the run ended")
 
-    def _narrow(self) -> list[Held]:
-        engine = self.scene.run.engine
+    def _narrow(self) -> list[LiveTensor]:
+        engine = self.context.run.engine
         if engine and engine.master == torch.float32:
             return []
-        return [h for h in self.scene.inventory.held if h.fact.trained and h.fact.dtype in HALF and h.fact.is_float]
+        return [h for h in self.context.inventory.held if h.fact.trained and h.fact.dtype in HALF and h.fact.is_float]
 
     def _judge(self) -> None:
-        lost: dict[str, list[tuple[Stored, float, float | None]]] = {}
+        lost: dict[str, list[tuple[TensorInfo, float, float | None]]] = {}
         known: dict[object, bool] = {}
         for group in self._groups.values():
             try:
-                with isolated(group.recipe.device):
-                    lost.setdefault(group.recipe.name, []).extend(_shares(group, known))
+                with isolated(group.simulator.device):
+                    lost.setdefault(group.simulator.name, []).extend(_shares(group, known))
             except CannotCheck as limit:
                 self.cannot(str(limit))
         for optimizer, shares in lost.items():
-            self.scene.tell(Updates(optimizer, shares))
+            self.context.tell(Updates(optimizer, shares))
 
 
-def _take(held: Held, size: int) -> _Sample | None:
+def _take(held: LiveTensor, size: int) -> _Sample | None:
     """Weights and gradients from the same places, in a small tensor with as many dimensions."""
     weights, gradient = plain(held.tensor), held.tensor.grad
     if weights is None or gradient is None:
@@ -140,7 +140,7 @@ def _take(held: Held, size: int) -> _Sample | None:
     return _Sample(held.fact, values, slopes.to_sparse(1) if is_sparse else slopes)
 
 
-def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[Stored, float, float | None]]:
+def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[TensorInfo, float, float | None]]:
     """For each tensor, the share of the update's size that falls on weights which stay as they were."""
     samples, rate = list(group.samples.values()), group.peak or None
     if not samples:
@@ -148,7 +148,7 @@ def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[Stored
     # A gradient near zero comes from a zero initialisation upstream, as with LoRA. It will grow.
     sizes = [s.gradient.to_dense().square().mean().sqrt().item() for s in samples]
     gradients = [s.gradient * (max(sizes) / n if 0 < n < 1e-6 else 1) for s, n in zip(samples, sizes, strict=True)]
-    changes = next(group.recipe.changes([s.weights.float() for s in samples], gradients, rate))
+    changes = next(group.simulator.changes([s.weights.float() for s in samples], gradients, rate))
     shares = []
     for (fact, weights, gradient), change in zip(samples, changes, strict=True):
         stays = (weights.float() + change).to(weights.dtype) == weights
@@ -156,9 +156,9 @@ def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[Stored
         if not 0 < (total := size.sum().item()) < math.inf:
             continue
         share = (size * stays).sum().item() / total
-        kind = (group.recipe.name, weights.dtype, repr({**group.recipe.settings, "lr": 0, "initial_lr": 0}))
+        kind = (group.simulator.name, weights.dtype, repr({**group.simulator.settings, "lr": 0, "initial_lr": 0}))
         if share > 0.5 and kind not in compensates:
-            compensates[kind] = group.recipe.compensates(weights.dtype, gradient, rate)
+            compensates[kind] = group.simulator.compensates(weights.dtype, gradient, rate)
         if not compensates.get(kind):
             shares.append((fact, share, rate))
     return shares

@@ -1,0 +1,1 @@
+"""Names, patterns, files and module trees."""

@@ -1,0 +1,79 @@
+"""Reading small text files as people save them, and writing files whole or not at all."""
+
+import codecs
+import os
+import uuid
+from pathlib import Path
+
+from ..errors import PrecisionValueError
+
+MAX_BYTES = 1 << 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: "str | os.PathLike[str]") -> str:
+    """The file's text, with plain newlines and no byte order mark."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise PrecisionValueError(f"cannot read {os.fspath(path)!r}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MAX_BYTES:
+        raise PrecisionValueError(f"{path} is over 1 MB, which is too large for a list of settings")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PrecisionValueError(f"{path}, line {line}: this is binary or not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:
+        raise PrecisionValueError(f"{path} is a binary file, not text")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 4 and (data[0] == 0) != (data[1] == 0) and (data[0] == 0) == (data[2] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"  # UTF-16 without a mark: every other byte is zero
+    return "utf-8"
+
+
+def check_writable(path: Path) -> None:
+    """Create the file's folder, and raise now if `write_whole` could not work there."""
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        if path.exists() and not path.is_file():
+            raise OSError(0, "it is not a regular file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = _draft(path)
+        draft.touch()
+        draft.unlink()
+    except (OSError, ValueError) as error:
+        raise PrecisionValueError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', error)}") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace the file in one step, so that no reader and no crash ever meets half of it."""
+    path = path.resolve()  # through a link, not over it
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft(path)
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -1,0 +1,130 @@
+"""The patterns of `exclude` and `keep_fp32`: substrings, globs, regexes and module classes."""
+
+import fnmatch
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import pairwise
+
+from torch import nn
+
+from ..errors import PrecisionValueError
+
+Pattern = str | re.Pattern[str] | type[nn.Module]
+
+
+class Patterns:
+    """A user's patterns, ready to match a tensor's names and the classes of the modules above it."""
+
+    def __init__(self, given: object = ()) -> None:
+        if given is None:
+            given = ()
+        elif isinstance(given, str | bytes | dict | nn.Module) or not isinstance(given, Iterable):
+            given = [given]
+        self.given: tuple[Pattern, ...] = tuple(dict.fromkeys(map(_checked, given)))
+        self._substrings = [p for p in self.given if isinstance(p, str) and _is_substring(p)]
+        self._regexes = [_regex(p) for p in self.given if not isinstance(p, type) and not _is_substring(p)]
+        self._classes = tuple(p for p in self.given if isinstance(p, type))
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
+
+    def __iter__(self) -> Iterator[Pattern]:
+        return iter(self.given)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Patterns) and self.given == other.given
+
+    def __hash__(self) -> int:
+        return hash(self.given)
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(describe, self.given))}]"
+
+    def match(self, names: Iterable[str], classes: Iterable[type] = ()) -> bool:
+        for name in names:
+            if (self._substrings and self._any_substring.search(name)) or any(r.search(name) for r in self._regexes):
+                return True
+        return bool(self._classes) and any(issubclass(cls, self._classes) for cls in classes)
+
+    def match_within(self, names: Collection[str], classes: Iterable[type] = ()) -> bool:
+        """Like `match`, where the name of any module above the tensor counts too."""
+        above = (name[:at] for name in names for at, letter in enumerate(name) if letter == ".")
+        return self.match(names, classes) or (bool(self._regexes) and self.match(above))
+
+    @cached_property
+    def _any_substring(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._substrings)))
+
+
+def describe(pattern: Pattern) -> str:
+    if isinstance(pattern, type):
+        return pattern.__name__
+    return repr(pattern if isinstance(pattern, str) else f"re:{pattern.pattern}")
+
+
+def suggest(names: Collection[str], everything: Iterable[str]) -> list[str] | None:
+    """Short patterns that match `names` and nothing else in `everything`, or None if there are none."""
+    wanted = set(names)
+    others = [name for name in everything if name not in wanted]
+    if not wanted or not others:
+        return None
+    taken = "\n".join(others)
+    words = Counter(word for name in names for word in _words(name))
+    chosen: list[str] = []
+    for word in sorted(words, key=lambda word: (-words[word], word.count("."), len(word), word))[:40]:
+        if word not in taken and (covered := {name for name in wanted if word in name}):
+            chosen.append(word)
+            wanted -= covered
+    if len(chosen) > 4 or wanted:
+        chosen = _by_regex(names, others)
+    return chosen if chosen and sum(map(len, chosen)) <= 200 else None
+
+
+def _words(name: str) -> set[str]:
+    parts = name.split(".")[-6:]
+    stems = [stem for part in parts for stem in re.findall(r"norm|embed|lora|bias", part)]
+    words = {*parts, *stems, *map(".".join, pairwise(parts)), name}
+    return {word for word in words if len(word) > 2 and _is_substring(word) and word.isprintable()}
+
+
+def _by_regex(names: Collection[str], others: list[str]) -> list[str]:
+    """One regex with any number in place of each index if that is exact, else one that lists the names."""
+    exact = [re.escape(name) for name in names]
+    for forms in (list(dict.fromkeys(re.sub(r"(?<=\\\.)[0-9]+(?=\\\.)", r"\\d+", form) for form in exact)), exact):
+        if sum(map(len, forms)) > 400:
+            continue
+        shared = os.path.commonprefix(forms).rpartition(".")[0]
+        shared += "." if shared else ""
+        regex = f"^{shared}({'|'.join(form[len(shared) :] for form in forms)})\\Z"
+        if not any(map(re.compile(regex).search, others)):
+            return [f"re:{regex}"]
+    return []
+
+
+def _checked(pattern: object) -> Pattern:
+    if isinstance(pattern, type) and issubclass(pattern, nn.Module):
+        return pattern
+    text = pattern.pattern if isinstance(pattern, re.Pattern) else pattern
+    if not isinstance(text, str):
+        raise PrecisionValueError(
+            f"a pattern is a string, a compiled regex or a module class, not {type(pattern).__name__} {pattern!r:.60}"
+        )
+    if not text.removeprefix("re:").strip():
+        raise PrecisionValueError("a pattern is empty; it would match every tensor")
+    return pattern if isinstance(pattern, re.Pattern) else text
+
+
+def _is_substring(pattern: Pattern) -> bool:
+    return isinstance(pattern, str) and not pattern.startswith("re:") and not any(c in pattern for c in "*?[")
+
+
+def _regex(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    if isinstance(pattern, re.Pattern):
+        return pattern
+    try:
+        return re.compile(pattern[3:] if pattern.startswith("re:") else "^" + fnmatch.translate(pattern))
+    except (re.error, RecursionError, OverflowError) as error:
+        raise PrecisionValueError(f"the pattern {pattern!r:.100} is no valid regex: {error}") from None

@@ -1,0 +1,63 @@
+import random
+
+import optimi
+import pytest
+import torch
+
+from precision_hooks.errors import CannotCheck
+from precision_hooks.observe.simulator import OptimizerSimulator, isolated
+from tests.support import BF16
+
+CPU = torch.device("cpu")
+SHARED = torch.Generator()
+
+
+class NeedsAModel(torch.optim.Optimizer):
+    """Keeps float32 masters of its own, and draws random numbers."""
+
+    def __init__(self, model, lr):
+        super().__init__(model.parameters(), {"lr": lr})
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            master = self.state[p].setdefault("master", p.float().clone())
+            p.copy_(
+                master.sub_(
+                    self.param_groups[0]["lr"]
+                    * p.grad
+                    * (1 + torch.rand((), generator=SHARED) * torch.rand(()) * random.random())
+                )
+            )
+
+
+def randomness():
+    return torch.get_rng_state().tolist(), SHARED.get_state().tolist(), random.getstate()
+
+
+OPTIMIZERS = {
+    "adamw": (lambda m: torch.optim.AdamW(m.parameters()), False),
+    "momentum": (lambda m: torch.optim.SGD(m.parameters(), 1e-7, momentum=0.99), False),
+    "adagrad": (lambda m: torch.optim.Adagrad(m.parameters()), False),
+    "tensor rate": (lambda m: torch.optim.Adam(m.parameters(), torch.tensor(1e-3)), False),
+    "kahan": (lambda m: optimi.Lion(m.parameters(), 1e-5), True),
+    "kahan off": (lambda m: optimi.AdamW(m.parameters(), 1e-5, kahan_sum=False), False),
+    "masters": (lambda m: NeedsAModel(m, 1e-3), True),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_compensation_shows_in_behaviour_and_the_original_is_untouched(name):
+    make, expected = OPTIMIZERS[name]
+    model = torch.nn.Linear(2, 2).to(BF16)
+    optimizer = make(model)
+    before = str(optimizer.state_dict()), randomness()
+    simulator = OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU)
+    with isolated(CPU):
+        assert simulator.compensates(BF16, model.weight, simulator.settings["lr"]) == expected
+    assert (str(optimizer.state_dict()), randomness()) == before
+
+
+def test_an_optimizer_that_needs_a_real_closure_cannot_be_checked():
+    optimizer = torch.optim.LBFGS([torch.ones(1, requires_grad=True)])
+    with pytest.raises(CannotCheck, match="a twin of LBFGS"), isolated(CPU):
+        OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU).compensates(BF16, torch.ones(1), 1.0)
