@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .compat.fsdp import fsdp_classes, has_fsdp
+from .compat.distributed import fsdp_classes, has_fsdp
+from .compat.walk import BUFFERS, CHILDREN, PARAMETERS, is_quantized, is_wrapping, places, registered, strip_wrappers
 from .errors import PrecisionValueError
 from .facts import Run, Settings, TensorInfo
 from .observe.tensors import read_named, read_tensors
@@ -18,7 +19,6 @@ from .policy.precision import dtype_name, parse_dtype
 from .report import Report
 from .rules.weights import unexpected
 from .util.patterns import Patterns
-from .util.walk import is_quantized, is_wrapping, places, registered, strip_wrappers
 
 _Path = list[tuple[str, nn.Module]]  # from the root down, each module with its key
 _MAX_DEPTH = 100  # of the fast path, which recurses
@@ -90,8 +90,8 @@ def _plainly_passes(root: nn.Module, dtype: torch.dtype, is_excused: Callable[[_
             if module is None:
                 continue
             attributes = module.__dict__  # nn.Module's `__getattr__` makes a dot slower than this
-            is_suspect = buffers and attributes["_buffers"]
-            if parameters := attributes["_parameters"]:
+            is_suspect = buffers and attributes[BUFFERS]
+            if parameters := attributes[PARAMETERS]:
                 for tensor in parameters.values():
                     if tensor is not None:
                         has_tensors = True
@@ -99,7 +99,7 @@ def _plainly_passes(root: nn.Module, dtype: torch.dtype, is_excused: Callable[[_
                             is_suspect = True
             if is_suspect and not is_excused([*path, (key, module)]):
                 return False
-            if (below := attributes["_modules"]) and (identity := id(module)) not in seen:
+            if (below := attributes[CHILDREN]) and (identity := id(module)) not in seen:
                 seen.add(identity)
                 if len(path) > _MAX_DEPTH or not all_pass(below, [*path, (key, module)]):
                     return False

@@ -78,3 +78,34 @@ def _call_with(keys: list[Any], func: Any, args: tuple[Any, ...], kwargs: dict[s
             if not excluded.has(key):
                 stack.enter_context(_core._SetExcludeDispatchKeyGuard(key, False))
         return func(*args, **kwargs)
+
+
+def place_mode(mode: Any, *, on: bool) -> bool:
+    """Put a dispatch or function mode at the bottom of this thread's stack, or take it out. Returns whether it was on.
+
+    Our modes start and stop in hooks, not in `with` blocks. At the top of the stack, the end of a user's own
+    block would pop ours in place of theirs.
+    """
+    from torch.utils._device import DeviceContext
+
+    if isinstance(mode, torch.overrides.TorchFunctionMode):
+        size, push = _core._len_torch_function_stack, _core._push_on_torch_function_stack
+        pop = _core._pop_torch_function_stack
+    else:
+        size, push = _core._len_torch_dispatch_stack, _core._push_on_torch_dispatch_stack
+        pop = functools.partial(_core._pop_torch_dispatch_stack, None)
+    before = [pop() for _ in range(size())][::-1]
+    stack = [other for other in before if other is not mode]
+    was_on = len(stack) < len(before)
+    if on:  # `torch.device(...)` and `set_default_device` insist on the very bottom
+        stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, mode)
+    for other in stack:
+        push(other)
+    return was_on
+
+
+def self_test() -> None:
+    """Look up each name that tracing needs, so that a missing one raises here and not inside the user's op."""
+    place_mode(None, on=False)
+    _ = _core._RestorePythonTLSSnapshot, _core._dispatch_tls_local_exclude_set, _core._SetExcludeDispatchKeyGuard
+    _ = _core._dispatch_has_kernel, _core._dispatch_has_kernel_for_dispatch_key, _core._is_fwd_grad_enabled

@@ -1,17 +1,17 @@
-"""One pair of torch's global optimizer hooks, shared by all listeners and present only while there are any.
-
-torch iterates over its live dict of hooks, so a guard that removed a hook of its own during a step would break it.
-"""
+"""torch's process-wide events. Each has one hook, however many guards listen, and none while nobody does."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .patching import Undo
+from .frames import compiled_calls
+from .patching import Shared, intercept
 
-TWIN = "_is_precision_hooks_twin"
+SIMULATED = "_is_simulated_by_precision_hooks"  # an attribute of optimizers whose steps are no events
 
 
 class StepListener(Protocol):
@@ -21,51 +21,110 @@ class StepListener(Protocol):
     def after_update(self, optimizer: Any) -> None: ...
 
 
-_listeners: tuple[StepListener, ...] = ()
-_handles: list[Any] = []
-
-
-def listen_to_steps(listener: StepListener) -> Undo:
-    global _listeners
-    _listeners += (listener,)
-    if not _handles:
-        _handles.extend((register_optimizer_step_pre_hook(_pre_hook), register_optimizer_step_post_hook(_post_hook)))
-
-    def undo() -> None:
-        global _listeners
-        _listeners = tuple(other for other in _listeners if other is not listener)
-        while _handles and not _listeners:
-            _handles.pop().remove()
-
-    return undo
-
-
-def _pre_hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or TWIN in optimizer.__dict__:
-        return None
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _then_announce(kwargs["closure"], optimizer)}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], _then_announce(args[1], optimizer), *args[2:]), kwargs
-    _announce(optimizer)
-    return None
-
-
-def _post_hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling() and TWIN not in optimizer.__dict__:
-        for listener in _listeners:
-            listener.after_update(optimizer)
-
-
-def _announce(optimizer: Any) -> None:
-    for listener in _listeners:
-        listener.before_update(optimizer)
-
-
-def _then_announce(closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
-    def run_closure(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        _announce(optimizer)
+def _hook_steps(undo: ExitStack) -> None:
+    def announce(optimizer: Any, loss: Any = None) -> Any:
+        for listener in STEPS.listeners:
+            listener.before_update(optimizer)
         return loss
 
-    return run_closure
+    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or SIMULATED in optimizer.__dict__:
+            return None
+        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
+            return announce(optimizer)
+
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            return announce(optimizer, closure(*args, **kwargs))
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": run_closure}
+        return (args[0], run_closure, *args[2:]), kwargs
+
+    def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling() and SIMULATED not in optimizer.__dict__:
+            for listener in STEPS.listeners:
+                listener.after_update(optimizer)
+
+    undo.callback(register_optimizer_step_pre_hook(before).remove)
+    undo.callback(register_optimizer_step_post_hook(after).remove)
+
+
+def _hook_backward(undo: ExitStack) -> None:
+    def run(proceed: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for around in BACKWARD.listeners:
+                stack.enter_context(around(outputs, kwargs.get("accumulate_grad", True)))
+            return proceed(outputs, *args, **kwargs)
+
+    undo.callback(intercept(torch.autograd, "_engine_run_backward", torch.compiler.disable(run)))
+
+
+def _hook_scaling(undo: ExitStack) -> None:
+    def scale(proceed: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        for listener in () if torch.compiler.is_compiling() else SCALING.listeners:
+            listener(scaler, outputs)
+        return proceed(scaler, outputs)
+
+    undo.callback(intercept(torch.amp.GradScaler, "scale", scale))
+
+
+class CallListener(Protocol):
+    def before_module(self, module: torch.nn.Module) -> None: ...
+
+    def after_module(self, module: torch.nn.Module, args: Any, result: Any) -> None: ...
+
+    def before_compiled_module(self) -> None: ...
+
+    def before_compiled_call(self, own_frames: int) -> None:
+        """`own_frames` is how many of the compiled calls on the stack are this one."""
+
+
+def _hook_modules(undo: ExitStack) -> None:
+    def before(module: torch.nn.Module, args: Any) -> None:
+        for listener in MODULE_CALLS.listeners:
+            listener.before_module(module)
+
+    def after(module: torch.nn.Module, args: Any, result: Any) -> None:
+        for listener in MODULE_CALLS.listeners:
+            listener.after_module(module, args, result)
+
+    def compiled_module(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for listener in MODULE_CALLS.listeners:
+            listener.before_compiled_module()
+        return proceed(*args, **kwargs)
+
+    def compiled_call(proceed: Callable[[Any], Any], callback: Any) -> Any:
+        for listener in MODULE_CALLS.listeners if callback else ():  # None is `torch.compiler.disable`
+            listener.before_compiled_call(0)
+        return proceed(callback)
+
+    if torch.__version__ < "2.8":
+        undo.callback(intercept(_dynamo(), "_callback_from_stance", compiled_call))
+    undo.callback(intercept(_dynamo().OptimizedModule, "__call__", compiled_module))
+    undo.callback(register_module_forward_pre_hook(before).remove)
+    undo.callback(register_module_forward_hook(after, always_call=True).remove)
+
+
+def _hook_compiled_calls(undo: ExitStack) -> None:
+    def compiled_call(proceed: Callable[[], bool]) -> bool:
+        """Dynamo asks this just before it notes the dispatch keys: the last chance to change a mode."""
+        for listener in COMPILED_CALLS.listeners if compiled_calls() else ():
+            listener.before_compiled_call(1)
+        return proceed()
+
+    if torch.__version__ >= "2.8":
+        undo.callback(intercept(_dynamo(), "_is_skip_guard_eval_unsafe_stance", compiled_call))
+
+
+def _dynamo() -> Any:
+    from torch._dynamo import eval_frame
+
+    return eval_frame
+
+
+STEPS: Shared[StepListener] = Shared(_hook_steps)
+# Around every run of the autograd engine: its outputs, and False for `torch.autograd.grad`.
+BACKWARD: Shared[Callable[[Any, bool], AbstractContextManager[object]]] = Shared(_hook_backward)
+SCALING: Shared[Callable[[Any, Any], None]] = Shared(_hook_scaling)  # the loss scaler, and what it is about to scale
+MODULE_CALLS: Shared[CallListener] = Shared(_hook_modules)  # dynamo would trace these hooks: leave before it does
+COMPILED_CALLS: Shared[CallListener] = Shared(_hook_compiled_calls)

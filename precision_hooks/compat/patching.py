@@ -1,87 +1,130 @@
-"""Temporary changes to other libraries: wrapped functions and torch modes. Each can be undone in any order."""
+"""Temporary changes to other libraries. They come off in any order, and never pile up."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from importlib.abc import MetaPathFinder
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, Generic, TypeVar
 
 Undo = Callable[[], None]
+_Listener = TypeVar("_Listener")
 _INHERITED = object()
 
 
 @dataclass
-class _Layer:
+class _Patch:
+    """The one wrapper on an attribute. A layer is a function to call through, and the object that it is for."""
+
     replaced: object
-    active: bool = True
+    layers: tuple[tuple[Callable[..., Any], Any], ...] = ()
 
 
-_layers: "weakref.WeakKeyDictionary[Callable[..., Any], _Layer]" = weakref.WeakKeyDictionary()
+_patches: "weakref.WeakKeyDictionary[Any, _Patch]" = weakref.WeakKeyDictionary()
 
 
-def intercept(owner: object, name: str, around: Callable[..., Any]) -> Undo:
+def intercept(owner: object, name: str, around: Callable[..., Any], *, only: object = None) -> Undo:
     """Route calls of a class's method or a module's function through `around(proceed, *args, **kwargs)`.
 
-    Patch classes, not instances: a closure on an instance would break its pickling. If someone else wraps the
-    attribute after us, undoing leaves our layer in place as a plain pass-through.
+    If someone else wraps the attribute after us, undoing leaves our wrapper in place as a plain pass-through.
     """
-    proceed = getattr(owner, name)
-    layer = _Layer(vars(owner).get(name, _INHERITED))
-
-    @functools.wraps(proceed)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(proceed, *args, **kwargs) if layer.active else proceed(*args, **kwargs)
+    patch = _patches.get(getattr(owner, name)) if name in vars(owner) else None
+    patch = patch or _wrap(owner, name)
+    layer = (around, None if only is None else weakref.ref(only))
+    patch.layers += (layer,)
 
     def undo() -> None:
-        layer.active = False
-        while (top := vars(owner).get(name)) in _layers and not _layers[top].active:  # type: ignore[index]
-            if (replaced := _layers[top].replaced) is _INHERITED:  # type: ignore[index]
-                delattr(owner, name)
-            else:
-                setattr(owner, name, replaced)
+        patch.layers = tuple(other for other in patch.layers if other is not layer)
+        while (top := vars(owner).get(name)) in _patches and not _patches[top].layers:
+            replaced = _patches[top].replaced
+            delattr(owner, name) if replaced is _INHERITED else setattr(owner, name, replaced)
 
-    _layers[wrapper] = layer
-    setattr(owner, name, wrapper)
     return undo
 
 
 def intercept_on(target: object, name: str, around: Callable[..., Any]) -> Undo:
-    """Like `intercept`, for one object's method. `proceed` is bound, and the object is not kept alive."""
-    reference = weakref.ref(target)
+    """Like `intercept`, for one object, with `proceed` bound. The patch is on its class, so that it still pickles."""
 
-    def for_target(proceed: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
-        if self is not reference():
-            return proceed(self, *args, **kwargs)
+    def bind(proceed: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
         return around(functools.partial(proceed, self), *args, **kwargs)
 
-    return intercept(type(target), name, for_target)
+    return intercept(type(target), name, bind, only=target)
 
 
-def intercept_backward(around: Callable[..., Any]) -> Undo:
-    """Wrap every run of the autograd engine, however the user or the framework starts it."""
-    import torch
+def _wrap(owner: object, name: str) -> _Patch:
+    original, patch = getattr(owner, name), _Patch(vars(owner).get(name, _INHERITED))
 
-    return intercept(torch.autograd, "_engine_run_backward", around)
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = original
+        for around, target in patch.layers:
+            if target is None or target() is args[0]:
+                call = functools.partial(around, call)
+        return call(*args, **kwargs)
+
+    _patches[wrapper] = patch
+    setattr(owner, name, wrapper)
+    return patch
 
 
-def place_mode(mode: Any, *, on: bool) -> None:
-    """Put a dispatch or function mode at the bottom of this thread's stack, or take it out.
+class Shared(Generic[_Listener]):
+    """A process-wide change that any number of listeners share: made for the first, and undone after the last.
 
-    Our modes start and stop in hooks, not in `with` blocks. At the top of the stack, the end of a user's own
-    block would pop ours in place of theirs.
+    `install` makes it, and pushes on the stack what undoes it.
     """
-    import torch
-    from torch.utils._device import DeviceContext
 
-    core: Any = torch._C
-    if isinstance(mode, torch.overrides.TorchFunctionMode):
-        size, push = core._len_torch_function_stack, core._push_on_torch_function_stack
-        pop = core._pop_torch_function_stack
+    def __init__(self, install: Callable[[ExitStack], object]) -> None:
+        self.listeners: tuple[_Listener, ...] = ()
+        self._install, self._installed = install, ExitStack()
+
+    def add(self, listener: _Listener) -> Undo:
+        if not self.listeners:
+            with ExitStack() as stack:
+                self._install(stack)
+                self._installed = stack.pop_all()
+        self.listeners += (listener,)
+        return functools.partial(self.remove, listener)
+
+    def remove(self, listener: _Listener) -> None:
+        self.listeners = tuple(other for other in self.listeners if other is not listener)
+        if not self.listeners:
+            self._installed.close()
+
+
+def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Call `action` with a module: now if the program has imported it, or else as soon as it does."""
+    if name in sys.modules:
+        action(sys.modules[name])
     else:
-        size, push = core._len_torch_dispatch_stack, core._push_on_torch_dispatch_stack
-        pop = functools.partial(core._pop_torch_dispatch_stack, None)
-    stack = [other for other in reversed([pop() for _ in range(size())]) if other is not mode]
-    if on:  # `torch.device(...)` and `set_default_device` insist on the very bottom
-        stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, mode)
-    for other in stack:
-        push(other)
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+@dataclass(eq=False)
+class _AfterImport(MetaPathFinder):
+    name: str
+    action: Callable[[ModuleType], object]
+    is_asking: bool = False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self.name or self.is_asking:
+            return None
+        self.is_asking = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self.is_asking = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self.action(module)
+
+            spec.loader.exec_module = execute_and_act
+        return spec

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
-from ..compat.fsdp import shards
+from ..compat.distributed import FLAT_PARAMETER, shards
+from ..compat.tensors import map_tensors
+from ..compat.walk import Entry, is_quantized, places, registered, registry, remove_forward_hooks, unwrap
 from ..policy.precision import HALF
-from ..util.walk import Entry, is_quantized, places, registered, unwrap
 
 
 @dataclass(eq=False)
@@ -50,8 +50,8 @@ class Edge:
     def leave(self, module: nn.Module, args: Any, result: Any) -> Any:
         while self._covered:
             slot, view = self._covered.pop()
-            if slot.key in slot.module._buffers:  # running statistics, which the call has updated
-                slot.module._buffers[slot.key].data.copy_(slot.get())  # type: ignore[union-attr]
+            if slot.key in (buffers := registry(slot.module, True)):  # running statistics, which the call has updated
+                buffers[slot.key].data.copy_(slot.get())
             if view is None:
                 del slot.module.__dict__[slot.key]
             else:
@@ -59,11 +59,11 @@ class Edge:
         return result if self.outside is None else _cast(result, _dtype(self.outside))
 
 
-def add_edges(model: nn.Module, kept: list[Entry], *, engine_dtype: torch.dtype | None = None) -> None:
+def add_boundary_casts(model: nn.Module, kept: list[Entry], *, engine_dtype: torch.dtype | None = None) -> None:
     """With `engine_dtype`, every parameter computes in that dtype, however it is stored."""
     root = unwrap(model)
     for place in places(root):
-        _remove_edges(place.module)
+        remove_forward_hooks(place.module, lambda hook: isinstance(getattr(hook, "__self__", None), Edge))
     plan = _Plan(model, kept, engine_dtype)
     plan.visit(root, outside=plan.narrow(root), in_float32=False)
 
@@ -120,7 +120,7 @@ class _Plan:
             keys = [
                 key
                 for key, tensor, is_buffer in registered(part)
-                if not is_buffer and key != "_flat_param" and not is_quantized(tensor)
+                if not is_buffer and key != FLAT_PARAMETER and not is_quantized(tensor)
                 if tensor.dtype in HALF or (self._engine_dtype and tensor.is_floating_point())
             ]
             found += [Slot(part, key) for key in dict.fromkeys((*keys, *self._sharded.get(id(part), ())))]
@@ -149,13 +149,6 @@ def _attach(module: nn.Module, edge: Edge) -> None:
     module.register_forward_hook(edge.leave, prepend=True, always_call=bool(edge.siblings))
 
 
-def _remove_edges(module: nn.Module) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), Edge)]:
-            for table in (hooks, module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called):
-                table.pop(key, None)
-
-
 def _dtype(like: Like) -> torch.dtype:
     return like if isinstance(like, torch.dtype) else like.get().dtype
 
@@ -167,4 +160,4 @@ def _cast(tree: Any, dtype: torch.dtype) -> Any:
         fits = isinstance(leaf, torch.Tensor) and leaf.dim() > 0 and leaf.dtype in (*HALF, torch.float32)
         return leaf.to(dtype) if fits else leaf
 
-    return tree_map(cast, tree)
+    return map_tensors(cast, tree)

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.fsdp import has_fsdp, param_groups, units
+from ..compat.distributed import has_fsdp, param_groups, units
+from ..compat.walk import Entry, entries, places
 from ..errors import PrecisionValueError
 from ..facts import Engine, Run
 from ..policy.matmul import SavedLevel, set_float32_matmul_precision
 from ..policy.precision import FP8, HALF, dtype_name
 from ..util.names import count, summarize
-from ..util.walk import Entry, entries, places
 from . import keep_fp32
-from .boundary_casts import add_edges
+from .boundary_casts import add_boundary_casts
 from .gaudi import hand_over
 from .op_lists import OpLists
 
@@ -95,7 +95,7 @@ class Enforcer:
             self.note(f"keeps {count(len(kept), 'tensor')} in float32")
             has_16_bits = any(entry.tensor.dtype in HALF for entry in entries(model))
             if not engine_owns_weights and (has_16_bits or self._casts_batches()):
-                add_edges(model, kept)
+                add_boundary_casts(model, kept)
 
     def wrapped(self, model: nn.Module) -> None:
         """Before anybody looks at the wrapped model."""
@@ -113,7 +113,7 @@ class Enforcer:
             keep_fp32.spare_buffers_from_fsdp1(model, kept)
             computed = engine.computed[0] or self._run.weight_dtype
             if computed in HALF:
-                add_edges(model, kept, engine_dtype=computed)
+                add_boundary_casts(model, kept, engine_dtype=computed)
 
     def _kept(self, model: nn.Module, engine_owns_weights: bool) -> list[Entry]:
         """An engine that owns the weights leaves us only the buffers."""

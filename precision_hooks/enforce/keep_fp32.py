@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.fsdp import ignored_buffers, units
+from ..compat.distributed import ignored_buffers, units
+from ..compat.walk import Entry, entries, is_quantized, places, registry
 from ..policy.precision import HALF
 from ..util.patterns import Patterns
-from ..util.walk import Entry, entries, is_quantized, places
 
 
 def matching(model: nn.Module, patterns: Patterns, *, buffers_only: bool = False) -> list[Entry]:
@@ -42,7 +42,7 @@ class Stash:
     def restore(self) -> None:
         for entry, data in self._saved:
             module, key = entry.slots[0]
-            now = (module._buffers if entry.is_buffer else module._parameters).get(key)
+            now = registry(module, entry.is_buffer).get(key)
             if now is not None and now.dtype in HALF:
                 entry.tensor = now
                 _put(entry, now.data.float() if data.is_meta or data.shape != now.shape else data.to(now.device))
@@ -62,7 +62,7 @@ def _put(entry: Entry, data: torch.Tensor) -> None:
     if entry.is_buffer and not nn.parameter.is_lazy(entry.tensor):
         entry.tensor = data
         for module, key in entry.slots:
-            module._buffers[key] = data
+            registry(module, True)[key] = data
         return
     entry.tensor.data = data
     if entry.tensor.grad is not None:

@@ -1,20 +1,19 @@
 """Run listed ops in float32, or in the run's 16-bit dtype, as if their arguments had been cast by hand."""
 
 import functools
-import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
-from ..compat.events import listen_to_steps
-from ..compat.patching import intercept_backward, place_mode
+from ..compat.dispatch import place_mode
+from ..compat.events import BACKWARD, STEPS
+from ..compat.frames import is_recomputing
 from ..policy.ops import canonical
 from ..policy.precision import HALF
 
@@ -39,8 +38,8 @@ class OpLists(TorchFunctionMode):
         self._saw_forward = False
         self._depth = 0
         self._undo = ExitStack()
-        self._undo.callback(listen_to_steps(self))
-        self._undo.callback(intercept_backward(self._run_engine))
+        self._undo.callback(STEPS.add(self))
+        self._undo.callback(BACKWARD.add(self._around_backward))
         self._number = id(self)
         _live[self._number] = self
 
@@ -96,7 +95,7 @@ class OpLists(TorchFunctionMode):
             except RuntimeError as error:
                 self._explain(error, name, _tensors(args, kwargs))
                 raise
-        if not torch.compiler.is_compiling() and self._in_backward and not _is_recomputing():
+        if not torch.compiler.is_compiling() and self._in_backward and not is_recomputing():
             return func(*args, **kwargs)
         dtype = torch.float32 if name in self._wide else self.low_dtype
         tensors = _tensors(args, kwargs)
@@ -118,22 +117,35 @@ class OpLists(TorchFunctionMode):
                 f"If that is why the dtypes differ here, add {name!r} to low_precision_ops or fp32_ops.",
             )
 
-    def _run_engine(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def _around_backward(self, outputs: Any, trains: bool) -> Iterator[None]:
         """torch takes a mode off the stack while it handles `backward`, but recomputation needs it."""
         if not self._saw_forward:  # what is recomputed must be as it was the first time
-            return proceed(*args, **kwargs)
-        was_on, was_in_backward = self in _get_current_function_mode_stack(), self._in_backward
-        was_paused, self._paused, self._in_backward = self._paused, False, True
-        place_mode(self, on=True)
+            yield
+            return
+        was_paused, was_in_backward, self._paused, self._in_backward = self._paused, self._in_backward, False, True
+        was_on = place_mode(self, on=True)
         try:
-            return proceed(*args, **kwargs)
+            yield
         finally:
             place_mode(self, on=was_on)
             self._in_backward = was_in_backward
             # Outside a framework's block, what follows a backward pass is clipping and the like.
-            self._paused = was_paused or (
-                not was_in_backward and not self._depth and kwargs.get("accumulate_grad", True)
-            )
+            self._paused = was_paused or (trains and not was_in_backward and not self._depth)
+
+    def begin_forward(self) -> None:
+        if not self._in_backward:
+            self._lingered = self._lingers and not self._paused
+            self.linger(True)
+
+    def end_forward(self) -> None:
+        if not self._in_backward and not torch.is_grad_enabled():
+            self.linger(self._lingered)
+
+    def count(self, name: str, casts: int) -> None:
+        if not self._in_backward:
+            self.ran.add(name)
+            self.casts[name] += casts
 
 
 def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> tuple[Any, int]:
@@ -190,31 +202,17 @@ def _op_name(function_name: str) -> str:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _count(number: int, name: str, casts: int) -> None:
     """Dynamo runs this while it traces, and leaves it out of the graph."""
-    if (lists := _live.get(number)) is not None and not lists._in_backward:
-        lists.ran.add(name)
-        lists.casts[name] += casts
-
-
-def _is_recomputing() -> bool:
-    """In the backward pass: whether this op belongs to a checkpoint's forward, not to a hook or a custom backward."""
-    if torch.is_grad_enabled():
-        return True
-    frame: FrameType | None = sys._getframe(1)  # a `no_grad` block in that forward, or not?
-    while frame is not None and frame.f_code.co_name != "_run_engine":
-        if frame.f_code.co_name == "_call_impl" or "checkpoint" in frame.f_globals.get("__name__", ""):
-            return True
-        frame = frame.f_back
-    return False
+    if (lists := _live.get(number)) is not None:
+        lists.count(name, casts)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward_begins(model: nn.Module, args: Any) -> None:
-    if (lists := _followed.get(model)) is not None and not lists._in_backward:
-        lists._lingered = lists._lingers and not lists._paused
-        lists.linger(True)
+    if (lists := _followed.get(model)) is not None:
+        lists.begin_forward()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward_ends(model: nn.Module, args: Any, result: Any) -> None:
-    if (lists := _followed.get(model)) is not None and not lists._in_backward and not torch.is_grad_enabled():
-        lists.linger(lists._lingered)
+    if (lists := _followed.get(model)) is not None:
+        lists.end_forward()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..compat.walk import unwrap
 from ..enforce.op_lists import OpLists
 from ..facts import DeviceSupport, GradientSum, Model, PatternUse, Requests, Resumed, Run
 from ..observe.buffers import buffer_casts, rounding_errors
@@ -19,7 +20,6 @@ from ..policy.resolve import resolve_precision, support_for, supported_precision
 from ..report import Report
 from ..rules import naming
 from ..util.patterns import Patterns, describe
-from ..util.walk import unwrap
 from .queue import FindingQueue
 
 CHECKPOINT_KEY = "precision_hooks"

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from ..compat.fsdp import ignored_buffers, units
+from ..compat.distributed import ignored_buffers, units
+from ..compat.walk import Place, entries
 from ..facts import BufferCasts, TensorInfo
 from ..policy.precision import HALF
-from ..util.walk import Place, entries
 from .samples import sample, size_for
 from .tensors import LiveTensor
 

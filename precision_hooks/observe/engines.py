@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..compat.fsdp import param_groups, units
+from ..compat.distributed import communication_hooks, data_parallel_size, has_parameters, param_groups, units
+from ..compat.walk import derives_from
 from ..facts import Engine
 from ..policy.precision import HALF
-from ..util.walk import derives_from
 
 _COMPRESSORS = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 
@@ -21,9 +21,7 @@ def read_engine(modules: list[nn.Module]) -> Engine | None:
     if engine := next((m for cls, m in by_class.items() if derives_from(cls, "DeepSpeedEngine")), None):
         return _deepspeed(engine)
     if first := units(modules, 1):
-        replicas = getattr(first[0], "_inter_node_pg", None)  # hybrid sharding reduces over these too
-        ranks = first[0].world_size * (replicas.size() if replicas else 1)
-        return _fsdp("FSDP1", ranks, [unit.mixed_precision for unit in first if unit._handle is not None])
+        return _fsdp("FSDP1", data_parallel_size(first[0]), [u.mixed_precision for u in first if has_parameters(u)])
     if groups := [group for unit in units(modules, 2) for group in param_groups(unit)]:
         return _fsdp("FSDP2", groups[0].mesh_info.mesh.size(), [group.mp_policy for group in groups])
     wrapper = next((m for m in by_class.values() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
@@ -44,7 +42,7 @@ def _fsdp(name: Literal["FSDP1", "FSDP2"], ranks: int, policies: list[Any]) -> E
 
 
 def _ddp(wrapper: Any) -> Engine:
-    hooks = " ".join(getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
+    hooks = " ".join(getattr(hook, "__name__", "") for hook in communication_hooks(wrapper))
     reduced = next((dtype for name, dtype in _COMPRESSORS.items() if name in hooks), None)
     return Engine("DDP", wrapper.process_group.size(), reduced=reduced, nccl=_nccl_version())
 

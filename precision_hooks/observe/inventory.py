@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import nn
 
+from ..compat.walk import Place, derives_from, places, unwrap, wrappers
 from ..facts import Model, Named, TensorInfo
-from ..util.walk import Place, derives_from, places, unwrap, wrappers
 from .engines import is_trained_by_engine, read_engine
 from .tensors import LiveTensor, read_tensors
 

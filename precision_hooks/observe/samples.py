@@ -4,24 +4,11 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
-from torch import nn
+
+from ..compat.tensors import plain
 
 _Item = TypeVar("_Item")
 _VALUES_PER_PROBE = 1 << 18
-
-
-def plain(tensor: object) -> torch.Tensor | None:
-    """This rank's values as an ordinary dense tensor, or None where there are none to read."""
-    tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
-    if not isinstance(tensor, torch.Tensor):
-        return None
-    if type(tensor) not in (torch.Tensor, nn.Parameter) and (
-        nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    ):
-        return None
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not tensor.numel():
-        return None
-    return None if tensor._is_zerotensor() else tensor  # forward-mode AD makes these, without storage
 
 
 def sample(tensor: object, size: int) -> torch.Tensor | None:

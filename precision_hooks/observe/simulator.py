@@ -10,9 +10,9 @@ from enum import Enum
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..compat.events import TWIN
+from ..compat.dispatch import DispatchMode
+from ..compat.events import SIMULATED
 from ..errors import CannotCheck
 from ..facts import ZeroGradientStep
 from ..policy.resolve import autocast_off
@@ -79,7 +79,7 @@ class OptimizerSimulator:
             torch.optim.Optimizer.__init__(twin, [{**settings, "params": params}], dict(self._defaults))
         for group in twin.param_groups:
             group.update(settings)
-        setattr(twin, TWIN, True)
+        setattr(twin, SIMULATED, True)
         step = self._class.step
         step = step.__wrapped__ if getattr(step, "hooked", False) else step  # without anybody's step hooks
         takes_closure = "closure" in inspect.signature(step).parameters
@@ -128,13 +128,14 @@ def isolated(device: torch.device) -> Iterator[None]:
         yield
 
 
-class _Fence(TorchDispatchMode):
+class _Fence(DispatchMode):
     """Refuses collectives, and puts back any generator that the optimizer's class keeps for itself."""
 
     def __init__(self, undo: ExitStack) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._undo = undo
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise CannotCheck("it talks to other ranks")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..compat.fsdp import Shard, shards
+from ..compat.distributed import FLAT_PARAMETER, Shard, flat_names, shards
+from ..compat.walk import Place, is_quantized, registered
 from ..facts import TensorInfo
-from ..util.walk import Place, is_quantized, registered
 
 
 class LiveTensor(NamedTuple):
@@ -19,7 +19,7 @@ class LiveTensor(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return not hasattr(self.tensor, "_fqns")
+        return not flat_names(self.tensor)
 
 
 def read_tensors(label: str | None, paths: list[Place]) -> list[LiveTensor]:
@@ -35,7 +35,7 @@ def read_tensors(label: str | None, paths: list[Place]) -> list[LiveTensor]:
                 fact.dtype, fact.shape = shard.dtype, shard.shape
                 found[shard.identity] = LiveTensor(fact, shard.tensor)
         for key, tensor, is_buffer in registered(module):
-            if key not in sharded and key != "_flat_param" and _is_new(found, id(tensor), prefix + key, classes):
+            if key not in sharded and key != FLAT_PARAMETER and _is_new(found, id(tensor), prefix + key, classes):
                 found[id(tensor)] = LiveTensor(describe(label, prefix + key, classes, tensor, is_buffer), tensor)
     return list(found.values())
 
@@ -44,8 +44,8 @@ def read_named(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[TensorInfo
     """The same for bare pairs of name and tensor, where only the names tell of wrappers."""
     found: dict[object, LiveTensor] = {}
     for name, tensor in named:
-        prefix = name.removesuffix("_flat_param")
-        parts = [prefix + part for part in tensor._fqns] if hasattr(tensor, "_fqns") else [name]
+        prefix = name.removesuffix(FLAT_PARAMETER)
+        parts = [prefix + part for part in flat_names(tensor)] or [name]
         for at, part in enumerate(parts):
             if _is_new(found, (id(tensor), at), part, frozenset()):
                 found[id(tensor), at] = LiveTensor(describe(None, part, frozenset(), tensor), tensor)

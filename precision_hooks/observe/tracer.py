@@ -1,17 +1,22 @@
-"""A dispatch mode that shows each op to a listener, and changes no result."""
+"""One dispatch mode for each thread, which shows each op to its listeners and changes no result."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..compat.dispatch import DispatchMode, op_name, redispatch
+from ..compat.dispatch import DispatchMode, op_name, place_mode, redispatch, self_test
+from ..compat.frames import compiled_calls
+from ..compat.patching import Undo, intercept
 
 SUITS_COMPILE = torch.__version__ >= "2.13"  # on 2.9, a mode that comes and goes makes dynamo compile again
+_local = threading.local()
 
 
 class Op(NamedTuple):
-    """One call. `name` is ATen's; other libraries' ops keep their namespace."""
+    """One call. `name` is ATen's; other libraries' ops keep their namespace. `result` is None before the call."""
 
     name: str
     function: Any
@@ -20,14 +25,79 @@ class Op(NamedTuple):
     result: Any
 
 
+class OpListener(Protocol):
+    """It is not shown views, nor the ops that listeners run. It must not raise."""
+
+    def before_op(self, op: Op) -> None: ...
+
+    def after_op(self, op: Op) -> None: ...
+
+
 class Tracer(DispatchMode):
-    def __init__(self, listener: Callable[[Op], None]) -> None:
+    """It is on the stack of modes only while somebody listens."""
+
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._listener = listener
+        self._listeners: tuple[OpListener, ...] = ()
+        self._thread = threading.get_ident()
+        self._is_placed = self._is_hidden = False
+        self._unhook: Undo = lambda: None
+
+    @classmethod
+    def current(cls) -> "Tracer":
+        """Raises if this torch lacks a name that tracing needs, which must not come out inside the user's op."""
+        self_test()
+        return vars(_local).get("tracer") or vars(_local).setdefault("tracer", cls())  # type: ignore[no-any-return]
+
+    def show(self, listener: OpListener, on: bool) -> None:
+        """Add or remove a listener. `settle` must follow, but not from inside an op."""
+        if on != (listener in self._listeners):
+            self._listeners = tuple(other for other in self._listeners if other is not listener) + (listener,) * on
+
+    def settle(self, own_frames: int = 0) -> None:
+        """Join or leave the stack, if that is safe now; until then, ops pass through.
+
+        Inference mode and compiled calls end by putting back the dispatch keys that they began with. Had the last mode
+        gone in between, its key would return without it, and the next op would crash.
+        """
+        wanted = bool(self._listeners) and not self._is_hidden
+        if wanted != self._is_placed and not torch.is_inference_mode_enabled() and compiled_calls() <= own_frames:
+            self._place(wanted)
+
+    @contextmanager
+    def aside(self, *, from_all: bool) -> Iterator[None]:
+        """Leave the stack for a block, which is safe anywhere: in any case, or else only if nobody listens."""
+        was_placed, was_hidden = self._is_placed, self._is_hidden
+        self._is_hidden = was_hidden or from_all
+        self._place(was_placed and bool(self._listeners) and not from_all)
+        try:
+            yield
+        finally:
+            self._is_hidden = was_hidden
+            self._place(was_placed)
+            self.settle()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = redispatch(func, args, kwargs := kwargs or {})
-        if name := op_name(func):
-            self._listener(Op(name, func, args, kwargs, result))
-        return result
+        kwargs, name = kwargs or {}, op_name(func)
+        if name is None:
+            return redispatch(func, args, kwargs)
+        listeners, op = self._listeners, Op(name, func, args, kwargs, None)
+        for listener in listeners:
+            listener.before_op(op)
+        op = Op(name, func, args, kwargs, redispatch(func, args, kwargs))
+        for listener in listeners:
+            listener.after_op(op)
+        return op.result
+
+    def _place(self, on: bool) -> None:
+        if on != self._is_placed and threading.get_ident() == self._thread:
+            self._is_placed = on
+            place_mode(self, on=on)
+            self._unhook()
+            if on:
+                self._unhook = intercept(torch.inference_mode, "__exit__", self._leave_inference_mode)
+
+    def _leave_inference_mode(self, proceed: Callable[..., None], *args: Any) -> None:
+        proceed(*args)
+        self.settle()

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 
-from ..compat.events import listen_to_steps
-from ..compat.patching import intercept, intercept_backward, intercept_on
+from ..compat.events import BACKWARD, STEPS
+from ..compat.patching import intercept, intercept_on
+from ..compat.tensors import untracked
 from ..facts import Unchecked
 from .probes import PROBES
 from .probes.base import Probe, ProbeContext
@@ -48,8 +49,8 @@ class Watch:
         self.is_early = True
 
     def start(self) -> None:
-        self._step_hooks.callback(listen_to_steps(self))
-        self._gradient_hooks.callback(intercept_backward(torch.compiler.disable(self._run_engine)))
+        self._step_hooks.callback(STEPS.add(self))
+        self._gradient_hooks.callback(BACKWARD.add(self._run_engine))
         self._gradient_hooks.callback(intercept(torch.amp.GradScaler, "scale", self._scale))
         self._adopt(self.context.surroundings.scaler())
         if self.context.run.options.watch_steps > 0 and self.context.run.settings.device.type not in _LAZY_DEVICES:
@@ -72,7 +73,7 @@ class Watch:
 
     def batch_begins(self) -> None:
         if self._window:
-            self._window.open()
+            self._window.open_for_batch()
 
     def batch_cast(self, before: object, after: object) -> None:
         if self._window:
@@ -80,7 +81,7 @@ class Watch:
 
     def pause(self) -> None:
         if self._window:
-            self._window.shut()
+            self._window.set_open(False)
 
     def step_ended(self) -> None:
         context, options = self.context, self.context.run.options
@@ -163,10 +164,11 @@ class Watch:
             self._updated = True
             self._supervisor.first_update()
 
-    def _run_engine(self, proceed: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def _run_engine(self, outputs: Any, trains: bool) -> Any:
         if self._in_backward:  # reentrant checkpointing
-            return proceed(outputs, *args, **kwargs)
-        trains = kwargs.get("accumulate_grad", True)  # not `torch.autograd.grad`
+            yield
+            return
         loss, self._unscaled_loss = self._unscaled_loss, None
         if trains:
             self.pause()
@@ -175,7 +177,7 @@ class Watch:
         self._in_backward = True
         try:
             with self._window.suspended() if self._window else nullcontext():
-                result = proceed(outputs, *args, **kwargs)
+                yield
         finally:
             self._in_backward = False
         if trains:
@@ -184,8 +186,7 @@ class Watch:
                 self.saw_backward = True
                 self._supervisor.first_gradients()
             if self._window and self.context.scaler is not None:
-                self._window.reopen()  # to see who touches the gradients before the scaler does
-        return result
+                self._window.set_open(True)  # to see who touches the gradients before the scaler does
 
     def _scale(self, proceed: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         if self._window and isinstance(outputs, torch.Tensor) and not torch.compiler.is_compiling():
@@ -286,13 +287,6 @@ class Watch:
             tell(_OP_RULES, "the ops and modules inside compiled code cannot be seen")
         elif self._window.ran_out:
             tell(_OP_RULES, "a step had more ops than are watched")
-
-
-def untracked() -> ExitStack:
-    stack = ExitStack()
-    stack.enter_context(torch._C.DisableTorchFunction())
-    stack.enter_context(torch.no_grad())
-    return stack
 
 
 def _unchecked(context: ProbeContext, rules: Iterable[str], reason: str) -> None:

@@ -1,4 +1,4 @@
-"""When the tracer is on: from the start of a batch or of a training forward pass, to the backward pass.
+"""When ops are watched: from the start of a batch or of a training forward pass, to the backward pass.
 
 Global module hooks tell training from evaluation and generation. Dynamo would trace them, so they go for good
 at the first compiled call.
@@ -9,15 +9,13 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
-from torch._dynamo import eval_frame
 
-from ..compat.patching import intercept, place_mode
-from .sites import compiled_calls
+from ..compat.events import COMPILED_CALLS, MODULE_CALLS
+from ..compat.frames import is_training
 from .tracer import SUITS_COMPILE, Op, Tracer
 
 _PASSES_PER_STEP = 2
@@ -27,168 +25,117 @@ _open_windows: "weakref.WeakSet[Window]" = weakref.WeakSet()
 
 
 class Window:
-    def __init__(self, listener: Callable[[Op], None]) -> None:
+    def __init__(self, on_op: Callable[[Op], None]) -> None:
         self.modules: Container[int] = ()
-        self.saw_compiled_code = False
-        self.ran_out = False
-        self._listener = listener
-        self._tracer = Tracer(self._on_op)
+        self.saw_compiled_code = self.ran_out = False
+        self.tracer = Tracer.current()
+        self._on_op = on_op
         self._thread = threading.get_ident()
-        self._is_closed = False
-        self._is_open = self._is_placed = self._suspended = False
-        self._reset()
-        self._hooks, self._signal = ExitStack(), ExitStack()
+        self._is_open = self._is_suspended = False
+        self.next_step()
+        _open_windows.add(self)
         try:
-            if torch.__version__ >= "2.8":
-                self._signal.callback(intercept(eval_frame, "_is_skip_guard_eval_unsafe_stance", self._compiled_call))
-            else:
-                self._hooks.callback(intercept(eval_frame, "_callback_from_stance", self._compiled_call_on_old_torch))
-            self._hooks.callback(intercept(eval_frame.OptimizedModule, "__call__", self._compiled_module))
-            self._hooks.callback(nn.modules.module.register_module_forward_pre_hook(self._before).remove)
-            self._hooks.callback(nn.modules.module.register_module_forward_hook(self._after, always_call=True).remove)
+            COMPILED_CALLS.add(self)
+            MODULE_CALLS.add(self)
         except BaseException:
             self.close()
             raise
-        _open_windows.add(self)
 
     def next_step(self) -> None:
-        self.shut()
-        self._reset()
-
-    def open(self) -> None:
-        """A batch begins."""
-        self._calls[0, True] += 1
-        self._set(self._calls[0, True] <= _PASSES_PER_STEP)
-
-    def open_ahead(self) -> None:
-        """A step has ended. What comes before the next forward pass may be part of the next step, or anything else."""
-        self._ops_ahead: int | None = None if self.saw_compiled_code else _OPS_AHEAD
-        self._set(True)
-
-    def reopen(self) -> None:
-        self._set(True)
-
-    def shut(self) -> None:
-        self._set(False)
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """For the backward pass, with its recomputed forward passes, and for our own work."""
-        was_open, was_placed, was_suspended = self._is_open, self._is_placed, self._suspended
-        self._is_open, self._suspended = False, True
-        self._place(False)
-        try:
-            yield
-        finally:
-            self._suspended = was_suspended
-            self._place(was_placed)
-            self._set(was_open)
-
-    def close(self) -> None:
-        """Call it again at the end of the run: the tracer may not have been free to go."""
-        self._hooks.close()
-        self._signal.close()
-        self._is_closed, self.modules = True, ()
-        self._set(False)
-
-    def _reset(self) -> None:
         self._calls: Counter[tuple[int, bool]] = Counter()
         self._ops_left = _OPS_PER_STEP
-        self._ops_ahead = None
+        self._ops_ahead: int | None = None
         self._outermost: int | None = None
         self._paused_by: int | None = None
         self._resumes = False
+        self.set_open(False)
 
-    def _set(self, is_open: bool) -> None:
-        can_open = not (self._suspended or self._is_closed) and self._ops_left > 0
+    def open_for_batch(self) -> None:
+        self._calls[0, True] += 1
+        self.set_open(self._calls[0, True] <= _PASSES_PER_STEP)
+
+    def open_ahead(self) -> None:
+        """A step has ended. What comes before the next forward pass may be part of the next step, or anything else."""
+        self._ops_ahead = None if self.saw_compiled_code else _OPS_AHEAD
+        self.set_open(True)
+
+    def set_open(self, is_open: bool, own_frames: int = 0) -> None:
+        can_open = self in _open_windows and not self._is_suspended and self._ops_left > 0
         self._is_open = is_open and can_open and (SUITS_COMPILE or not self.saw_compiled_code)
-        self._follow()
+        self.tracer.show(self, self._is_open)
+        self.tracer.settle(own_frames)
 
-    def _follow(self, *, own_compiled_calls: int = 0) -> None:
-        """Place or remove the tracer, if that is safe now; until then, one that should be gone passes ops through.
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For the backward pass, with its recomputed forward passes."""
+        was_open, was_suspended, self._is_suspended = self._is_open, self._is_suspended, True
+        self.set_open(False)
+        try:
+            with self.tracer.aside(from_all=False):
+                yield
+        finally:
+            self._is_suspended = was_suspended
+            self.set_open(was_open)
 
-        Inference mode and compiled calls end by putting back the dispatch keys that they began with. Had the last mode
-        gone in between, its key would return without it, and the next op would crash.
-        """
-        if self._is_open == self._is_placed or torch.is_inference_mode_enabled():
-            return
-        if not self.saw_compiled_code or compiled_calls() <= own_compiled_calls:
-            self._place(self._is_open)
+    def close(self) -> None:
+        _open_windows.discard(self)
+        MODULE_CALLS.remove(self)
+        COMPILED_CALLS.remove(self)
+        self.modules = ()
+        self.set_open(False)
 
-    def _place(self, on: bool) -> None:
-        if on != self._is_placed and threading.get_ident() == self._thread:
-            self._is_placed = on
-            place_mode(self._tracer, on=on)
+    def before_op(self, op: Op) -> None:
+        pass
 
-    def _on_op(self, op: Op) -> None:
-        is_ahead = self._ops_ahead is not None
-        if not self._is_open or ((is_ahead or self.saw_compiled_code) and not _is_training()):
+    def after_op(self, op: Op) -> None:
+        if (self._ops_ahead is not None or self.saw_compiled_code) and not is_training():
             return
         if self._ops_ahead is not None:
             self._ops_ahead -= 1
             self._is_open = self._ops_ahead > 0
+            self.tracer.show(self, self._is_open)
         self._ops_left -= 1
         if self._ops_left > 0:
-            self._listener(op)
+            self._on_op(op)
         else:
             self.ran_out = True
 
-    def _before(self, module: nn.Module, args: Any) -> None:
+    def before_module(self, module: nn.Module) -> None:
         key = id(module)
-        if self._suspended or self._paused_by or key not in self.modules or threading.get_ident() != self._thread:
+        if self._is_suspended or self._paused_by or key not in self.modules or threading.get_ident() != self._thread:
             return
-        training = _is_training()
+        training = is_training()
         if training and self._outermost:
-            return self._set(True)
+            return self.set_open(True)
         self._calls[key, training] += 1
         allowed = self._calls[key, training] <= _PASSES_PER_STEP
         if training and allowed:
             self._outermost, self._ops_ahead = key, None
         else:
             self._paused_by, self._resumes = key, self._is_open and allowed
-        self._set(training and allowed)
+        self.set_open(training and allowed)
 
-    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
-        if self._suspended or threading.get_ident() != self._thread:
+    def after_module(self, module: nn.Module, args: Any, result: Any) -> None:
+        if self._is_suspended or threading.get_ident() != self._thread:
             return
         if id(module) == self._paused_by:
             self._paused_by = None
-            self._set(self._resumes)
+            self.set_open(self._resumes)
         elif id(module) == self._outermost:
             self._outermost = None
 
-    def _compiled_call(self, proceed: Callable[[], bool]) -> bool:
-        """Dynamo asks this just before it notes the keys. If whole steps are compiled, no other chance comes."""
-        if compiled_calls():
-            self._drop_hooks()
-            self._follow(own_compiled_calls=1)
-        return proceed()
-
-    def _compiled_call_on_old_torch(self, proceed: Callable[[Any], Any], callback: Any) -> Any:
-        if callback:  # None is `torch.compiler.disable`
-            self._drop_hooks()
-            self._follow()
-        return proceed(callback)
-
-    def _compiled_module(self, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._drop_hooks()  # before torch warns of them
-        self._set(_is_training())
-        return proceed(*args, **kwargs)
-
-    def _drop_hooks(self) -> None:
-        self._hooks.close()
+    def before_compiled_call(self, own_frames: int) -> None:
+        MODULE_CALLS.remove(self)
         self.saw_compiled_code, self._ops_ahead = True, None
-        self._is_open = self._is_open and SUITS_COMPILE
+        self.set_open(self._is_open, own_frames)
 
-
-def _is_training() -> bool:
-    """Grad mode is off inside an autograd Function too, as in reentrant checkpointing; so is forward-mode AD."""
-    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    def before_compiled_module(self) -> None:
+        self._is_open = is_training()
+        self.before_compiled_call(0)  # now, or torch would warn of the hooks
 
 
 def _close_in_child() -> None:
     for window in list(_open_windows):
-        window._thread = threading.get_ident()
         window.close()
 
 

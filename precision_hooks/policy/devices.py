@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..compat.backends import onednn_supports
 from ..errors import PrecisionValueError, unknown
 
 Level = Literal["native", "emulated", "unsupported", "unknown"]
@@ -261,9 +262,7 @@ def _cpu_flags() -> set[str] | None:
 
 def _onednn_runs(name: str) -> bool:
     onednn: Any = torch.backends.mkldnn
-    return bool(
-        onednn.is_available() and onednn.enabled and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
-    )
+    return bool(onednn.is_available() and onednn.enabled and onednn_supports(name))
 
 
 # In the order in which `device=None` looks for one.

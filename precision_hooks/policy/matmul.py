@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..compat.backends import fp32_precision
 from ..errors import unknown
 
 LEVELS = ("highest", "high", "medium")
@@ -24,12 +25,7 @@ def _find_leaves() -> list[Any]:
     return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
 
 
-def _read_leaf_publicly(backend: str, op: str) -> str:
-    return str(getattr(getattr(torch.backends, backend), op).fp32_precision)
-
-
 _LEAVES = _find_leaves()
-_read_leaf = getattr(torch._C, "_get_fp32_precision_getter", _read_leaf_publicly)  # it is read at every step
 
 
 def parse_level(level: object) -> str:
@@ -42,9 +38,9 @@ def current_level() -> str:
     """The level in force, whichever flags set it. Never raises."""
     if not _LEAVES:
         return torch.get_float32_matmul_precision()
-    if _read_leaf("mkldnn", "matmul") == "bf16":
+    if fp32_precision("mkldnn", "matmul") == "bf16":
         return "medium"
-    return "high" if _read_leaf("cuda", "matmul") == "tf32" else "highest"
+    return "high" if fp32_precision("cuda", "matmul") == "tf32" else "highest"
 
 
 def flag_clash() -> str | None:

@@ -1,1 +1,1 @@
-"""Names, patterns, files and module trees."""
+"""Names, patterns and files."""

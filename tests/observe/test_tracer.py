@@ -1,5 +1,8 @@
 """Ops whose results a plain pass-through dispatch mode would change."""
 
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +13,18 @@ from precision_hooks.observe.tracer import Tracer
 @torch.library.custom_op("precision_hooks_tests::product", mutates_args=())
 def product(x: torch.Tensor) -> torch.Tensor:
     return x @ x
+
+
+@contextmanager
+def tracing(after_op):
+    tracer, listener = Tracer.current(), SimpleNamespace(before_op=lambda op: None, after_op=after_op)
+    tracer.show(listener, True)
+    tracer.settle()
+    try:
+        yield
+    finally:
+        tracer.show(listener, False)
+        tracer.settle()
 
 
 def fast_path(x):
@@ -32,6 +47,6 @@ def test_the_tracer_changes_no_bit(name):
     x, seen = torch.randn(8, 8), []
     with torch.autocast("cpu"):
         expected = CALLS[name](x)
-        with Tracer(seen.append):
+        with tracing(seen.append):
             traced = CALLS[name](x)
     assert seen and traced.dtype == expected.dtype and torch.equal(traced, expected)

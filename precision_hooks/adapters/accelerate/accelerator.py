@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from ...compat.patching import intercept, intercept_on
+from ...compat.walk import derives_from, wrappers
 from ...errors import PrecisionValueError
 from ...facts import Settings
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.fsdp import with_dtypes
 from ...report import Finding, Report
-from ...util.walk import derives_from, wrappers
 from .. import launch
 from ..handle import GuardHandle
 from . import transformers

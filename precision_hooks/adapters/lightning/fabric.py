@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from ...compat.patching import intercept, intercept_on
+from ...compat.walk import unwrap
 from ...facts import Settings
 from ...guard.guard import Guard
 from ...options import Options
 from ...report import Finding, Report
-from ...util.walk import unwrap
 from .. import launch
 from ..handle import GuardHandle
 from . import plugins

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from ...compat.patching import intercept_on
+from ...compat.walk import derives_from
 from ...facts import Framework, Request, Settings
 from ...guard.guard import Guard
 from ...policy.devices import Device, parse_device
 from ...policy.fsdp import with_dtypes
 from ...policy.precision import FP8, FP16_MIXED, FP32, FP64, HALF, SPELLINGS, Precision, precision_of
 from ...report import Finding, Report
-from ...util.walk import derives_from
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
 _applied: "weakref.WeakSet[Any]" = weakref.WeakSet()

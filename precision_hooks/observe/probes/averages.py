@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ...compat.walk import places
 from ...facts import Average, RunningStatistics, TensorInfo
 from ...policy.precision import HALF
-from ...util.walk import places
 from ..samples import sample, spread
 from ..tensors import LiveTensor, read_tensors
 from .base import Probe, ProbeContext

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import nn
 
+from ...compat.frames import compiled_calls
 from ...facts import Named, Run, Site, Unchecked
 from ..inventory import Inventory
-from ..sites import compiled_calls, here
+from ..sites import here
 from ..tracer import Op
 
 

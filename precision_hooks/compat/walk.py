@@ -1,12 +1,13 @@
 """A module tree under the names that its author gave it, whatever has wrapped it since."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # keys in a module's `__dict__`
 _WRAPPED = frozenset(
     {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "_original_module"}
 )
@@ -85,10 +86,23 @@ def places(root: nn.Module) -> Iterator[Place]:
 
 def registered(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:
     """A module's own tensors: key, tensor, and whether it is a buffer."""
-    for tensors, is_buffer in ((module._parameters, False), (module._buffers, True)):
-        for key, tensor in tensors.items():
+    for is_buffer in (False, True):
+        for key, tensor in registry(module, is_buffer).items():
             if tensor is not None:
                 yield key, tensor, is_buffer
+
+
+def registry(module: nn.Module, is_buffer: bool) -> dict[str, Any]:
+    """The live table of a module's own buffers or parameters."""
+    return module._buffers if is_buffer else module._parameters
+
+
+def remove_forward_hooks(module: nn.Module, is_meant: Callable[[Any], bool]) -> None:
+    """For hooks whose handles are gone, as after pickling."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if is_meant(hook)]:
+            for table in (hooks, module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called):
+                table.pop(key, None)
 
 
 def entries(root: nn.Module) -> list[Entry]:

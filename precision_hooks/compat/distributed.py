@@ -1,4 +1,4 @@
-"""The private attributes of FSDP1 and FSDP2, each behind one small function."""
+"""The private side of FSDP1, FSDP2, DDP and the process group."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+FLAT_PARAMETER = "_flat_param"  # the key under which FSDP1 registers it
 
 
 class Shard(NamedTuple):
@@ -45,7 +47,7 @@ def param_groups(unit: Any) -> list[Any]:
 def shards(modules: list[nn.Module]) -> Iterator[Shard]:
     """The true storage. What the modules show may be a stale view, a 16-bit copy, or nothing at all."""
     for unit in units(modules, 1):
-        if unit._handle is not None:
+        if has_parameters(unit):
             yield from _flat_shards(unit._handle.flat_param)
     for unit in units(modules, 2):
         for param in (param for group in param_groups(unit) for param in group.fsdp_params):
@@ -58,6 +60,30 @@ def shards(modules: list[nn.Module]) -> Iterator[Shard]:
 def ignored_buffers(unit: Any) -> set[str]:
     """The names, relative to an FSDP1 unit, of the buffers that it will not cast. Adding one takes effect."""
     return unit._ignored_buffer_names  # type: ignore[no-any-return]
+
+
+def flat_names(tensor: torch.Tensor) -> tuple[str, ...]:
+    """The names of the parameters in one of FSDP1's flat parameters; none for any other tensor."""
+    return getattr(tensor, "_fqns", ())
+
+
+def has_parameters(unit: Any) -> bool:
+    """Whether an FSDP1 unit's children have left it any."""
+    return unit._handle is not None
+
+
+def data_parallel_size(unit: Any) -> int:
+    """How many ranks an FSDP1 unit reduces over, with the replicas of hybrid sharding."""
+    replicas = getattr(unit, "_inter_node_pg", None)
+    return int(unit.world_size * (replicas.size() if replicas else 1))
+
+
+def communication_hooks(ddp: Any) -> list[Any]:
+    return [hook for hook, _ in ddp._comm_hooks]
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def _flat_shards(flat: Any) -> Iterator[Shard]:
