@@ -9,7 +9,7 @@ demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
 
 test: .venv/test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

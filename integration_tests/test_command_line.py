@@ -175,7 +175,7 @@ def test_the_entry_points_reach_every_package_and_do_nothing_otherwise():
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_dies_before_the_meeting_hangs_nobody(victim):
+def test_a_rank_that_dies_before_a_sync_point_hangs_nobody(victim):
     """Without a launcher, nobody kills the survivor, and rank 0 takes the store with it."""
     write(
         "train.py",

@@ -19,6 +19,7 @@ from torch import nn
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionGuard, PrecisionWarning
 from precision_hooks.facts import Named
+from precision_hooks.guard.resolver import Resolver
 from precision_hooks.guard.startup import StartupChecks
 from precision_hooks.observe.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
@@ -189,9 +190,8 @@ def unguarded():
 EVENTS = [name for name, member in vars(Probe).items() if callable(member) and name != "cannot"]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
 del PLANTS["BackwardProbe.verdict"]  # another name for its `step`
-PLANTS |= {
-    f"StartupChecks.{name}": (StartupChecks, name) for name in ("name_run", "judge", "name_after_ops", "conclude")
-}
+PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}
+PLANTS |= {f"StartupChecks.{name}": (StartupChecks, name) for name in ("check", "conclude")}
 PLANTS |= {"Inventory.models": (Inventory, "models"), "Window": (Window, "__init__")}
 OUT_OF_REACH = ("RankStates", "Engine", "Resumed", "StaleCache", "Strays", "ZeroGradientStep", "LossScale", "Average")
 PLANTS |= {
@@ -220,7 +220,7 @@ def test_a_check_on_a_rarer_fact_that_throws_is_listed_too(fact, monkeypatch):
     ((rule, kind),) = [(rule, kind) for rule in RULES.values() for kind in rule.checks if kind.__name__ == fact]
     monkeypatch.setitem(rule.checks, kind, explode)
     guard = PrecisionGuard()
-    slip_in = LambdaCallback(on_train_batch_start=lambda *_: guard._stage.guard.ledger.judge(object.__new__(kind)))
+    slip_in = LambdaCallback(on_train_batch_start=lambda *_: guard._stage.guard.on_fact(object.__new__(kind)))
     with pytest.warns(PrecisionWarning, match="planted"):
         trainer_with(guard, slip_in).fit(task := Task(Net()), loader(points(4)))
     assert len(task.losses) == 4 and own_faults(guard.report)[0].startswith(rule.name)

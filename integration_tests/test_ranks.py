@@ -12,8 +12,8 @@ from integration_tests.ranks.worker import scenarios_of
 from tests.support import free_port, python
 
 CASES = [
-    pytest.param(module.__name__, label, id=f"{module.__name__.rpartition('.')[2].removesuffix('_scenarios')}-{label}")
-    for module in (lightning_scenarios, accelerate_scenarios)
+    pytest.param(module.__name__, label, id=f"{name}-{label}", marks=pytest.mark.xdist_group(name))
+    for name, module in {"lightning": lightning_scenarios, "accelerate": accelerate_scenarios}.items()
     for label, _, _ in scenarios_of(module)
 ]
 

@@ -452,7 +452,11 @@ def test_non_finite_blames_the_cause_and_not_a_harmless_infinity_before_it():
 
     assert rules(loop(nn.Sequential(Harmless(), Net()), points(3)).report) == []
     found = finding(loop(nn.Sequential(Harmless(), Root(), Net()), points(3)).report, "non-finite")
-    assert (found.names, found.evidence[0], found.severity) == (("1",), "it starts in sqrt", "error")
+    assert (found.names, found.evidence[0], found.severity) == (
+        ("1",),
+        "the first op that made inf or NaN is sqrt",
+        "error",
+    )
 
 
 def test_non_finite_in_only_some_steps_is_a_warning():

@@ -1,6 +1,7 @@
 """The package's exceptions and its warning."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,12 @@ class PrecisionError(Exception):
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
+        self.printed = False
+
+    def __str__(self) -> str:
+        """Short in the traceback that ends the program, so that a thousand ranks do not all repeat the findings."""
+        is_repeat = self.printed and getattr(sys, "last_value", None) is self
+        return "the run stops for the findings that rank 0 has printed" if is_repeat else super().__str__()
 
 
 class PrecisionValueError(PrecisionError, ValueError):

@@ -10,7 +10,7 @@ from .options import Options
 from .policy.devices import Device, Support
 from .policy.precision import FP32, Precision
 
-Framework = Literal["lightning", "fabric", "accelerate", "transformers", "test"]
+OPTION = "the guard's precision option"  # as the source of a request
 
 
 # What was asked
@@ -28,10 +28,18 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Wording:
+    """How one way in spells the fixes."""
+
+    ask_for: Callable[[Precision], str] = 'the guard\'s precision="{}"'.format
+    autocast: str = "remove the block that disables or replaces autocast, or ask for the precision that you get"
+    clip: str = "call scaler.unscale_(optimizer) before you clip"
+
+
+@dataclass(frozen=True)
 class Settings:
     """A framework's settings. The last of the `requests` wins; a framework at its default has none."""
 
-    framework: Framework
     device: Device
     requests: tuple[Request, ...] = ()
     autocast: torch.dtype | None = None
@@ -39,6 +47,10 @@ class Settings:
     accumulation: int = 1
     rank: int = 0
     world_size: int = 1
+    wording: Wording = Wording()
+    applied: Precision | None = None  # what the adapter made of the `precision` option
+    casts_model: bool = False  # under a `-true` precision it casts weights and batches, and its default is 32-true
+    runs_loop: bool = False  # it builds all optimizers before it trains, and says where batches and steps end
 
 
 @dataclass(frozen=True)
@@ -59,19 +71,21 @@ class Engine:
         return self.name != "DDP"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
     """What every rule may know about the run."""
 
     options: Options
     settings: Settings
     precision: Precision = FP32
-    declared: bool = False  # whether anybody asked for this precision
-    asked: Precision = FP32  # differs from `precision` where something overruled it
+    requests: tuple[Request, ...] = ()  # from the user's wish to what wins; none if nobody asked for a precision
     engine: Engine | None = None
-    is_early: bool = True  # findings may still stop the run
     all_names: Callable[[], Iterable[str]] = tuple
-    fired: set[str] = field(default_factory=set)  # the rules that have a finding
+
+    @property
+    def asked(self) -> Precision:
+        """It differs from `precision` where something overruled it."""
+        return self.requests[0].precision if self.requests else self.precision
 
     @property
     def weight_dtype(self) -> torch.dtype:
@@ -91,7 +105,7 @@ class Run:
 # What a model holds
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Named:
     """A tensor or a module: all its names, and the classes of the modules at and above it."""
 
@@ -104,7 +118,7 @@ class Named:
         return self.names[0]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class TensorInfo(Named):
     """A parameter or buffer as it is really stored, whatever a wrapper shows."""
 
@@ -201,7 +215,7 @@ class BufferCasts:
 
 @dataclass(frozen=True)
 class ZeroGradientStep:
-    """A twin of the optimizer made NaN from a zero gradient in these tensors' dtype, and not in float32."""
+    """A simulation of the optimizer made NaN from a zero gradient in these tensors' dtype, and not in float32."""
 
     optimizer: str
     eps: float | None
@@ -341,5 +355,5 @@ class Change:
 
 @dataclass(frozen=True)
 class Unchecked:
-    rules: tuple[str, ...]
+    subjects: tuple[type | str, ...]  # kinds of fact
     reason: str

@@ -93,6 +93,10 @@ class Options:
     check_every: int = _option(100, _parse_count, int, "optimizer steps between later light checks")
     report_path: Path | None = _option(None, _parse_path, str, "where to write the report as JSON")
 
+    @property
+    def has_op_lists(self) -> bool:
+        return bool(self.fp32_ops or self.low_precision_ops)
+
 
 OPTIONS = {option.name: option.metadata for option in fields(Options)}
 

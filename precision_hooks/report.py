@@ -27,7 +27,9 @@ class Finding:
     def render(self, *, show_ranks: bool = False, show_model: bool = False) -> str:
         lines = [f"{self.severity}[{self.rule}]: {self.message}"]
         if self.names:
-            lines.append(f"    {summarize(self.names)}")
+            names = summarize(self.names)
+            is_bare = all(name.isdigit() for name in self.names)  # a child of a Sequential
+            lines.append(f'    "{names}" in {self.model or "the model"}' if is_bare else f"    {names}")
         if show_model and self.model:
             lines.append(f"  model: {self.model}")
         if show_ranks:

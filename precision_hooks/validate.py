@@ -49,8 +49,9 @@ def validate_param_dtypes(
     if not any(buffers or not tensor.is_buffer for tensor in tensors):
         hint = "" if isinstance(model, nn.Module | Mapping) else " (a generator can be used only once)"
         raise PrecisionValueError(f"there are no tensors to check{hint}")
-    run = Run(Options(exclude=patterns), Settings("test", Device("cpu")))
-    run.all_names = lambda: (name for tensor in tensors for name in tensor.names)
+    run = Run(
+        Options(exclude=patterns), Settings(Device("cpu")), all_names=lambda: (n for t in tensors for n in t.names)
+    )
 
     def is_checked(tensor: TensorInfo) -> bool:
         return buffers if tensor.is_buffer else tensor.requires_grad or not trainable_only

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from precision_hooks import Finding, Report
-from precision_hooks.guard.console import Output
+from precision_hooks.guard.console import Console
 from precision_hooks.util.files import write_whole
 from tests.support import ROOT
 
@@ -34,7 +34,7 @@ def test_names_stay_text():
     name = "evil\n\x1b[2J{0}%s\udc80"
     report = Report(findings=[Finding("param-dtype", "error", "m", "f", names=(name,))])
     assert "evil\\n\\x1b[2J" in str(report) and "\x1b" not in str(report)
-    Output(report, Path("report.json"), rank=0).save()
+    Console(report, Path("report.json"), rank=0).save()
     assert json.loads(Path("report.json").read_text())["findings"][0]["names"] == [name]
 
 
@@ -51,7 +51,7 @@ def test_a_half_written_report_never_replaces_a_whole_one(monkeypatch, capsys):
 
     write_whole(Path("report.json"), "whole")
     monkeypatch.setattr(os, "fsync", full_disk)
-    output = Output(REPORT, Path("report.json"), rank=0)
+    output = Console(REPORT, Path("report.json"), rank=0)
     output.save()
     output.save()
     assert [path.read_text() for path in Path().iterdir()] == ["whole"]

@@ -6,10 +6,17 @@ import weakref
 from types import TracebackType
 
 from ..errors import PrecisionError
-from ..guard.console import mark_printed, say, was_printed
+from ..guard.console import say
 from ..guard.guard import Guard
 from ..report import Report
-from . import launch
+from . import launched
+
+
+def autocast_advice(owner: str) -> str:
+    return (
+        "only the forward of the model that the framework returns runs under autocast: call that, "
+        f"or put other calls inside `with {owner}.autocast():`"
+    )
 
 
 class GuardHandle:
@@ -19,6 +26,8 @@ class GuardHandle:
         self._guard = guard
         self._unraised: PrecisionError | None = None
         self._finalizer = weakref.finalize(owner, self._close_unasked)
+        if launched.is_launched():
+            launched.handles.append(self)
 
     @property
     def report(self) -> Report:
@@ -50,12 +59,12 @@ class GuardHandle:
         """Nothing can be raised from a finalizer, so an error is printed, and kept for a later `close`."""
         if hasattr(sys, "last_value") and not threading.main_thread().is_alive():  # the script has crashed
             return self._guard.abort()
-        if launch.is_launched() and not self.report.models:  # scripts make accelerators just to ask for the rank
+        if launched.is_launched() and not self.report.models:  # scripts make accelerators just to ask for the rank
             return self._guard.abort()
         try:
             self._guard.close()
         except PrecisionError as error:
             self._unraised = error.with_traceback(None)
-            if not was_printed(error):
+            if not error.printed:
                 say(str(error))
-                mark_printed(error)
+                error.printed = True

@@ -4,15 +4,16 @@ Only the document's tree is read. Every scalar stays the text that was typed, so
 `no` or `off` is that word, and the pattern `1.10` is not the number 1.1.
 """
 
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import PrecisionValueError
-from ..util.files import MAX_BYTES, read_text
+from ..util.files import read_text
 
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map", "value"}
-_MAX_DEPTH = 20
+_MAX_NODES = 100_000
 
 
 class _Problem(Exception):
@@ -28,7 +29,6 @@ def read_config(path: "str | os.PathLike[str]", check: Callable[[str, object], o
         raise PrecisionValueError("reading a config file needs PyYAML: pip install PyYAML") from None
     text = read_text(path)
     try:
-        _check_size(text)
         return _options(yaml.compose(text, yaml.SafeLoader), check)
     except _Problem as problem:
         raise PrecisionValueError(f"{path}, {problem}") from None
@@ -39,37 +39,14 @@ def read_config(path: "str | os.PathLike[str]", check: Callable[[str, object], o
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise PrecisionValueError(f"{path}, line {line}: a control character, which YAML does not allow") from None
+    except RecursionError:
+        raise PrecisionValueError(f"{path} is nested far deeper than any option, or an alias contains itself") from None
     except (ValueError, OverflowError) as error:  # PyYAML lets a bad escape or directive through as these
         raise PrecisionValueError(f"{path} is not valid YAML: {error}") from None
 
 
-def _check_size(text: str) -> None:
-    """Add up what the document would be with its aliases written out, without building it."""
-    import yaml
-
-    sizes: dict[str | None, int] = {}
-    total, open_nodes = 0, []
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = len(event.value) + 1
-            total += sizes[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, total))
-            sizes[event.anchor] = MAX_BYTES + 1  # an alias to a node from inside it never ends
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_nodes.pop()
-            sizes[anchor] = total - start
-        if total > MAX_BYTES:
-            raise _Problem(event.start_mark, "its aliases expand the file to over 1 MB")
-        if len(open_nodes) > _MAX_DEPTH:
-            raise _Problem(event.start_mark, "nested far deeper than any option")
-
-
 def _options(root: Any, check: Callable[[str, object], object]) -> dict[str, Any]:
-    options = _value(root) if root is not None else None
+    options = _value(root, itertools.count()) if root is not None else None
     if options is None:
         return {}
     if not isinstance(options, dict):
@@ -89,7 +66,9 @@ def _options(root: Any, check: Callable[[str, object], object]) -> dict[str, Any
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _value(node: Any) -> Any:
+def _value(node: Any, nodes: Iterator[int]) -> Any:
+    if next(nodes) > _MAX_NODES:
+        raise _Problem(node.start_mark, f"with its aliases written out, the file has over {_MAX_NODES:,} values")
     tag = node.tag.removeprefix("tag:yaml.org,2002:")
     if tag not in _PLAIN_TAGS:
         raise _Problem(node.start_mark, f"the YAML tag {tag!r:.60} is not allowed; write plain text")
@@ -98,12 +77,12 @@ def _value(node: Any) -> Any:
             return False
         return None if tag == "null" else node.value
     if node.id == "sequence":
-        return [_value(item) for item in node.value]
+        return [_value(item, nodes) for item in node.value]
     mapping: dict[str, Any] = {}
     for key, item in node.value:
-        if not isinstance(name := _value(key), str):
+        if not isinstance(name := _value(key, nodes), str):
             raise _Problem(key.start_mark, "a key must be a name")
         if name in mapping:
             raise _Problem(key.start_mark, f"duplicate key {name!r:.60}")
-        mapping[name] = _value(item)
+        mapping[name] = _value(item, nodes)
     return mapping

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..adapters import launch
+from ..adapters import launched
 from ..enforce import gaudi
 from ..errors import PrecisionError, PrecisionValueError, unknown
 from ..policy.ops import read_ops
@@ -98,7 +98,7 @@ def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
 
 def _checked_layers(flags: dict[str, list[str]]) -> list[dict[str, Any]]:
     """The file's options, then the flags', in a form that still holds after the script changes its folder."""
-    from ..guard.store import timeout_seconds
+    from ..guard.rank_sync import timeout_seconds
     from ..options import OPTIONS, parse_option, parse_options
     from ..rules import RULES
 
@@ -133,26 +133,26 @@ def _hand_lists_to_gaudi(flags: dict[str, list[str]]) -> None:
 
 
 def _run(run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
-    from ..guard.console import say, was_printed
+    from ..guard.console import say
 
     with tempfile.TemporaryDirectory(prefix="precision_hooks-") as folder:
         marker = Path(folder, "guarded")
-        launch.announce(layers, marker)
+        launched.announce(layers, marker)
         try:
             try:
                 run_script()
             except SystemExit as end:
                 if end.code not in (None, 0):
                     raise
-            for handle in launch.handles:
+            for handle in launched.handles:
                 if handle.report.models:
                     handle.close()
         except PrecisionError as error:
-            if not was_printed(error):
+            if not error.printed:
                 say(str(error) if error.report else f"precision-hooks: error: {error}")
             return 2 if isinstance(error, PrecisionValueError) and not error.report else 1
         finally:
-            for handle in launch.handles:
+            for handle in launched.handles:
                 handle.abandon()
         if not marker.exists() and os.environ.get("RANK", "0") == "0":
             _say_nothing_was_guarded()
@@ -160,12 +160,12 @@ def _run(run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
 
 
 def _say_nothing_was_guarded() -> None:
-    from ..guard.console import Output, say
+    from ..guard.console import Console, say
     from ..report import Report
 
     reason = "no model was guarded: the script gave none to a Trainer, a Fabric or an Accelerator"
     say(f"precision_hooks: {reason}")
-    Output(Report(not_checked=[f"every rule: {reason}"]), launch.options_over({}).report_path, rank=0).save()
+    Console(Report(not_checked=[f"every rule: {reason}"]), launched.options_over({}).report_path, rank=0).save()
 
 
 def _print_help() -> int:

@@ -1,85 +1,91 @@
 """The options that change a run, applied and put back. They hold even when the checks are switched off."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat.distributed import has_fsdp, param_groups, units
+from ..compat.patching import Shared
 from ..compat.walk import Entry, entries, places
 from ..errors import PrecisionValueError
-from ..facts import Engine, Run
+from ..facts import Engine, PatternUse, Run
+from ..policy.fsdp import with_dtypes
 from ..policy.matmul import SavedLevel, set_float32_matmul_precision
-from ..policy.precision import FP8, HALF, dtype_name
+from ..policy.precision import FP8, FP32, HALF, dtype_name
 from ..util.names import count, summarize
 from . import keep_fp32
 from .boundary_casts import add_boundary_casts
 from .gaudi import hand_over
 from .op_lists import OpLists
 
-_levels_before: list[SavedLevel] = []
-
-
-@contextmanager
-def _matmul_level(level: str) -> Iterator[None]:
-    """Guards may overlap, and end in any order. The last to end puts back what the first one found."""
-    _levels_before.append(set_float32_matmul_precision(level))
-    try:
-        yield
-    finally:
-        first = _levels_before.pop()
-        if not _levels_before:
-            first.restore()
+# Guards may overlap, and end in any order. The last to end puts back what the first one found.
+_MATMUL_LEVEL: Shared[object] = Shared(lambda undo: undo.enter_context(SavedLevel.now()))
+_TOO_LATE_FOR_GAUDI = (
+    "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the guard casts by "
+    "itself instead. Start the script with `precision-hooks run` to hand them over in time."
+)
 
 
 class Enforcer:
-    def __init__(self, run: Run, notes: list[str]) -> None:
-        """`notes` is the report's list of what was changed."""
-        self.op_lists: OpLists | None = None
-        self.too_late_for_gaudi = False
-        self._run, self._notes = run, notes
+    def __init__(self, run: Callable[[], Run]) -> None:
+        self.changes: list[str] = []  # in words, for the report
+        self._run, self._options = run, run().options
+        self._op_lists: OpLists | None = None
         self._stashes: list[keep_fp32.Stash] = []
         self._undo = ExitStack()
 
-    def note(self, change: str) -> None:
-        if change not in self._notes:
-            self._notes.append(change)
+    @property
+    def casts(self) -> Mapping[str, int]:
+        return self._op_lists.casts if self._op_lists else {}
 
-    def start(self) -> None:
-        options = self._run.options
+    def start(self) -> str | None:
+        """Returns a warning, if there is one to give."""
+        options, on_gaudi = self._options, self._run().settings.device.type == "hpu"
         if options.matmul_precision:
-            self._undo.enter_context(_matmul_level(options.matmul_precision))
-            self.note(f"set the matmul level to {options.matmul_precision}")
-        if not options.fp32_ops and not options.low_precision_ops:
-            return
+            self._undo.callback(_MATMUL_LEVEL.add(self))
+            set_float32_matmul_precision(options.matmul_precision)
+            self._note(f"set the matmul level to {options.matmul_precision}")
+        if not options.has_op_lists:
+            return None
         lists = {"float32": options.fp32_ops, "16 bits": options.low_precision_ops}
-        self.note("runs " + " and ".join(f"{summarize(ops, 60)} in {kind}" for kind, ops in lists.items() if ops))
-        if self._run.settings.device.type == "hpu" and hand_over(options.fp32_ops, options.low_precision_ops):
-            return self.note("gave the op lists to Gaudi's autocast")
-        self.too_late_for_gaudi = self._run.settings.device.type == "hpu"
-        self.op_lists = OpLists(options.fp32_ops, options.low_precision_ops)
-        self._undo.callback(self.op_lists.close)
-
-    def run_named(self) -> None:
-        run = self._run
-        low = torch.bfloat16 if run.precision == FP8 else run.precision.compute_dtype
-        if self.op_lists and low in HALF:
-            self.op_lists.low_dtype = low
-        elif self.op_lists and run.options.low_precision_ops and self.op_lists.low_dtype is None:
-            raise PrecisionValueError(
-                f"low_precision_ops needs a 16-bit precision to take its dtype from, but this run is {run.precision}"
-            )
+        self._note("runs " + " and ".join(f"{summarize(ops, 60)} in {kind}" for kind, ops in lists.items() if ops))
+        if on_gaudi and hand_over(options.fp32_ops, options.low_precision_ops):
+            self._note("gave the op lists to Gaudi's autocast")
+            return None
+        self._op_lists = OpLists(options.fp32_ops, options.low_precision_ops)
+        self._undo.callback(self._op_lists.close)
+        return _TOO_LATE_FOR_GAUDI if on_gaudi else None
 
     def stop(self) -> None:
         self._undo.close()
 
+    def note_applied(self) -> None:
+        if (applied := self._run().settings.applied) not in (None, FP32):
+            self._note(f"applied {applied}")
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        return self._op_lists.applied() if self._op_lists else nullcontext()
+
+    def idle_ops(self) -> Iterator[PatternUse]:
+        for option in ("fp32_ops", "low_precision_ops"):
+            if lists := self._op_lists:
+                yield PatternUse(option, tuple(op for op in getattr(self._options, option) if op not in lists.ran))
+
+    def fsdp_policy(self, policy: Any, version: int) -> Any:
+        reduce_dtype, buffer_dtype = self._options.fsdp_reduce_dtype, self._options.fsdp_buffer_dtype
+        if reduce_dtype:
+            self._note(f"FSDP reduces in {dtype_name(reduce_dtype)}")
+        if buffer_dtype and version == 1:
+            self._note(f"FSDP keeps buffers in {dtype_name(buffer_dtype)}")
+        return with_dtypes(policy, version, reduce_dtype=reduce_dtype, buffer_dtype=buffer_dtype)
+
     def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine_owns_weights: bool) -> None:
         if narrow := keep_fp32.widen(self._kept(model, engine_owns_weights), optimizers):
             names = summarize([entry.names[0] for entry in narrow], 80)
-            self.note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
+            self._note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
 
     @contextmanager
     def keeping_fp32(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
@@ -92,42 +98,45 @@ class Enforcer:
         if engine_owns_weights:
             self._stashes.append(stash)
         if kept:
-            self.note(f"keeps {count(len(kept), 'tensor')} in float32")
+            self._note(f"keeps {count(len(kept), 'tensor')} in float32")
             has_16_bits = any(entry.tensor.dtype in HALF for entry in entries(model))
-            if not engine_owns_weights and (has_16_bits or self._casts_batches()):
+            casts_batches = any(r.precision.weight_dtype in HALF for r in self._run().settings.requests[-1:])
+            if not engine_owns_weights and (has_16_bits or casts_batches):
                 add_boundary_casts(model, kept)
 
     def wrapped(self, model: nn.Module) -> None:
         """Before anybody looks at the wrapped model."""
         while self._stashes:  # DeepSpeed's engine may have cast the buffers once more
             self._stashes.pop().restore()
-        if dtype := self._run.options.fsdp_reduce_dtype:  # no framework holds the policy of a user's `fully_shard`
-            for unit in units((place.module for place in places(model)), 2):
-                for group in param_groups(unit):
-                    group.mp_policy = dataclasses.replace(group.mp_policy, reduce_dtype=dtype)
-                self.note_fsdp(version=2)
+        if self._options.fsdp_reduce_dtype:  # no framework holds the policy of a user's `fully_shard`
+            for group in (g for unit in units((p.module for p in places(model)), 2) for g in param_groups(unit)):
+                group.mp_policy = self.fsdp_policy(group.mp_policy, 2)
 
-    def keep_buffers(self, model: nn.Module, engine: Engine | None) -> None:
-        """After an engine has wrapped the model, and before its first forward pass."""
-        if engine and engine.owns_weights and (kept := self._kept(model, engine_owns_weights=True)):
-            keep_fp32.spare_buffers_from_fsdp1(model, kept)
-            computed = engine.computed[0] or self._run.weight_dtype
-            if computed in HALF:
-                add_boundary_casts(model, kept, engine_dtype=computed)
+    def resolved(self, models: list[tuple[nn.Module, Engine | None]]) -> None:
+        """The run's precision is known, and these wrapped models have yet to run."""
+        run, lists = self._run(), self._op_lists
+        low = torch.bfloat16 if run.precision == FP8 else run.precision.compute_dtype
+        if lists and low in HALF:
+            lists.low_dtype = low
+        elif lists and run.options.low_precision_ops and lists.low_dtype is None:
+            raise PrecisionValueError(
+                f"low_precision_ops needs a 16-bit precision to take its dtype from, but this run is {run.precision}"
+            )
+        for model, engine in models:
+            if lists and not run.settings.runs_loop:
+                lists.follow(model)
+            if engine and engine.owns_weights and (kept := self._kept(model, engine_owns_weights=True)):
+                keep_fp32.spare_buffers_from_fsdp1(model, kept)
+                if (computed := engine.computed[0] or run.weight_dtype) in HALF:
+                    add_boundary_casts(model, kept, engine_dtype=computed)
 
     def _kept(self, model: nn.Module, engine_owns_weights: bool) -> list[Entry]:
         """An engine that owns the weights leaves us only the buffers."""
-        if not (patterns := self._run.options.keep_fp32):
+        if not (patterns := self._options.keep_fp32):
             return []
         is_sharded = has_fsdp(place.module for place in places(model))
         return keep_fp32.matching(model, patterns, buffers_only=engine_owns_weights or is_sharded)
 
-    def _casts_batches(self) -> bool:
-        return any(request.precision.weight_dtype in HALF for request in self._run.settings.requests[-1:])
-
-    def note_fsdp(self, version: int) -> None:
-        options = self._run.options
-        if options.fsdp_reduce_dtype:
-            self.note(f"FSDP reduces in {dtype_name(options.fsdp_reduce_dtype)}")
-        if options.fsdp_buffer_dtype and version == 1:
-            self.note(f"FSDP keeps buffers in {dtype_name(options.fsdp_buffer_dtype)}")
+    def _note(self, change: str) -> None:
+        if change not in self.changes:
+            self.changes.append(change)

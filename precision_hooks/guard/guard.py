@@ -1,55 +1,47 @@
-"""The life of a guard, the same for every framework: start, check the models, watch the steps, close."""
+"""A guard: the events that every adapter sends, and what each one sets off."""
 
 import functools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Concatenate, ParamSpec, Protocol
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch import nn
 
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
-from ..facts import Model, RankState, Run, Settings
+from ..facts import Model, RankStates, Resumed, Run
 from ..observe.inventory import Inventory
-from ..observe.probes.base import ProbeContext, Surroundings
-from ..observe.watcher import Watch
+from ..observe.probes.base import Host, ProbeContext
+from ..observe.watcher import Watcher
 from ..options import Options
 from ..policy.matmul import current_level
 from ..report import Finding, Report
-from ..util.files import check_writable
-from .console import Output
-from .rank_sync import state_of
-from .reporter import Council
+from .console import Console
+from .lifecycle import Lifecycle, Phase
+from .merge import state_of
+from .queue import FindingQueue
+from .rank_sync import RankSync
+from .reporter import Reporter
+from .resolver import Resolver
 from .startup import StartupChecks
 
 DISABLE_VARIABLE = "PRECISION_HOOKS_DISABLE"
-_Arguments = ParamSpec("_Arguments")
+CHECKPOINT_KEY = "precision_hooks"
+_P = ParamSpec("_P")
 
 
-class Host(Surroundings, Protocol):
-    """A framework, as its adapter shows it."""
-
-    def settings(self) -> Settings: ...
-
-    def publish(self, report: Report, findings: list[Finding]) -> None:
-        """Pass findings on to the framework's loggers."""
-
-
-def is_disabled() -> bool:
+def _is_switched_off() -> bool:
     return os.environ.get(DISABLE_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def _event(
-    method: Callable[Concatenate["Guard", _Arguments], None],
-) -> Callable[Concatenate["Guard", _Arguments], None]:
+def _event(method: Callable[Concatenate["Guard", _P], None]) -> Callable[Concatenate["Guard", _P], None]:
     """A closed guard ignores events, and an open one handles them under its shield."""
 
     @functools.wraps(method)
-    def handle(guard: "Guard", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        if not guard.is_closed:
+    def handle(guard: "Guard", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        if guard.phase is not Phase.CLOSED:
             with guard.shield():
                 method(guard, *args, **kwargs)
 
@@ -57,30 +49,32 @@ def _event(
 
 
 class Guard:
-    def __init__(self, options: Options, host: Host, *, previous: "Guard | None" = None) -> None:
-        """With `previous`, this goes on with that guard's report, as an evaluation after a fit does."""
+    def __init__(self, options: Options, host: Host, *, previous: Report | None = None) -> None:
+        """With `previous`, this goes on with that report, as an evaluation after a fit does."""
         settings = host.settings()
-        self.run = Run(options, settings)
-        self.report: Report = previous.report if previous else Report(world_size=settings.world_size)
-        self.inventory = Inventory()
-        self.changes = Enforcer(self.run, self.report.changes)
-        self.undo = ExitStack()  # adapters add what they have patched
-        self.undo_after_watch = self.undo.enter_context(ExitStack())
-        self.is_closed = False
-        self.is_checking = not is_disabled()
-        self._host = host
-        told = previous._output.headline_told if previous else ""
-        self._output: Output = Output(self.report, options.report_path, settings.rank, headline_told=told)
-        self._council = Council(self.run, self.report, self._output, functools.partial(host.publish, self.report))
-        self.ledger = self._council.ledger
-        self.inspection = StartupChecks(self.run, self.report, self.inventory, self.ledger)
-        self._watch: Watch | None = None
-        self.steps = 0
-        self._leader: int | None = None
-        self._followers: set[int] = set()
-        self._earlier_casts = Counter(self.report.op_casts)
-        self._is_concluded = False
-        self.run.all_names = self.inventory.names
+        self.report = previous or Report(world_size=settings.world_size)
+        self._host, self._lifecycle, self._inventory = host, Lifecycle(), Inventory()
+        self._resolver = Resolver(options, settings, self._inventory.names)
+        self._sync = sync = RankSync(settings.rank, settings.world_size, self._lifecycle)
+        self._queue = queue = FindingQueue(self._run, lambda: sync.may_stop, self.report.findings)
+        self._console = Console(self.report, options.report_path, settings.rank)
+        self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
+        self._checks = StartupChecks(self._run, self._inventory, queue)
+        self._enforcer = Enforcer(self._run)
+        self._watcher = Watcher(ProbeContext(self._run, self._inventory, host, queue.judge), queue, self)
+        self._cleanups, self._watch_cleanups = ExitStack(), ExitStack()
+        self._resumed: Resumed | None = None
+        self._goes_on = previous is not None
+
+    @property
+    def phase(self) -> Phase:
+        return self._lifecycle.phase
+
+    @property
+    def is_checking(self) -> bool:
+        return self._lifecycle.is_checking
+
+    # For adapters to wrap their own work and the framework's in
 
     @contextmanager
     def shield(self) -> Iterator[None]:
@@ -91,223 +85,262 @@ class Guard:
             self.abort()
             raise
         except Exception as error:
-            self._give_up(error)
+            self._queue.failed(["every rule"], error)
+            self._disable("had a fault in its guard")
+            self._reporter.flush()
         finally:
-            self.inventory.clear_cache()
+            self._inventory.clear_cache()
 
-    @_event
-    def start(self) -> None:
-        options, settings = self.run.options, self.run.settings
-        if options.report_path and settings.rank == 0:
-            try:
-                check_writable(options.report_path)
-            except PrecisionError as error:
-                self._council.refuse(error)
-        self.undo.callback(self.changes.stop)
-        self.changes.start()
-        if self.changes.too_late_for_gaudi:
-            self._output.warn(
-                "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the "
-                "guard casts by itself instead. Start the script with `precision-hooks run` to hand them over in time."
-            )
-        if not self.is_checking:
-            self.ledger.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
-            self._council.withdraw(f"has {DISABLE_VARIABLE} set")
+    def protect(self, *subjects: type | str) -> AbstractContextManager[None]:
+        """A failure in the block costs only the checks on these kinds of fact."""
+        return self._queue.protect(*subjects)
+
+    def add_cleanup(self, undo: Callable[[], object], *, after_watch: bool = False) -> None:
+        (self._watch_cleanups if after_watch else self._cleanups).callback(undo)
 
     @contextmanager
     def casting(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
-        """Put this around the framework's cast of a model."""
-        if self.is_checking and not self.is_closed:
-            self.inspection.before_cast(model)
-        with self.changes.keeping_fp32(model, engine_owns_weights=engine_owns_weights):
+        """Around the framework's cast of a model."""
+        if self.is_checking:
+            self._checks.before_cast(model)
+        with self._enforcer.keeping_fp32(model, engine_owns_weights=engine_owns_weights):
             yield
 
+    def forward_context(self) -> AbstractContextManager[None]:
+        """Around the framework's own context for forward passes, where there are op lists."""
+        return self._enforcer.forward_context()
+
+    def fsdp_policy(self, policy: Any, version: int) -> Any:
+        """The framework's policy with the dtypes that the options ask for."""
+        return self._enforcer.fsdp_policy(policy, version)
+
+    def checkpoint_entry(self) -> dict[str, Any] | None:
+        """Plain data, so that the checkpoint loads where this package is not installed."""
+        is_known = self.report.models and not _is_switched_off()
+        return {"version": 1, "precision": str(self._run().precision)} if is_known else None
+
+    # Events
+
     @_event
-    def before_wrap(self, models: Iterable[nn.Module]) -> None:
+    def on_start(self, attach: Callable[[], object] = lambda: None) -> None:
+        """`attach` lets the adapter patch its framework, once the options are in force."""
+        self._console.check_path()
+        self._cleanups.callback(self._enforcer.stop)
+        if note := self._enforcer.start():
+            self._console.warn(note)
+        if _is_switched_off():
+            self._queue.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
+            self._disable(f"has {DISABLE_VARIABLE} set")
+        attach()
+        self._resolver.from_settings(self._host.settings())
+        self._enforcer.note_applied()
+        self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
+
+    @_event
+    def on_fact(self, fact: object) -> None:
+        """Something that only the adapter can know."""
+        if self.is_checking:
+            self._queue.judge(fact)
+
+    @_event
+    def on_built(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine_owns_weights: bool) -> None:
+        self._enforcer.widen(model, optimizers, engine_owns_weights=engine_owns_weights)
+
+    @_event
+    def on_wrapping(self, models: Iterable[nn.Module]) -> None:
         """Every rank is about to wrap these. A wrapper's first collective would hang on dtypes that differ."""
-        if self._council.can_meet:
+        if self._sync.is_together:
             unwrapped, seen = Inventory(), []
-            with self.ledger.protect("rank-mismatch"):
-                self.refresh()
-                self.inspection.name_run([])
+            with self.protect(RankStates):
+                self._resolve([])
                 for model in models:
                     unwrapped.add_model(model)
                 seen = unwrapped.models()
-            self._council.settle(together=True, state=state_of({}, seen))
+            self._reporter.publish(on_all_ranks=True, headline=False, state=state_of({}, seen))
 
     @_event
-    def check(self, models: Iterable[nn.Module], optimizers: list[Any], *, together: bool, settled: bool) -> None:
-        """The framework has wrapped these. `settled`: no more models or optimizers will come."""
-        self.refresh()
-        added = {self.inventory.add_model(model): model for model in models}
+    def on_prepared(self, models: Iterable[nn.Module], optimizers: list[Any], *, on_all_ranks: bool) -> None:
+        """The framework has wrapped these."""
+        added = {self._inventory.add_model(model): model for model in models}
         for model in added.values():
-            self.changes.wrapped(model)
+            self._enforcer.wrapped(model)
         for optimizer in optimizers:
-            self.inventory.add_optimizer(optimizer)
-        if not self.inventory.labels:
+            self._inventory.add_optimizer(optimizer)
+        if not self._inventory.labels:
             return
-        seen = self.inventory.models(settled=settled)
-        self.inspection.name_run(seen)
-        self.changes.run_named()
-        for known in (known for known in seen if known.label in added):
-            self.changes.keep_buffers(added[known.label], known.engine)
+        runs_loop = self._run().settings.runs_loop
+        self._resolve(seen := self._inventory.models(settled=runs_loop))
+        self._enforcer.resolved([(added[model.label], model.engine) for model in seen if model.label in added])
+        if self.phase is Phase.SETUP:
+            self._lifecycle.enter(Phase.READY)
         if self.is_checking:
-            with self.ledger.protect("rank-mismatch"):
-                self._council.connect()
-            self.inspection.judge(seen)
-            if self._watch:
-                self._watch.models_changed()
-            if self._watch and not self._watch.is_early and optimizers:
-                self.ledger.skip(["the rules on steps"], "an optimizer was prepared after the watched steps")
-        expects_steps = self.is_checking and not self.run.declared and self.run.options.watch_steps > 0
-        self._council.headline_is_final |= not expects_steps and bool(self.is_checking or self.report.changes)
-        self._council.settle(together=together, state=self._state(seen) if together else None)
+            with self.protect(RankStates):
+                self._sync.connect()
+            self._checks.check(seen)
+            self._watcher.models_changed()
+        if self.phase is Phase.MONITORING and optimizers:
+            self._queue.skip(["the rules on steps"], "an optimizer was prepared after the watched steps")
+        self._publish(on_all_ranks=on_all_ranks, models=seen)
+        if not runs_loop:
+            self.on_train_start()
 
     @_event
-    def train(self) -> None:
-        """Steps may follow from now on."""
-        if self._watch is None and self.is_checking and not self._is_concluded:
-            self._watch = Watch(ProbeContext(self.run, self.inventory, self._host, self.ledger.judge), self)
-            self.undo.callback(self._watch.stop)
-            self._watch.start()
-            self._watch.models_changed()
-
-    def refresh(self) -> None:
-        """The framework's settings have changed."""
-        self.run.settings = self._host.settings()
-
-    def batch_begins(self) -> None:
-        if self._watch and self._watch.is_early:
-            self._watch.batch_begins()
-
-    def batch_cast(self, before: object, after: object) -> None:
-        if self._watch and self._watch.is_early:
-            self._watch.batch_cast(before, after)
-
-    def batch_ends(self) -> None:
-        if self._watch and self._watch.is_early:
-            self._watch.pause()
-
-    def step(self, optimizer: object = None) -> None:
-        """An optimizer step was attempted. Of several optimizers, the one that steps most often sets the count."""
-        key, watch = id(optimizer), self._watch
-        if self.steps and key != self._leader and key not in self._followers:
-            return self._followers.add(key)
-        self.steps, self._leader = self.steps + 1, key
-        self._followers.clear()
-        if watch is None:
-            return
-        if watch.is_early:
-            return self._early_step(watch)
-        watch.step_ended()
-        if self.ledger:
-            self._tell_late()
+    def on_resume(self, entry: object) -> None:
+        """Training resumes from a checkpoint that holds this under our key."""
+        if isinstance(entry, dict) and isinstance(entry.get("precision"), str):
+            self._resumed = Resumed(entry["precision"])
+        elif self.is_checking:
+            self._queue.skip([Resumed], "the checkpoint does not record its precision")
+        if self._inventory.labels:
+            self._publish(on_all_ranks=False)
 
     @_event
-    def resumed_from(self, entry: object) -> None:
-        if self.is_checking:
-            self.inspection.resumed_from(entry)
-            if self.inventory.labels:
-                self._council.settle(together=False)
+    def on_train_start(self, optimizers: Iterable[Any] = ()) -> None:
+        for optimizer in optimizers:
+            self._inventory.add_optimizer(optimizer)
+        if self.phase is Phase.READY:
+            self._lifecycle.enter(Phase.WATCHING)
+            self._watcher.start()
+
+    def on_batch_start(self) -> None:
+        self._watcher.batch_begins()
+
+    def on_batch_cast(self, before: object, after: object) -> None:
+        self._watcher.batch_cast(before, after)
+
+    def on_batch_end(self) -> None:
+        self._watcher.pause()
+
+    def on_step(self, optimizer: object = None) -> None:
+        """An optimizer step was attempted. This runs at every step, so it stays outside the shield."""
+        phase, watcher = self._lifecycle.phase, self._watcher
+        if phase is Phase.MONITORING and watcher.counts_as_step(optimizer):
+            watcher.end_step()
+            if self._queue.has_news:
+                self._publish_late()
+        elif phase is Phase.WATCHING and watcher.counts_as_step(optimizer):
+            self._end_watched_step()
 
     @_event
-    def conclude(self) -> None:
+    def on_train_end(self) -> None:
         """Training has ended in good order. A run that was shorter than the watch is judged, and may raise, here."""
-        if watch := self._watch:
-            watch.pause()
-            self.inspection.name_after_ops(watch.context.matmuls)
-            watch.finish()
-            watch.stop()
-        self._watch, self._is_concluded = None, True
-        if self.is_checking and self.inventory.labels:
-            self.inspection.conclude(self.changes.op_lists)
-        self._count_casts()
-        self._council.headline_is_final = bool(self.inventory.labels and (self.is_checking or self.report.changes))
-        if self._council.can_meet and not self.steps:  # without a step, nothing says that the others will come
-            self._council.leave()
-        self._council.settle(together=True, last=True)
+        if self.phase is Phase.WATCHING:
+            self._watcher.pause()
+            self._resolve_from_ops()
+            self._watcher.end_watch()
+        self._watcher.finish()
+        if self.phase in (Phase.READY, Phase.WATCHING):
+            self._conclude(ops_ran=not self._goes_on)
+        if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
+            self._sync.leave()
+        self._publish(on_all_ranks=True, last=True)
+        if self._lifecycle.can_enter(Phase.FINISHED):
+            self._lifecycle.enter(Phase.FINISHED)
 
     @_event
     def close(self) -> None:
-        if self.is_checking and not self.inventory.labels:
-            self.ledger.skip(["every rule"], "no model was ever guarded")
-            self._output.warn("no model was ever guarded: call guard_accelerator before prepare")
-        self.conclude()
+        if self.is_checking and not self._inventory.labels:
+            self._queue.skip(["every rule"], "no model was ever guarded")
+            self._console.warn("no model was ever guarded: make the guard before the model is prepared")
+        self.on_train_end()
         self.abort()
 
     def abort(self) -> None:
         """Put everything back at once, and raise nothing."""
-        if not self.is_closed:
-            self.is_closed = True
-            self.undo.close()
-            self._watch = None
-            self._council.leave()
-            if self.ledger:
-                with self.ledger.protect("every rule"):
-                    self._council.flush()
-            self.inventory.clear_cache()
+        if self.phase is not Phase.CLOSED:
+            self._sync.leave()
+            self._lifecycle.enter(Phase.CLOSED)
+            self._watcher.stop()
+            self._watch_cleanups.close()
+            self._cleanups.close()
+            with self.protect("every rule"):
+                self._reporter.flush()
+            self._inventory.clear_cache()
 
-    def _give_up(self, error: Exception) -> None:
-        """A bug in the guard itself: stop checking, but keep the changes that the run relies on."""
-        self.ledger.failed(["every rule"], error)
-        self.is_checking = False
-        if self._watch:
-            self._watch.stop()
-            self._watch = None
-        self._council.withdraw("had a fault in its guard")
-        self._council.flush()
-
-    # What the watch reports
-
-    def failed(self, rules: Iterable[str], error: Exception) -> None:
-        self.ledger.failed(rules, error)
+    # Events from the watcher
 
     @_event
-    def first_gradients(self) -> None:
-        if not self.inventory.optimizers:
-            with self.ledger.protect("param-dtype"):
-                self.inventory.note_gradients()
-                self.inspection.judge_weights(self.inventory.models(settled=False))
-            self._council.settle(together=False)
+    def on_first_gradients(self) -> None:
+        if not self._inventory.optimizers:
+            with self.protect(Model):
+                self._inventory.note_gradients()
+                for model in self._inventory.models(settled=False):
+                    self._queue.judge(model)
+            self._publish(on_all_ranks=False)
 
     @_event
-    def first_update(self) -> None:
+    def on_first_update(self) -> None:
         seen: list[Model] = []
-        with self.ledger.protect("param-dtype"):
-            self.refresh()
-            seen = self.inventory.models()
-            self.inspection.name_run(seen)
-            self.inspection.judge(seen)
-        self._council.settle(together=True, state=self._state(seen))
+        with self.protect(Model):
+            self._resolve(seen := self._inventory.models())
+            self._checks.check(seen)
+        self._publish(on_all_ranks=True, models=seen)
 
-    def stepped_by_hand(self, optimizer: Any) -> None:
-        self.step(optimizer)
+    # The steps of those events
 
-    @_event
-    def _tell_late(self) -> None:
-        self._council.settle(together=False)
+    def _run(self) -> Run:
+        return self._resolver.run
+
+    def _resolve(self, models: list[Model]) -> None:
+        """Once a step has run, the precision is what it is."""
+        self._resolver.from_settings(self._host.settings())
+        if not self._watcher.steps:
+            self._resolver.from_models(models)
+        if models:
+            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored)
+
+    def _resolve_from_ops(self) -> None:
+        before = self._run()
+        if not self._watcher.steps:
+            self._resolver.from_ops(self._watcher.matmuls)
+        if self._run() is not before:
+            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored)
+            self._checks.check_device()
 
     @_event
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _early_step(self, watch: Watch) -> None:
-        watch.pause()
-        watch.updated()
-        self.inspection.name_after_ops(watch.context.matmuls)
-        watch.step_ended()
-        if last := not watch.is_early:
-            self.undo_after_watch.close()
-            self.inspection.conclude(self.changes.op_lists if self.run.options.watch_steps else None)
-        self._count_casts()
-        self._council.headline_is_final = True
-        self._council.settle(together=True, last=last)
-        if self.run.settings.framework != "lightning":
-            watch.expect_batch()
+    def _end_watched_step(self) -> None:
+        watcher, watch_steps = self._watcher, self._run().options.watch_steps
+        watcher.ensure_first_update()
+        self._resolve_from_ops()
+        watcher.end_step()
+        if last := watcher.steps >= watch_steps:
+            watcher.end_watch()
+            self._conclude(ops_ran=watch_steps > 0)
+        self._publish(on_all_ranks=True, last=last)
+        if last and self.phase is Phase.WATCHING:
+            self._lifecycle.enter(Phase.MONITORING)
+        watcher.expect_batch()
 
-    def _count_casts(self) -> None:
-        if lists := self.changes.op_lists:
-            self.report.op_casts = {op: casts + self._earlier_casts[op] for op, casts in lists.casts.items()}
+    def _conclude(self, *, ops_ran: bool) -> None:
+        self._watch_cleanups.close()
+        self._checks.conclude()
+        for fact in self._enforcer.idle_ops() if ops_ran else ():
+            self._queue.judge(fact)
 
-    def _state(self, models: list[Model]) -> RankState | None:
-        if not self._council.can_meet:
-            return None
-        return state_of({"precision": str(self.run.precision), "float32 matmul level": current_level()}, models)
+    @_event
+    def _publish_late(self) -> None:
+        self._publish(on_all_ranks=False)
+
+    def _publish(self, *, on_all_ranks: bool, models: list[Model] | None = None, last: bool = False) -> None:
+        """With `models`, the ranks also compare what they hold."""
+        run, state = self._run(), None
+        is_resolved = bool(run.requests or self._watcher.steps or last or not run.options.watch_steps)
+        if self._resumed and is_resolved and self.is_checking:
+            self._queue.judge(self._resumed)
+            self._resumed = None
+        if models is not None and on_all_ranks and self._sync.is_together:
+            state = state_of({"precision": str(run.precision), "float32 matmul level": current_level()}, models)
+        self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
+        headline = is_resolved if self.is_checking else bool(self.report.changes)
+        self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, last=last)
+
+    def _log(self, findings: list[Finding]) -> None:
+        self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)
+
+    def _disable(self, reason: str) -> None:
+        """Stop checking, but keep the changes that the run relies on."""
+        self._sync.withdraw(reason)
+        self._watcher.stop()
+        if self._lifecycle.can_enter(Phase.DISABLED):
+            self._lifecycle.enter(Phase.DISABLED)

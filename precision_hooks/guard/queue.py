@@ -6,93 +6,106 @@ from contextlib import contextmanager
 
 from ..errors import CannotCheck
 from ..facts import Run, Unchecked
-from ..report import Finding, Report
+from ..report import Finding
 from ..rules import RULES
+from ..rules.base import Candidate, same_tensors
+
+Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that read them, or plain words
 
 
 class FindingQueue:
-    """New findings and `not_checked` entries wait here until the ranks have shared them."""
+    """New findings and `not_checked` entries wait here until the reporter takes them."""
 
-    def __init__(self, run: Run, report: Report, on_bug: Callable[[str], None]) -> None:
-        self.findings: list[Finding] = []
-        self.not_checked: list[str] = []
-        self.amended = False  # a finding in the report has gained evidence
-        self._run, self._report, self._on_bug = run, report, on_bug
-
-    def __bool__(self) -> bool:
-        return bool(self.findings or self.not_checked or self.amended)
+    def __init__(self, run: Callable[[], Run], may_stop: Callable[[], bool], told: Iterable[Finding] = ()) -> None:
+        self.told = list(told)
+        self.has_news = False
+        self._run, self._may_stop = run, may_stop
+        self._findings: list[Finding] = []
+        self._not_checked: list[str] = []
+        self._bugs: list[str] = []
+        self._skipped: set[str] = set()
 
     def judge(self, fact: object) -> None:
         if isinstance(fact, Unchecked):
-            self.skip(fact.rules, fact.reason)
-        for finding in self.verdicts(fact):
-            self._add(finding)
+            self.skip(fact.subjects, fact.reason)
+        for candidate in self._candidates(fact):
+            self._add(*candidate)
 
-    def verdicts(self, fact: object) -> list[Finding]:
-        """What the rules make of a fact, with the user's severities."""
-        found = []
-        for rule in RULES.values():
-            severity = self._run.options.severity.get(rule.name)
-            if (check := rule.checks.get(type(fact))) and severity != "off":
-                severity = severity if self._run.is_early else "warning"
-                with self.protect(rule.name):
-                    found += [
-                        dataclasses.replace(f, severity=severity or f.severity, ranks=(self._run.settings.rank,))
-                        for f in check(fact, self._run)
-                    ]
-        return found
+    def preview(self, fact: object) -> list[Finding]:
+        """The new findings that a fact gives, without queueing them."""
+        return [finding for finding, _ in self._candidates(fact) if not self._is_known(finding)]
 
-    def skip(self, rules: Iterable[str], reason: str) -> bool:
-        """Note what could not be checked. Returns whether that is news."""
-        names = [rule for rule in rules if self._run.options.severity.get(rule) != "off"]
-        entry = f"{', '.join(names)}: {reason}"
-        if is_news := bool(names) and entry not in self.not_checked and entry not in self._report.not_checked:
-            self.not_checked.append(entry)
-        return is_news
+    def rules_for(self, subjects: Subjects) -> list[str]:
+        """Their names, less the rules that the user has turned off."""
+        groups = ([s] if isinstance(s, str) else [n for n, rule in RULES.items() if s in rule.checks] for s in subjects)
+        names = dict.fromkeys(name for group in groups for name in group)
+        return [name for name in names if self._run().options.severity.get(name) != "off"]
 
-    def failed(self, rules: Iterable[str], error: Exception) -> None:
+    def skip(self, subjects: Subjects, reason: str, *, is_bug: bool = False) -> None:
+        """Note what could not be checked."""
+        if (names := self.rules_for(subjects)) and (entry := f"{', '.join(names)}: {reason}") not in self._skipped:
+            self._skipped.add(entry)
+            self._not_checked.append(entry)
+            self._bugs += [entry] * is_bug
+            self.has_news = True
+
+    def failed(self, subjects: Subjects, error: Exception) -> None:
         """A known limit is only noted. A bug of ours is also warned of, and never reaches the run."""
         if isinstance(error, CannotCheck):
-            self.skip(rules, str(error))
-        elif self.skip(rules, f"the guard's own check failed with {type(error).__name__}: {error}"[:400]):
-            self._on_bug(f"not checked: {self.not_checked[-1]}. The run is not affected; please report this.")
+            self.skip(subjects, str(error))
+        else:
+            self.skip(subjects, f"the guard's own check failed with {type(error).__name__}: {error}"[:400], is_bug=True)
 
     @contextmanager
-    def protect(self, *rules: str) -> Iterator[None]:
+    def protect(self, *subjects: type | str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.failed(rules, error)
+            self.failed(subjects, error)
 
     def take(self) -> tuple[list[Finding], list[str]]:
-        news = self.findings, self.not_checked
-        self.findings, self.not_checked, self.amended = [], [], False
-        return news
+        taken = self._findings, self._not_checked
+        self._findings, self._not_checked, self.has_news = [], [], False
+        return taken
 
-    def is_told(self, finding: Finding) -> bool:
-        return any(_repeats(finding, known) for known in (*self._report.findings, *self.findings))
+    def take_bugs(self) -> list[str]:
+        taken, self._bugs = self._bugs, []
+        return taken
 
-    def _add(self, finding: Finding) -> None:
-        if self.is_told(finding):
+    def mark_told(self, findings: list[Finding]) -> None:
+        """They may differ from those taken, since other ranks add theirs."""
+        self.told += findings
+
+    def _candidates(self, fact: object) -> list[Candidate]:
+        run, found = self._run(), []
+        for name in self.rules_for([type(fact)]):
+            severity = run.options.severity.get(name) if self._may_stop() else "warning"
+            with self.protect(name):
+                for finding, explained_by in RULES[name].checks[type(fact)](fact, run):
+                    changes = {"severity": severity or finding.severity, "ranks": (run.settings.rank,)}
+                    found.append(Candidate(dataclasses.replace(finding, **changes), explained_by))  # type: ignore[arg-type]
+        return found
+
+    def _add(self, new: Finding, explained_by: Callable[[Finding], bool]) -> None:
+        """The one place where a finding explains another. A warning never explains an error."""
+        if self._is_known(new):
             return
-        for findings in (self._report.findings, self.findings):
+        self.has_news = True
+        for findings in (self.told, self._findings):
             for at, cause in enumerate(findings):
-                if cause.rule in RULES[finding.rule].explained_by and _covers(cause, finding):
-                    evidence = tuple(dict.fromkeys((*cause.evidence, finding.message)))
-                    findings[at], self.amended = dataclasses.replace(cause, evidence=evidence), True
+                if _is_as_grave(cause, new) and explained_by(cause):
+                    evidence = tuple(dict.fromkeys((*cause.evidence, new.message)))
+                    findings[at] = dataclasses.replace(cause, evidence=evidence)
                     return
-        self.findings.append(finding)
-        self._run.fired.add(finding.rule)
+        self._findings.append(new)
+
+    def _is_known(self, new: Finding) -> bool:
+        return any(
+            same_tensors(known, new) if new.names else (known.names, known.message) == ((), new.message)
+            for known in (*self.told, *self._findings)
+            if known.rule == new.rule and _is_as_grave(known, new)
+        )
 
 
-def _covers(known: Finding, new: Finding) -> bool:
-    as_grave = known.severity == "error" or new.severity == "warning"
-    return as_grave and known.model == new.model and set(new.names) <= set(known.names)
-
-
-def _repeats(new: Finding, known: Finding) -> bool:
-    if new.rule != known.rule:
-        return False
-    if new.names:
-        return _covers(known, new)
-    return not known.names and new.message == known.message
+def _is_as_grave(known: Finding, new: Finding) -> bool:
+    return known.severity == "error" or new.severity == "warning"

@@ -1,89 +1,96 @@
-"""What the ranks tell each other at a meeting, and how their findings become one list."""
+"""Whether the ranks still act together, and their exchange of findings at a sync point."""
 
-import dataclasses
-from collections import Counter
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
+from enum import Enum, auto
 
-from ..facts import Model, RankState, RankStates
-from ..policy.precision import dtype_name
-from ..report import Finding, describe_ranks
-from .store import Payloads, Ranks
+import torch.distributed as dist
 
-_NEED_EVERY_RANK = ("unused-pattern",)  # on one pipeline stage, a pattern for another matches nothing
+from ..compat.distributed import default_store
+from ..errors import CannotCheck, PrecisionValueError
+from ..facts import RankState, RankStates
+from ..report import Finding
+from .lifecycle import Lifecycle
+from .merge import RankReport, merge
+from .store import SyncPoints
 
-
-@dataclass
-class RankReport:
-    findings: list[Finding] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
-    stop: bool = False
-    leaving: bool = False  # a rank has ended its run, or its watched steps, and will not meet again
+TIMEOUT_VARIABLE = "PRECISION_HOOKS_TIMEOUT"
 
 
-def state_of(settings: dict[str, str], models: list[Model]) -> RankState:
-    """Labels number the models of one class, so they line up only between ranks that have equally many."""
-    kinds = [model.label.partition(" #")[0] for model in models]
-    tensors = {
-        model.label: {
-            t.name: (f"{t.shape} {kinds.count(kind)}", dtype_name(t.dtype)) for t in model.tensors if t.is_float
-        }
-        for model, kind in zip(models, kinds, strict=True)
-    }
-    return RankState(settings, tensors)
+class Ranks(Enum):
+    ALONE = auto()  # there is only one
+    TOGETHER = auto()  # they share their findings, and stop together
+    APART = auto()  # each only warns, since raising alone would hang the others
 
 
-def agree(
-    ranks: Ranks,
-    mine: RankReport,
-    state: RankState | None,
-    judge: Callable[[RankStates], list[Finding]],
-    stops: Callable[[Finding], bool],
-) -> RankReport:
-    """Everybody's news, the same on every rank. `state` is None at a meeting that compares nothing."""
-    plain_state = state and {"settings": state.settings, "tensors": state.tensors}
-    found = [{**finding.to_dict(), "ranks": []} for finding in mine.findings]
-    letter = {**vars(mine), "findings": found, "state": plain_state}
-    # Entries in not_checked that all ranks share, such as an engine's limits, need no exchange.
-    same_everywhere = [plain_state, mine.not_checked, mine.leaving]
-    merged = ranks.meet(same_everywhere, lambda: letter, bool(found), lambda letters: _merge(letters, judge, stops))
-    if merged is None:
-        return mine
-    return RankReport(**{**merged, "findings": [Finding.from_dict(finding) for finding in merged["findings"]]})
+def timeout_seconds() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or "30"
+    with suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    raise PrecisionValueError(f"{TIMEOUT_VARIABLE} must be a number of seconds above 0, not {text!r:.60}")
 
 
-def _merge(
-    letters: Payloads, judge: Callable[[RankStates], list[Finding]], stops: Callable[[Finding], bool]
-) -> dict[str, Any]:
-    everyone = tuple(sorted(rank for ranks, _ in letters for rank in ranks))
-    states = [(ranks, RankState(**letter["state"])) for ranks, letter in letters if letter["state"]]
-    mismatches = [dataclasses.replace(finding, ranks=everyone) for finding in judge(RankStates(states))]
-    findings = [f for f in _union(letters) if f.rule not in _NEED_EVERY_RANK or f.ranks == everyone]
-    skipped: dict[str, list[int]] = {}
-    for ranks, letter in letters:
-        for entry in letter["not_checked"]:
-            skipped.setdefault(entry, []).extend(ranks)
-    return {
-        "findings": [finding.to_dict() for finding in (*mismatches, *findings)],
-        "not_checked": [
-            e if len(r) == len(everyone) else f"{e} (rank {describe_ranks(r)})" for e, r in skipped.items()
-        ],
-        "stop": any(letter["stop"] for _, letter in letters) or any(map(stops, (*mismatches, *findings))),
-        "leaving": any(letter["leaving"] for _, letter in letters),
-    }
+class RankSync:
+    def __init__(self, rank: int, world_size: int, lifecycle: Lifecycle) -> None:
+        self._rank, self._world_size, self._lifecycle, self._timeout = rank, world_size, lifecycle, timeout_seconds()
+        self._ranks = Ranks.ALONE if world_size == 1 else Ranks.TOGETHER
+        self._points: SyncPoints | None = None
 
+    @property
+    def is_together(self) -> bool:
+        return self._ranks is Ranks.TOGETHER and self._lifecycle.is_early
 
-def _union(letters: Payloads) -> list[Finding]:
-    """One finding for each cause, in the words of its lowest rank, with the names from all."""
-    causes: dict[object, tuple[Finding, dict[str, None], list[int]]] = {}
-    for ranks, letter in letters:
-        seen: Counter[object] = Counter()
-        for finding in map(Finding.from_dict, letter["findings"]):
-            words = finding.message if finding.rule in _NEED_EVERY_RANK else finding.why
-            kind = (finding.rule, finding.severity, finding.model, words)
-            seen[kind] += 1
-            _, names, holders = causes.setdefault((kind, seen[kind]), (finding, {}, []))
-            names.update(dict.fromkeys(finding.names))
-            holders += ranks
-    return [dataclasses.replace(f, names=tuple(names), ranks=tuple(sorted(r))) for f, names, r in causes.values()]
+    @property
+    def may_stop(self) -> bool:
+        return self._ranks is not Ranks.APART and self._lifecycle.is_early
+
+    def connect(self) -> None:
+        """Hold on to the store now: a script may destroy its process group before the guard closes."""
+        if self.is_together and self._points is None:
+            if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() != self._world_size:
+                raise CannotCheck("the ranks have no torch.distributed process group")
+            self._points = SyncPoints(default_store(), self._rank, self._world_size, self._timeout)
+
+    def exchange(
+        self,
+        mine: RankReport,
+        state: RankState | None,
+        judge: Callable[[RankStates], list[Finding]],
+        stops: Callable[[Finding], bool],
+    ) -> RankReport | None:
+        """Everybody's news, the same on every rank; follow it with `release`. None if this rank is on its own."""
+        if not self.is_together:
+            return None
+        try:
+            self.connect()
+            assert self._points is not None
+            agreed = merge(self._points, mine, state, judge, stops)
+        except Exception as error:
+            reason = str(error) if isinstance(error, CannotCheck) else f"the ranks' store failed: {error}"[:300]
+            mine.not_checked.append(f"rank-mismatch: {reason}; from there on each rank only warns, by itself")
+            agreed = None
+        if agreed is None or agreed.leaving or agreed.stop:
+            self._ranks = Ranks.APART
+        return agreed
+
+    def release(self, *, after_rank_zero: bool) -> None:
+        assert self._points is not None
+        self._points.release(after_rank_zero=after_rank_zero)
+
+    def withdraw(self, reason: str) -> None:
+        """From here on this rank only warns, and nobody waits for it."""
+        if self.is_together:
+            with suppress(CannotCheck, AttributeError):  # then the others have no store to wait on either
+                self.connect()
+                assert self._points is not None
+                self._points.call_off(f"rank {self._rank} {reason}")
+            self._ranks = Ranks.APART
+
+    def leave(self) -> None:
+        """Withdraw, if there has been a sync point. A guard that only this rank has must not take another's number."""
+        if self._points and self._points.count:
+            self.withdraw("has ended its run")
+        elif self.is_together:
+            self._ranks = Ranks.APART

@@ -1,117 +1,96 @@
-"""When a finding is told, by whom, and whether it stops the run."""
+"""When findings are told, and whether they stop the run. Nothing else writes the report."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from ..errors import CannotCheck, PrecisionError, PrecisionRuntimeError
+import torch
+
+from ..errors import PrecisionRuntimeError
 from ..facts import RankState, Run
+from ..policy.matmul import current_level
+from ..policy.precision import dtype_name
+from ..policy.resolve import support_for
 from ..report import Finding, Report
-from .console import Output
+from .console import Console
+from .merge import RankReport
 from .queue import FindingQueue
-from .rank_sync import RankReport, agree
-from .store import Ranks, default_store, timeout_seconds
+from .rank_sync import RankSync
 
 
-class Council:
+class Reporter:
     """Early in a run, the ranks share their findings and stop together. Later, each only warns of its own."""
 
-    def __init__(self, run: Run, report: Report, output: Output, publish: Callable[[list[Finding]], None]) -> None:
-        self.ledger = FindingQueue(run, report, self._note_bug)
-        self.headline_is_final = False
-        self._run, self._report, self._output, self._publish = run, report, output, publish
-        self._timeout = timeout_seconds()
-        self._ranks: Ranks | None = None
-        self._bugs: list[str] = []
+    def __init__(
+        self, console: Console, queue: FindingQueue, sync: RankSync, fail_on: str, log: Callable[[list[Finding]], None]
+    ) -> None:
+        """The console's report may be that of a fit, which an evaluation goes on with."""
+        self.report: Report = console.report
+        self._console, self._queue, self._sync, self._fail_on, self._log = console, queue, sync, fail_on, log
+        self._earlier = dataclasses.replace(self.report)
 
-    @property
-    def can_meet(self) -> bool:
-        return self._run.is_early and self._run.settings.world_size > 1
-
-    def connect(self) -> None:
-        """Hold on to the store now: a script may destroy its process group before the guard closes."""
-        settings = self._run.settings
-        if self.can_meet and self._ranks is None:
-            self._ranks = Ranks(default_store(settings.world_size), settings.rank, settings.world_size, self._timeout)
-
-    def settle(self, *, together: bool, state: RankState | None = None, last: bool = False) -> None:
-        """Tell what is new, and raise if that stops the run. `together`: every rank is bound to come here."""
-        if self.can_meet and not together:
+    def describe(self, run: Run, labels: list[str], stored: torch.dtype) -> None:
+        """What the run is. The description of an earlier fit stays, since that knew more."""
+        report, engine = self.report, run.engine
+        report.models = list(dict.fromkeys((*report.models, *labels)))
+        report.matmul_precision = current_level()
+        if self._earlier.models:
             return
-        news = RankReport(*self.ledger.take(), leaving=last)
-        shared = self.can_meet and self._share(news, state)
-        if not self._run.is_early:
-            news.findings = [dataclasses.replace(finding, severity="warning") for finding in news.findings]
-        news.stop = news.stop or (self._run.is_early and not shared and any(map(self._stops, news.findings)))
-        self._run.is_early = self._run.is_early and not (news.leaving or news.stop)
-        self._tell(news, shared=shared)
+        report.precision, report.device = str(run.precision), str(run.settings.device)
+        report.support = support_for(run.precision.compute_dtype, run.settings.device).level
+        report.policy = {"stored": dtype_name(stored), "computed": dtype_name(run.precision.compute_dtype)}
+        if engine:
+            report.policy["reduced"] = dtype_name(engine.reduced or stored)
+        if engine and engine.owns_weights:
+            report.policy["engine"] = engine.name
+            if engine.master and engine.master != stored:
+                report.policy["stored"] += f" with {dtype_name(engine.master)} masters"
 
-    def withdraw(self, reason: str) -> None:
-        """From here on this rank only warns, and nobody waits for it."""
-        if self.can_meet:
-            with self.ledger.protect("rank-mismatch"):
-                self.connect()
-                assert self._ranks is not None
-                self._ranks.call_off(f"rank {self._run.settings.rank} {reason}")
-        self._run.is_early = False
+    def note_changes(self, changes: list[str], casts: Mapping[str, int]) -> None:
+        self.report.changes = list(dict.fromkeys((*self.report.changes, *changes)))
+        self.report.op_casts = {op: number + self._earlier.op_casts.get(op, 0) for op, number in casts.items()}
 
-    def leave(self) -> None:
-        """Withdraw, if there have been meetings. A guard that only this rank has must not take another's number."""
-        if self._ranks and self._ranks.has_met:
-            self.withdraw("has ended its run")
-        self._run.is_early = False
+    def publish(
+        self, *, on_all_ranks: bool, headline: bool, state: RankState | None = None, last: bool = False
+    ) -> None:
+        """Tell what is new, and raise if that stops the run. `last`: no sync point will follow.
 
-    def refuse(self, error: PrecisionError) -> None:
-        """A bad setting that only this rank can know of. Raising alone would hang the others, so then it warns."""
-        if self._run.settings.world_size == 1:
-            raise error
-        self._output.warn(f"report_path: {error}")
+        While the ranks act together, news waits for a place where all of them are bound to come.
+        """
+        if self._sync.is_together and not on_all_ranks:
+            return
+        mine = RankReport(*self._queue.take(), leaving=last)
+        if agreed := self._sync.exchange(mine, state, self._queue.preview, self._stops):
+            return self._tell(agreed, headline=headline, shared=True)
+        if self._sync.may_stop:
+            mine.stop = any(map(self._stops, mine.findings))
+        else:
+            mine.findings = [dataclasses.replace(finding, severity="warning") for finding in mine.findings]
+        self._tell(mine, headline=headline, shared=False)
 
     def flush(self) -> None:
         """Tell what is left without raising, and with its severity: the run is ending for a reason of its own."""
-        self._tell(RankReport(*self.ledger.take()), shared=False)
-
-    def _share(self, news: RankReport, state: RankState | None) -> bool:
-        try:
-            self.connect()
-            assert self._ranks is not None
-            agreed = agree(self._ranks, news, state, self._mismatches, self._stops)
-        except Exception as error:
-            reason = str(error) if isinstance(error, CannotCheck) else f"the ranks' store failed: {error}"[:300]
-            news.not_checked.append(f"rank-mismatch: {reason}; from there on each rank only warns, by itself")
-            self._run.is_early = False
-            return False
-        vars(news).update(vars(agreed))
-        return True
-
-    def _mismatches(self, states: object) -> list[Finding]:
-        return [finding for finding in self.ledger.verdicts(states) if not self.ledger.is_told(finding)]
+        if self._queue.has_news:
+            self._tell(RankReport(*self._queue.take()), headline=False, shared=False)
 
     def _stops(self, finding: Finding) -> bool:
-        return self._run.options.fail_on in ("warning", finding.severity)
+        return self._fail_on in ("warning", finding.severity)
 
-    def _note_bug(self, text: str) -> None:
-        self._bugs.append(text)  # not now: it may be in the middle of an op
-
-    def _tell(self, news: RankReport, *, shared: bool) -> None:
-        report, output = self._report, self._output
-        report.findings += news.findings
-        report.not_checked += [entry for entry in news.not_checked if entry not in report.not_checked]
-        self._run.fired.update(finding.rule for finding in news.findings)
-        error = PrecisionRuntimeError(str(report), report) if news.stop else None
+    def _tell(self, news: RankReport, *, headline: bool, shared: bool) -> None:
+        report, console = self.report, self._console
+        self._queue.mark_told(news.findings)
+        report.findings = list(self._queue.told)
+        report.not_checked = list(dict.fromkeys((*report.not_checked, *news.not_checked)))
         try:
             if news.findings:
-                with self.ledger.protect("loggers"):
-                    self._publish(news.findings)
-            if error:
-                output.save()
-                output.tell_once(error)
-            elif self.headline_is_final or news.findings:
-                output.headline()
+                with self._queue.protect("loggers"):
+                    self._log(news.findings)
+            if news.stop:
+                raise console.announce_stop(PrecisionRuntimeError(str(report), report))
+            if headline or news.findings:
+                console.headline()
         finally:
-            if shared and self._ranks:
-                self._ranks.part(after_rank_zero=news.stop)
-        if error:
-            raise error
-        output.warn_of(news.findings, shared=shared)
-        while self._bugs:
-            output.warn(self._bugs.pop(0))
+            if shared:
+                self._sync.release(after_rank_zero=news.stop)
+        console.warn_of(news.findings, shared=shared)
+        for entry in self._queue.take_bugs():
+            console.warn(f"not checked: {entry}. The run is not affected; please report this.")

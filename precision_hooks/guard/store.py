@@ -1,6 +1,6 @@
-"""How ranks meet: through the process group's key-value store, never through a collective.
+"""Sync points between ranks: through the process group's key-value store, never through a collective.
 
-A collective that one rank skips would pair up with the user's next one. A meeting here is numbered, has a timeout,
+A collective that one rank skips would pair up with the user's next one. A sync point is numbered, has a timeout,
 and ends in one verdict that every rank reads, however late it comes.
 """
 
@@ -15,62 +15,43 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..errors import CannotCheck, PrecisionValueError
+from ..errors import CannotCheck
 
-TIMEOUT_VARIABLE = "PRECISION_HOOKS_TIMEOUT"
-Payloads = list[tuple[list[int], Any]]  # each different letter, with the ranks that sent it
+Payloads = list[tuple[list[int], Any]]  # each different payload, with the ranks that sent it
 _CALLED_OFF = b"!"
 
 
-def timeout_seconds() -> float:
-    text = os.environ.get(TIMEOUT_VARIABLE) or "30"
-    with suppress(ValueError):
-        if 0 < float(text) < float("inf"):
-            return float(text)
-    raise PrecisionValueError(f"{TIMEOUT_VARIABLE} must be a number of seconds above 0, not {text!r:.60}")
-
-
-def default_store(world_size: int) -> Any:
-    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() != world_size:
-        raise CannotCheck("the ranks have no torch.distributed process group to meet through")
-    return dist.distributed_c10d._get_default_store()
-
-
-class Ranks:
+class SyncPoints:
     def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
         self.rank, self.world_size = rank, world_size
         self._store, self._timeout = store, timeout
         self._run = ""
-        self._meetings = 0
+        self.count = 0
 
-    @property
-    def has_met(self) -> bool:
-        return self._meetings > 0
-
-    def meet(
-        self, digest_of: object, letter: Callable[[], Any], has_news: bool, merge: Callable[[Payloads], Any]
+    def exchange(
+        self, digest_of: object, payload: Callable[[], Any], has_news: bool, merge: Callable[[Payloads], Any]
     ) -> Any:
-        """Returns None if all ranks have the same digest and none has news; else what `merge` makes of their letters.
+        """Returns None if all ranks have the same digest and none has news; else what `merge` makes of their payloads.
 
-        Only the last rank to arrive reads the letters, so the traffic grows with the ranks, not with their square.
-        Raises `CannotCheck`, on every rank, if the meeting is called off. Follow a meeting with `part`.
+        Only the last rank to arrive reads the payloads, so the traffic grows with the ranks, not with their square.
+        Raises `CannotCheck`, on every rank, if the sync point is called off. Follow it with `release`.
         """
-        store = self._next_meeting()
+        store = self._next_point()
         digest = _digest(_pack(digest_of))
         if store.compare_set("digest", "", digest).decode() != digest or has_news:
             store.set("news", "1")
         if self._gather(store, "verdict", lambda: b"talk" if store.check(["news"]) else b"quiet") == b"quiet":
             return None
-        packed = _pack(letter())
+        packed = _pack(payload())
         if store.add(f"sent/{_digest(packed)}", 1) == 1:
-            store.set(f"letter/{_digest(packed)}", packed)
+            store.set(f"payload/{_digest(packed)}", packed)
         store.append("senders", f"{self.rank}:{_digest(packed)} ")
-        return _unpack(self._gather(store, "merged", lambda: _pack(merge(_read_letters(store)))))
+        return _unpack(self._gather(store, "merged", lambda: _pack(merge(_read_payloads(store)))))
 
-    def part(self, *, after_rank_zero: bool) -> None:
+    def release(self, *, after_rank_zero: bool) -> None:
         """Rank 0 may hold the store, so it leaves last. If the run stops, the others let it speak first."""
-        store = self._meeting(self._meetings)
-        with suppress(RuntimeError):  # a rank has gone; the meeting itself is over
+        store = self._point(self.count)
+        with suppress(RuntimeError):  # a rank has gone; the sync point itself is over
             if self.rank == 0:
                 store.set("told", "1")
                 self._wait(lambda: store.add("left", 0) >= self.world_size - 1)
@@ -79,18 +60,18 @@ class Ranks:
                 store.add("left", 1)
 
     def call_off(self, reason: str) -> None:
-        """This rank will not come to the next meeting, so nobody needs to wait for it."""
+        """This rank will not come to the next sync point, so nobody needs to wait for it."""
         with suppress(RuntimeError):
-            self._next_meeting().compare_set("verdict", "", _CALLED_OFF + reason.encode())
+            self._next_point().compare_set("verdict", "", _CALLED_OFF + reason.encode())
 
-    def _next_meeting(self) -> Any:
-        if not self._run:  # the n-th guard of one rank meets the n-th of the others
+    def _next_point(self) -> Any:
+        if not self._run:  # the n-th guard of one rank pairs with the n-th of the others
             prefix = f"precision_hooks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
             self._run = f"{prefix}/{self._store.add(f'{prefix}/guards/{self.rank}', 1)}"
-        self._meetings += 1
-        return self._meeting(self._meetings)
+        self.count += 1
+        return self._point(self.count)
 
-    def _meeting(self, number: int) -> Any:
+    def _point(self, number: int) -> Any:
         return dist.PrefixStore(f"{self._run}/{number}", self._store)  # type: ignore[attr-defined]
 
     def _gather(self, store: Any, key: str, conclude: Callable[[], bytes]) -> bytes:
@@ -103,7 +84,7 @@ class Ranks:
             store.compare_set(key, "", outcome)
         elif not self._wait(lambda: store.check([key])):
             came = store.add(f"{key}/arrived", 0)
-            reason = f"only {came:,} of {self.world_size:,} ranks came to a meeting within {self._timeout:g} s"
+            reason = f"only {came:,} of {self.world_size:,} ranks came to a sync point within {self._timeout:g} s"
             store.compare_set(key, "", _CALLED_OFF + reason.encode())
         if (outcome := bytes(store.get(key))).startswith(_CALLED_OFF):
             raise CannotCheck(outcome[1:].decode())
@@ -119,13 +100,13 @@ class Ranks:
         return True
 
 
-def _read_letters(store: Any) -> Payloads:
+def _read_payloads(store: Any) -> Payloads:
     senders: dict[str, list[int]] = {}
     for rank, digest in sorted(
         (int(r), d) for r, d in (item.split(":") for item in store.get("senders").decode().split())
     ):
         senders.setdefault(digest, []).append(rank)
-    return [(ranks, _unpack(store.get(f"letter/{digest}"))) for digest, ranks in senders.items()]
+    return [(ranks, _unpack(store.get(f"payload/{digest}"))) for digest, ranks in senders.items()]
 
 
 def _pack(value: object) -> bytes:

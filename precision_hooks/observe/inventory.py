@@ -14,7 +14,7 @@ from .tensors import LiveTensor, read_tensors
 
 
 class Inventory:
-    """What it reads is cached, with the tensors themselves, until `forget`."""
+    """What it reads is cached, with the tensors themselves, until `clear_cache`."""
 
     def __init__(self) -> None:
         self.labels: list[str] = []
@@ -27,9 +27,9 @@ class Inventory:
         """Add a model, or a new wrapper of a known one. Returns its label."""
         core = unwrap(model)
         if core not in self._cores:
-            label = name = type(core).__name__.removeprefix("FSDP") or "model"
-            while label in self.labels:
-                label = f"{name} #{sum(known.startswith(name) for known in self.labels) + 1}"
+            name = type(core).__name__.removeprefix("FSDP") or "model"
+            same = sum(known.partition(" #")[0] == name for known in self.labels)
+            label = f"{name} #{same + 1}" if same else name
             self._cores[core] = label
             self.labels.append(label)
         self._roots[self._cores[core]] = [weakref.ref(model), weakref.ref(core)]
@@ -59,14 +59,15 @@ class Inventory:
     @cached_property
     def held(self) -> list[LiveTensor]:
         owned = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
-        found = []
-        for label, paths in self.paths.items():
-            by_engine = any(map(is_trained_by_engine, wrappers(paths[0].module)))
-            for held in read_tensors(label, paths):
-                by_gradient = not self.optimizers and (label, held.fact.name) in self.given_gradients
-                held.fact.trained = held.fact.requires_grad and (by_engine or by_gradient or id(held.tensor) in owned)
-                found.append(held)
-        return found
+
+        def read(label: str, paths: list[Place]) -> list[LiveTensor]:
+            if any(map(is_trained_by_engine, wrappers(paths[0].module))):
+                return read_tensors(label, paths, lambda name, tensor: True)
+            if self.optimizers:
+                return read_tensors(label, paths, lambda name, tensor: id(tensor) in owned)
+            return read_tensors(label, paths, lambda name, tensor: (label, name) in self.given_gradients)
+
+        return [held for label, paths in self.paths.items() for held in read(label, paths)]
 
     @cached_property
     def modules(self) -> dict[int, Named]:

@@ -1,4 +1,4 @@
-"""Tiny twins of the user's optimizer, which show by their behaviour what it does to a 16-bit weight."""
+"""Tiny copies of the user's optimizer, which show by their behaviour what it does to a 16-bit weight."""
 
 import inspect
 import random
@@ -46,7 +46,7 @@ class OptimizerSimulator:
                 step()
                 yield [param.detach().float() - old for param, old in zip(params, before, strict=True)]
         except Exception as error:
-            raise CannotCheck(f"a twin of {self.name} cannot be built or stepped alone: {error}") from None
+            raise CannotCheck(f"a copy of {self.name} cannot be built or stepped alone: {error}") from None
 
     def compensates(self, dtype: torch.dtype, like: torch.Tensor, rate: float | None) -> bool:
         """Whether updates of a fifth of the gap between values add up, as they never do with plain rounding."""
@@ -64,7 +64,7 @@ class OptimizerSimulator:
                 rate *= torch.finfo(dtype).eps / 5 / largest if largest else 1e4
         exact, rounded = (-(trial(used, rate).sum(0) * signs).mean().item() for used in (torch.float32, dtype))
         if not exact > 0:
-            raise CannotCheck(f"a float32 twin of {self.name} does not follow its gradient")
+            raise CannotCheck(f"a float32 copy of {self.name} does not follow its gradient")
         return rounded > exact / 3
 
     def _build(self, params: list[torch.nn.Parameter], rate: float | None) -> Any:
@@ -72,22 +72,22 @@ class OptimizerSimulator:
         known = {**self._attributes, **self._defaults, "defaults": dict(self._defaults)}
         names = list(inspect.signature(self._class.__init__).parameters)[2:]
         try:
-            twin = self._class([{**settings, "params": params}], **{k: known[k] for k in names if k in known})
+            copy = self._class([{**settings, "params": params}], **{k: known[k] for k in names if k in known})
         except Exception:  # a constructor that wants a model, say: then set up what any optimizer has
-            twin = object.__new__(self._class)
-            vars(twin).update(self._attributes)
-            torch.optim.Optimizer.__init__(twin, [{**settings, "params": params}], dict(self._defaults))
-        for group in twin.param_groups:
+            copy = object.__new__(self._class)
+            vars(copy).update(self._attributes)
+            torch.optim.Optimizer.__init__(copy, [{**settings, "params": params}], dict(self._defaults))
+        for group in copy.param_groups:
             group.update(settings)
-        setattr(twin, SIMULATED, True)
+        setattr(copy, SIMULATED, True)
         step = self._class.step
         step = step.__wrapped__ if getattr(step, "hooked", False) else step  # without anybody's step hooks
         takes_closure = "closure" in inspect.signature(step).parameters
-        return lambda: step(twin, closure=lambda: None) if takes_closure else step(twin)
+        return lambda: step(copy, closure=lambda: None) if takes_closure else step(copy)
 
 
 def zero_gradient_steps(optimizer: Any, held: list[LiveTensor]) -> Iterator[ZeroGradientStep]:
-    """The groups whose float16 twin makes NaN from a zero gradient, where a float32 twin does not."""
+    """The groups whose float16 simulation makes NaN from a zero gradient, where a float32 one does not."""
     owned: dict[int, list[LiveTensor]] = {}
     for item in held:
         if item.fact.trained and item.fact.dtype == torch.float16:
@@ -112,7 +112,7 @@ def wraps_another(optimizer: Any) -> bool:
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Run a twin so that it draws nobody's random numbers, compiles nothing, says nothing and meets no other rank."""
+    """For a simulation: it draws nobody's random numbers, compiles nothing, says nothing and calls no other rank."""
     with ExitStack() as stack:
         devices = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"))

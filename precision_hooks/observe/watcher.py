@@ -1,73 +1,79 @@
 """The one mechanism that watches training. It turns torch's own events into calls on the probes."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 
-from ..compat.events import BACKWARD, STEPS
-from ..compat.patching import intercept, intercept_on
-from ..compat.tensors import untracked
-from ..facts import Unchecked
-from .probes import PROBES
-from .probes.base import Probe, ProbeContext
+from ..compat.events import BACKWARD, SCALING, STEPS
+from ..compat.patching import intercept_on
+from ..compat.tensors import untracked, without_function_modes
+from ..facts import Model
+from .probe_set import ProbeSet, Sink, unmet_needs
+from .probes.base import Need, ProbeContext
 from .tracer import SUITS_COMPILE, Op
 from .window import Window
 
-_LAZY_DEVICES = ("xla", "hpu")
-_OP_RULES = ("precision-ignored", "integers-rounded", "low-precision-loss", "step-under-autocast", "non-finite")
-
 
 class Supervisor(Protocol):
-    """The guard, as the watch sees it. All but `failed` may raise."""
+    """The guard, as the watcher sees it. Each of these may raise."""
 
-    def failed(self, rules: Iterable[str], error: Exception) -> None: ...
+    def on_first_gradients(self) -> None: ...
 
-    def first_gradients(self) -> None: ...
+    def on_first_update(self) -> None: ...
 
-    def first_update(self) -> None: ...
-
-    def stepped_by_hand(self, optimizer: Any) -> None:
-        """An optimizer that the framework does not manage has stepped."""
+    def on_step(self, optimizer: Any) -> None: ...
 
 
-class Watch:
-    def __init__(self, context: ProbeContext, supervisor: Supervisor) -> None:
-        self.context = context
-        self.saw_backward = False
-        self._supervisor = supervisor
-        self._probes: list[Probe] = []
-        self._listeners: dict[tuple[str, str], list[Probe]] = {}
+class Watcher:
+    def __init__(self, context: ProbeContext, sink: Sink, supervisor: Supervisor) -> None:
+        self._context, self._sink, self._supervisor = context, sink, supervisor
+        self._probes = ProbeSet(context, sink)
         self._window: Window | None = None
+        self._missing: dict[Need, str] = {}
         self._gradient_hooks, self._step_hooks = ExitStack(), ExitStack()
+        self._is_watching = self._saw_backward = self._saw_update = False
         self._unscaled_loss: torch.Tensor | None = None
-        self._in_backward = self._updated = False
+        self._in_backward = False
         self._updating: int | None = None
+        self._leader: int | None = None
+        self._followers: set[int] = set()
         self._adopted: set[int] = set()
-        self.is_early = True
+
+    @property
+    def steps(self) -> int:
+        return self._context.steps
+
+    @property
+    def matmuls(self) -> Counter[torch.dtype]:
+        return self._context.matmuls
 
     def start(self) -> None:
+        self._is_watching = True
         self._step_hooks.callback(STEPS.add(self))
-        self._gradient_hooks.callback(BACKWARD.add(self._run_engine))
-        self._gradient_hooks.callback(intercept(torch.amp.GradScaler, "scale", self._scale))
-        self._adopt(self.context.surroundings.scaler())
-        if self.context.run.options.watch_steps > 0 and self.context.run.settings.device.type not in _LAZY_DEVICES:
-            self._window = Window(self._on_op)
-            self._step_hooks.callback(self._window.close)
+        self._gradient_hooks.callback(SCALING.add(self._on_scale))
+        self._follow_scaler(self._context.host.scaler())
+        with self._needed_for(Need.OPS, Need.BACKWARD):
+            self._gradient_hooks.callback(BACKWARD.add(self._around_backward))
+            if not unmet_needs(self._context.run).keys() & {Need.VALUES, Need.WATCH}:
+                with self._needed_for(Need.OPS):
+                    self._window = Window(self._on_op)
+        self.models_changed()
 
     def models_changed(self) -> None:
         if self._window:
-            self._window.modules = self.context.modules = self.context.inventory.modules
-        if not self.saw_backward and not self.context.steps:
-            self._use(probe for cls in PROBES if (probe := self._create(cls)))
+            self._window.modules = self._context.modules = self._context.inventory.modules
+        if self._is_watching and not (self._saw_backward or self._saw_update):
+            self._probes.create(self._missing | unmet_needs(self._context.run))
 
     def stop(self) -> None:
+        self._is_watching = False
         self._close_window()
         self._gradient_hooks.close()
         self._step_hooks.close()
-        self._use([])
+        self._probes.keep([])
 
     # Events from the framework
 
@@ -75,45 +81,67 @@ class Watch:
         if self._window:
             self._window.open_for_batch()
 
+    def expect_batch(self) -> None:
+        """In a loop that the user writes, nobody says when a batch begins."""
+        if self._window and not self._context.run.settings.runs_loop:
+            self._window.open_ahead()
+
     def batch_cast(self, before: object, after: object) -> None:
-        if self._window:
+        if self._is_watching:
             self._send("batch_cast", before, after)
 
     def pause(self) -> None:
         if self._window:
             self._window.set_open(False)
 
-    def step_ended(self) -> None:
-        context, options = self.context, self.context.run.options
+    def counts_as_step(self, optimizer: object) -> bool:
+        """Of several optimizers, the one that steps most often sets the count."""
+        if optimizer is not None and optimizer not in self._context.inventory.optimizers:
+            return False
+        if self.steps and (key := id(optimizer)) != self._leader and key not in self._followers:
+            self._followers.add(key)
+            return False
+        self._leader = id(optimizer)
+        self._followers.clear()
+        return True
+
+    def ensure_first_update(self) -> None:
+        """Just before the first update; or at the end of the first step, if no update showed."""
+        self.pause()
+        if not self._saw_update:
+            self._saw_update = True
+            self._supervisor.on_first_update()
+
+    def end_step(self) -> None:
+        context, every = self._context, self._context.run.options.check_every
         context.steps += 1
         self._updating = None
         if self._window:
             self._window.next_step()
+        if self._is_watching:
             self._send("step")
-        self._send_lightly("tick")
-        if options.check_every and context.steps % options.check_every == 0 and not self._window:
+        self._probes.send("tick")
+        context.inventory.clear_cache()
+        if every and context.steps % every == 0 and not self._is_watching:
             self._send("check", False)
-        if self.is_early and context.steps >= options.watch_steps:
-            self.conclude()
+        if not (
+            self._is_watching or self._probes.listening("gradients") or context.compiled
+        ):  # dynamo would see the change
+            self._gradient_hooks.close()
 
-    def expect_batch(self) -> None:
-        """For frameworks that do not say when a batch begins."""
-        if self._window:
-            self._window.open_ahead()
-
-    def conclude(self) -> None:
-        """End the watched steps."""
-        if self.is_early:
-            self.is_early = False
-            self._tell_limits()
-            self._close_window()
-            self._send("verdict")
-            checks_on = self.context.run.options.check_every > 0
-            self._use(probe for probe in self._probes if probe.outlasts or (probe.is_light and checks_on))
+    def end_watch(self) -> None:
+        self._is_watching = False
+        self._close_window()
+        self._probes.tell_limits(self._hidden_ops())
+        self._send("verdict")
+        checks_on = self._context.run.options.check_every > 0
+        self._probes.keep(p for p in self._probes.probes if p.outlasts or (p.is_light and checks_on))
+        if not (self._probes.listening("gradients") or self._context.compiled):
+            self._gradient_hooks.close()
 
     def finish(self) -> None:
-        self.conclude()
         self._send("check", True)
+        self.stop()
 
     # Events from torch
 
@@ -121,58 +149,49 @@ class Watch:
         if self._updating == (key := id(optimizer)):  # a second call of the closure, or `super().step()`
             return
         self._updating = key
-        if self.is_early:
-            self._before_early_update(optimizer)
-            return
-        for probe in self._listening("update"):
-            if probe.wants_update:
-                self._send("update", optimizer)
-                break
+        if self._is_watching:
+            self._before_watched_update(optimizer, "update", optimizer)
+        elif any(probe.wants_update for probe in self._probes.listening("update")):
+            self._send("update", optimizer)
 
     def after_update(self, optimizer: Any) -> None:
         if self._updating == id(optimizer):
             self._updating = None
             if id(optimizer) in self._adopted:
-                self._supervisor.stepped_by_hand(optimizer)
+                self._supervisor.on_step(optimizer)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_early_update(self, optimizer: Any) -> None:
+    def _before_watched_update(self, optimizer: Any, event: str, *args: Any) -> None:
         self.pause()
         if self._is_ours(optimizer):
-            self.updated()
-            self._send("update", optimizer)
+            self.ensure_first_update()
+            self._send(event, *args)
 
     def _is_ours(self, optimizer: Any) -> bool:
         """An optimizer that the framework never got counts if it holds our parameters, or if there is no other."""
-        inventory = self.context.inventory
-        if optimizer not in inventory.optimizers and self.saw_backward:
+        inventory = self._context.inventory
+        if optimizer not in inventory.optimizers and self._saw_backward:
             try:
                 ours = {id(held.tensor) for held in inventory.held}
                 unmanaged = all(id(known) in self._adopted for known in inventory.optimizers)
                 if unmanaged or any(id(p) in ours for group in optimizer.param_groups for p in group["params"]):
                     inventory.add_optimizer(optimizer)
-                    if unmanaged and self.context.run.settings.framework != "lightning":
+                    if unmanaged and not self._context.run.settings.runs_loop:
                         self._adopted.add(id(optimizer))
             except Exception as error:
-                self._supervisor.failed(["param-dtype"], error)
+                self._sink.failed([Model], error)
             inventory.clear_cache()
         return optimizer in inventory.optimizers
 
-    def updated(self) -> None:
-        """Once, just before the first update; or at the end of the first step, if no update showed."""
-        if not self._updated:
-            self._updated = True
-            self._supervisor.first_update()
-
     @contextmanager
-    def _run_engine(self, outputs: Any, trains: bool) -> Any:
+    def _around_backward(self, outputs: Any, trains: bool) -> Iterator[None]:
         if self._in_backward:  # reentrant checkpointing
             yield
             return
         loss, self._unscaled_loss = self._unscaled_loss, None
         if trains:
             self.pause()
-            if self._window and outputs and isinstance(outputs[0], torch.Tensor):
+            if self._is_watching and outputs and isinstance(outputs[0], torch.Tensor):
                 self._send("backward", outputs[0] if loss is None else loss)
         self._in_backward = True
         try:
@@ -182,112 +201,58 @@ class Watch:
             self._in_backward = False
         if trains:
             self._send("gradients")
-            if not self.saw_backward:
-                self.saw_backward = True
-                self._supervisor.first_gradients()
-            if self._window and self.context.scaler is not None:
+            if not self._saw_backward:
+                self._saw_backward = True
+                self._supervisor.on_first_gradients()
+            if self._window and self._context.scaler is not None:
                 self._window.set_open(True)  # to see who touches the gradients before the scaler does
 
-    def _scale(self, proceed: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        if self._window and isinstance(outputs, torch.Tensor) and not torch.compiler.is_compiling():
+    def _on_scale(self, scaler: Any, outputs: Any) -> None:
+        if self._is_watching and isinstance(outputs, torch.Tensor):
             self._unscaled_loss = outputs
-        if self.context.scaler is None and not torch.compiler.is_compiling():
-            self._adopt(scaler)
-        return proceed(scaler, outputs)
+        if self._context.scaler is None:
+            self._follow_scaler(scaler)
 
-    def _adopt(self, scaler: Any) -> None:
+    def _follow_scaler(self, scaler: Any) -> None:
         if scaler is not None and scaler.is_enabled():
-            self.context.scaler = scaler
+            self._context.scaler = scaler
             for method in ("unscale_", "step"):
                 self._gradient_hooks.callback(intercept_on(scaler, method, self._unscale))
 
     def _unscale(self, proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self.pause()
-            if self.is_early and self._is_ours(optimizer):
-                self.updated()
-            self._send("unscale")
+            self._before_watched_update(optimizer, "unscale") if self._is_watching else self._send("unscale")
         return proceed(optimizer, *args, **kwargs)
 
     def _on_op(self, op: Op) -> None:
-        self.context.compiled = self._window is not None and self._window.saw_compiled_code
-        with torch._C.DisableTorchFunction():
-            for probe in self._listening("op", op.name):
-                try:
-                    probe.op(op)
-                except Exception as error:
-                    self._drop(probe, error)
-
-    # The probes
-
-    def _create(self, cls: type[Probe]) -> Probe | None:
-        run = self.context.run
-        is_off = all(run.options.severity.get(rule) == "off" for rule in cls.rules) and not cls.names_the_run
-        if is_off or not (self._window or (cls.is_light and run.settings.device.type not in _LAZY_DEVICES)):
-            return None
-        if run.engine and (reason := cls.blind_under.get(run.engine.name)):
-            self.context.tell(Unchecked(cls.rules, reason))
-            return None
-        try:
-            return cls(self.context)
-        except Exception as error:
-            self._supervisor.failed(cls.rules, error)
-            return None
-
-    def _use(self, probes: Iterable[Probe]) -> None:
-        self._probes = [probe for probe in probes if not probe.done]
-        self._listeners = {}
-        if not (self.is_early or self._listening("gradients") or self.context.compiled):  # dynamo would see the change
-            self._gradient_hooks.close()
-
-    def _listening(self, event: str, op: str = "") -> list[Probe]:
-        if (found := self._listeners.get((event, op))) is None:
-            answering = (p for p in self._probes if getattr(type(p), event) is not getattr(Probe, event))
-            found = self._listeners[event, op] = [probe for probe in answering if not op or op in probe.ops]
-        return found
+        self._context.compiled = self._window is not None and self._window.saw_compiled_code
+        with without_function_modes():
+            self._probes.send("op", op, op=op.name)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _send(self, event: str, *args: Any) -> None:
         """Out of sight of the tracer, of autograd, and of the user's function modes and tensor subclasses."""
-        if self._listening(event):
-            with self._window.suspended() if self._window else nullcontext(), untracked():
-                self._send_lightly(event, *args)
+        if self._probes.listening(event):
+            with self._window.tracer.aside(from_all=True) if self._window else nullcontext(), untracked():
+                self._probes.send(event, *args)
+            self._context.inventory.clear_cache()
 
-    def _send_lightly(self, event: str, *args: Any) -> None:
-        for probe in self._listening(event):
-            try:
-                getattr(probe, event)(*args)
-            except Exception as error:
-                self._drop(probe, error)
-            if probe.done:
-                self._use(self._probes)
-        self.context.inventory.clear_cache()
-
-    def _drop(self, probe: Probe, error: Exception) -> None:
-        probe.done = True
-        self._use(self._probes)
-        self._supervisor.failed(probe.rules, error)
+    @contextmanager
+    def _needed_for(self, *needs: Need) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, ImportError) as error:
+            self._missing |= dict.fromkeys(needs, f"torch {torch.__version__} lacks a name that this needs ({error})")
 
     def _close_window(self) -> None:
         if self._window:
-            self.context.compiled, self.context.partial = self._window.saw_compiled_code, self._window.ran_out
+            self._context.compiled, self._context.partial = self._window.saw_compiled_code, self._window.ran_out
             self._window.close()
-        self._window, self._unscaled_loss, self.context.modules = None, None, {}
+        self._window, self._unscaled_loss, self._context.modules = None, None, {}
 
-    def _tell_limits(self) -> None:
-        tell = functools.partial(_unchecked, self.context)
-        watched = tuple(dict.fromkeys(rule for cls in PROBES if not cls.is_light for rule in cls.rules))
-        if (device := self.context.run.settings.device.type) in _LAZY_DEVICES:
-            tell([rule for cls in PROBES for rule in cls.rules], f"on {device}, reading a value would split the graph")
-        elif self._window is None:
-            tell(watched, "watch_steps is 0, so no step was watched")
-        elif self._window.saw_compiled_code and not SUITS_COMPILE:
-            tell(_OP_RULES, "this torch cannot show the ops of a run that compiles; torch 2.13 can")
-        elif self._window.saw_compiled_code:
-            tell(_OP_RULES, "the ops and modules inside compiled code cannot be seen")
-        elif self._window.ran_out:
-            tell(_OP_RULES, "a step had more ops than are watched")
-
-
-def _unchecked(context: ProbeContext, rules: Iterable[str], reason: str) -> None:
-    context.tell(Unchecked(tuple(dict.fromkeys(rules)), reason))
+    def _hidden_ops(self) -> str | None:
+        if self._context.compiled and not SUITS_COMPILE:
+            return "this torch cannot show the ops of a run that compiles; torch 2.13 can"
+        if self._context.compiled:
+            return "the ops and modules inside compiled code cannot be seen"
+        return "a step had more ops than are watched" if self._context.partial else None

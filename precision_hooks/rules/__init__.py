@@ -3,15 +3,10 @@
 import textwrap
 
 from ..errors import unknown
-from . import device, distributed, drift, ignored, optimizer, overflow, rounding, weights
+from ..util.modules import import_all
 from .base import Rule
 
-RULES = {
-    rule.name: rule
-    for module in (device, ignored, weights, distributed, optimizer, rounding, overflow, drift)
-    for rule in vars(module).values()
-    if isinstance(rule, Rule)
-}
+RULES = {r.name: r for module in import_all(__name__) for r in vars(module).values() if isinstance(r, Rule)}
 
 
 def explain(name: str) -> str:

@@ -3,12 +3,20 @@
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from ..facts import Named, Run, Site
 from ..report import Finding
 
-Findings = Iterator[Finding]
+
+class Candidate(NamedTuple):
+    """A finding, unless an earlier one explains it: then it becomes that one's evidence."""
+
+    finding: Finding
+    explained_by: Callable[[Finding], bool]
+
+
+Findings = Iterator[Candidate]
 Check = Callable[[Any, Run], Findings]
 _Check = TypeVar("_Check", bound=Check)
 _Item = TypeVar("_Item", bound=Named)
@@ -43,10 +51,11 @@ class Rule:
         at: Site | None = None,
         evidence: Iterable[str] = (),
         severity: str | None = None,
-    ) -> Finding:
+        explained_by: Callable[[Finding], bool] = lambda cause: False,
+    ) -> Candidate:
         """A finding `about` tensors of one model, or `at` a place inside the step."""
         items = [*about, *([at.module] if at and at.module else [])]
-        return Finding(
+        found = Finding(
             rule=self.name,
             severity=severity or self.severity,
             message=message,
@@ -56,6 +65,7 @@ class Rule:
             model=items[0].model if items else None,
             evidence=(*evidence, *([f"at {at.line}"] if at and at.line else [])),
         )
+        return Candidate(found, lambda c: explained_by(c) or (c.rule in self.explained_by and same_tensors(c, found)))
 
     def page(self) -> str:
         """The rule's page, in Markdown."""
@@ -67,6 +77,10 @@ class Rule:
             if title == "Example":
                 blocks.append(f"```python\n{textwrap.dedent(self.example).strip()}\n```")
         return "\n\n".join(blocks)
+
+
+def same_tensors(known: Finding, new: Finding) -> bool:
+    return known.model == new.model and set(new.names) <= set(known.names)
 
 
 def by_model(items: Iterable[_Item]) -> list[list[_Item]]:

@@ -64,6 +64,8 @@ _CHANGES = {
 
 @DRIFT.check
 def changed(fact: Change, run: Run) -> Findings:
+    if fact.kind == "spawn" and run.options.matmul_precision:
+        return
     for tensors in by_model(t for t in fact.tensors if not run.excludes(t)) if fact.tensors else [[]]:
         words = {**vars(fact), "tensors": count(len(tensors), "parameter")}
         message, why, fix = (text.format(**words) for text in _CHANGES[fact.kind])

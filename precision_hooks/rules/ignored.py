@@ -2,11 +2,10 @@
 
 import re
 
-from ..facts import Matmuls, Model, PatternUse, Requests, Run
+from ..facts import OPTION, Matmuls, Model, PatternUse, Requests, Run
 from ..policy.precision import FP8, HALF
 from ..util.names import count
 from .base import Findings, Rule
-from .naming import OPTION
 from .wording import ask_for, dtypes
 
 IGNORED = Rule(
@@ -66,9 +65,7 @@ def overruled(fact: Requests, run: Run) -> Findings:
 @IGNORED.check
 def never_computed(fact: Matmuls, run: Run) -> Findings:
     wanted = run.precision.compute_dtype
-    if not run.declared or run.precision == FP8 or not fact.first or fact.counts.get(wanted):
-        return
-    if run.weight_dtype == wanted and "param-dtype" in run.fired:  # the weights' dtype is the cause
+    if not run.requests or run.precision == FP8 or not fact.first or fact.counts.get(wanted):
         return
     if _LOWERED.search(" ".join(run.options.fp32_ops)) or (run.options.keep_fp32 and run.weight_dtype in HALF):
         return  # the guard's own options ask for float32 there
@@ -76,14 +73,8 @@ def never_computed(fact: Matmuls, run: Run) -> Findings:
         fix = "remove the autocast block or the casts around the model, or ask for the precision that they give"
     elif run.weight_dtype == wanted:
         fix = f"cast the model and its inputs to {dtypes([wanted])}, and remove any other autocast"
-    elif run.settings.framework in ("lightning", "test"):
-        fix = "remove the block that disables or replaces autocast, or ask for the precision that you get"
     else:
-        owner = "fabric" if run.settings.framework == "fabric" else "accelerator"
-        fix = (
-            "only the forward of the model that the framework returns runs under autocast: call that, "
-            f"or put other calls inside `with {owner}.autocast():`"
-        )
+        fix = run.settings.wording.autocast
     yield IGNORED.finding(
         f"{run.precision} was asked for, but all {count(sum(fact.counts.values()), 'matmul')} and convolutions "
         f"of the watched steps ran in {dtypes(fact.counts)}",
@@ -91,6 +82,7 @@ def never_computed(fact: Matmuls, run: Run) -> Findings:
         fix=fix,
         at=fact.first,
         severity=None if fact.complete else "warning",
+        explained_by=lambda cause: cause.rule == "param-dtype" and run.weight_dtype == wanted,
     )
 
 

@@ -10,8 +10,8 @@ from .wording import are, dtypes, either, mixed, option_for
 LOST_UPDATES = Rule(
     "lost-updates",
     "warning",
-    what="""16-bit weights lose most of the optimizer's update to rounding. A small float32 twin of your optimizer takes
-        a first step, at the schedule's peak rate, on a sample of each tensor and its gradient. A 16-bit twin shows
+    what="""16-bit weights lose most of the optimizer's update to rounding. A small float32 copy of your optimizer takes
+        a first step, at the schedule's peak rate, on a sample of each tensor and its gradient. A 16-bit copy shows
         whether the optimizer makes up for rounding, by Kahan summation, stochastic rounding or masters of its own.""",
     why="""bfloat16 cannot hold a change below 1/512 to 1/256 of a value. A norm weight near 1 ignores every update
         below 0.002, so it never moves, while the loss still falls.""",
@@ -39,8 +39,8 @@ STALLED_AVERAGE = Rule(
 EPS_UNDERFLOW = Rule(
     "eps-underflow",
     "error",
-    what="""The optimizer's epsilon rounds to zero in the dtype that it computes in. A float16 twin of the optimizer
-        takes one step on a zero gradient and gives NaN, where a float32 twin does not.""",
+    what="""The optimizer's epsilon rounds to zero in the dtype that it computes in. A float16 copy of the optimizer
+        takes one step on a zero gradient and gives NaN, where a float32 copy does not.""",
     why="The smallest float16 value is 6e-8. With `eps=1e-8`, the first small gradient divides by zero.",
     example="torch.optim.AdamW(model.half().parameters())",
     fix="Set `eps=1e-4`, use a fused optimizer, which computes in float32, or keep the weights in float32.",
@@ -123,7 +123,7 @@ def divides_by_zero(fact: ZeroGradientStep, run: Run) -> Findings:
             why="the first small gradient divides by zero, and turns its weight into inf or NaN",
             fix=either("set eps=1e-4", "use a fused optimizer", mixed(torch.float16, run)),
             about=tensors,
-            evidence=["a twin of the optimizer made NaN from a zero gradient"],
+            evidence=["a small copy of the optimizer made NaN from a zero gradient"],
         )
 
 

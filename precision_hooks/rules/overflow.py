@@ -83,14 +83,10 @@ def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
     is_mean = math.isfinite(factor) and math.isclose(factor, round(factor), rel_tol=3e-7)  # over batches or tokens
     if is_mean and not math.isclose(fact.after, float(f"{fact.after:.2g}"), rel_tol=1e-6):  # a threshold is round
         return
-    fixes = {
-        "lightning": "clip in on_before_optimizer_step, after calling the scaler's unscale_ if the optimizer is fused",
-        "fabric": "clip with fabric.clip_gradients(model, optimizer, ...), which unscales first",
-    }
     yield SCALED_CLIP.finding(
         "gradients were clipped while they were still scaled",
         why="unscaling divides them again, so the step is far too small",
-        fix=fixes.get(run.settings.framework, "clip with accelerator.clip_grad_norm_, or call scaler.unscale_ first"),
+        fix=run.settings.wording.clip,
         evidence=[
             f"the largest fell from {fact.before:.3g} to {fact.after:.3g} before the division by {fact.scale:,.0f}",
             *([f"at {fact.line}"] if fact.line else []),
@@ -122,6 +118,6 @@ def loss_is_not_finite(fact: Losses, run: Run) -> Findings:
         why="such a step trains nothing, or ruins the weights",
         fix=fix,
         at=fact.origin,
-        evidence=[f"it starts in {fact.op}"] if fact.op else [],
+        evidence=[f"the first op that made inf or NaN is {fact.op}"] if fact.op else [],
         severity=None if bad == len(fact.finite) else "warning",
     )

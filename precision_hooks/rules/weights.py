@@ -8,8 +8,7 @@ from ..facts import Model, Run, TensorInfo
 from ..policy.precision import FP8, HALF, dtype_name, precision_of
 from ..report import Finding
 from ..util.names import count, summarize
-from .base import Findings, Rule
-from .naming import declares_nothing
+from .base import Candidate, Findings, Rule
 from .wording import are, ask_for, dtypes, either, option_for
 
 PARAM_DTYPE = Rule(
@@ -37,7 +36,7 @@ _FEW = 0.25  # of the frozen base's size
 
 @PARAM_DTYPE.check
 def stored_wrongly(model: Model, run: Run) -> Findings:
-    if declares_nothing(run) and run.options.weight_dtype is None:
+    if not (run.requests or run.settings.casts_model or run.options.weight_dtype):  # nothing is declared
         return
     allowed = {run.weight_dtype, run.options.weight_dtype or run.asked.weight_dtype}
     if run.precision == FP8 and run.options.weight_dtype is None:
@@ -72,10 +71,10 @@ def unexpected(wrong: list[TensorInfo], expected: torch.dtype, run: Run) -> Find
         ),
         about=wrong,
         evidence=_by_dtype(wrong),
-    )
+    ).finding
 
 
-def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, run: Run) -> Finding:
+def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, run: Run) -> Candidate:
     expected, found = run.weight_dtype, wrong[0].dtype
     narrow = found in HALF and expected not in HALF
     refused = run.settings.has_scaler and any(tensor.dtype == torch.float16 for tensor in wrong)

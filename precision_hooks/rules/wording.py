@@ -11,14 +11,7 @@ from ..util.patterns import suggest
 
 def ask_for(precision: Precision, run: Run) -> str:
     """The code that asks this framework for a precision."""
-    framework = run.settings.framework
-    if framework in ("lightning", "fabric"):
-        return f'{"Trainer" if framework == "lightning" else "Fabric"}(precision="{precision.lightning}")'
-    if precision.accelerate is None:
-        return f'the guard\'s precision="{precision}"'
-    if framework == "transformers" and precision.accelerate in ("bf16", "fp16"):
-        return f"TrainingArguments({precision.accelerate}=True)"
-    return f'Accelerator(mixed_precision="{precision.accelerate}")'
+    return run.settings.wording.ask_for(precision)
 
 
 def mixed(dtype: torch.dtype, run: Run) -> str:

@@ -1,1 +1,1 @@
-"""Names, patterns and files."""
+"""Names, patterns, files and modules."""

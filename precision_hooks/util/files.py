@@ -1,6 +1,6 @@
 """Reading small text files as people save them, and writing files whole or not at all."""
 
-import codecs
+import json
 import os
 import uuid
 from pathlib import Path
@@ -8,12 +8,6 @@ from pathlib import Path
 from ..errors import PrecisionValueError
 
 MAX_BYTES = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: "str | os.PathLike[str]") -> str:
@@ -25,24 +19,14 @@ def read_text(path: "str | os.PathLike[str]") -> str:
         raise PrecisionValueError(f"cannot read {os.fspath(path)!r}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_BYTES:
         raise PrecisionValueError(f"{path} is over 1 MB, which is too large for a list of settings")
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PrecisionValueError(f"{path}, line {line}: this is binary or not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
         raise PrecisionValueError(f"{path} is a binary file, not text")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 4 and (data[0] == 0) != (data[1] == 0) and (data[0] == 0) == (data[2] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"  # UTF-16 without a mark: every other byte is zero
-    return "utf-8"
 
 
 def check_writable(path: Path) -> None:

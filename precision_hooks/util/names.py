@@ -20,11 +20,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def group(names: Iterable[str]) -> list[tuple[str, int]]:
-    """Brace patterns that expand to exactly these names, each with the number of names that it stands for."""
-    return [(_render(row), _size(row)) for row in _rows(names)]
-
-
 def summarize(names: Sequence[str], width: int = 330) -> str:
     """As many groups as fit the width, then the number of names left."""
     shown: list[str] = []

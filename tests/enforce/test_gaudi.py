@@ -26,9 +26,9 @@ def first_gaudi(monkeypatch):
 
 
 def guard_on_hpu(precision=BF16_MIXED, **options):
-    settings = Settings("lightning", Device("hpu", 0), (Request("the Trainer", precision),))
-    guard = Guard(parse_options(options, rules=RULES), Stub(settings=lambda: settings, publish=lambda *_: None))
-    guard.start()
+    settings = Settings(Device("hpu", 0), (Request("the Trainer", precision),), casts_model=True, runs_loop=True)
+    guard = Guard(parse_options(options, rules=RULES), Stub(settings=lambda: settings, log=lambda *_: None))
+    guard.on_start()
     return guard
 
 
@@ -40,14 +40,14 @@ def test_the_lists_join_the_defaults_and_leave_the_other_list():
     guard = guard_on_hpu(fp32_ops=["softmax"], low_precision_ops=["cross_entropy", "truediv"])
     low, wide = listed(gaudi.LOWER_VARIABLE), listed(gaudi.FP32_VARIABLE)
     assert {"linear", "cross_entropy_loss", "div"} <= low and {"softmax", "exp"} <= wide and not low & wide
-    assert guard.changes.op_lists is None and "Gaudi's autocast" in guard.report.changes[-1]
+    assert guard.report.op_casts == {} and "Gaudi's autocast" in guard.report.changes[-1]
 
 
 def test_too_late_is_said_and_our_own_casts_take_over(monkeypatch):
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch", Stub())
     with pytest.warns(UserWarning, match="too late for Gaudi's autocast"):
         guard = guard_on_hpu(fp32_ops=["softmax"])
-    assert guard.changes.op_lists is not None
+    assert guard.report.op_casts == {"softmax": 0}
     guard.abort()
 
 
@@ -59,7 +59,7 @@ def test_lists_that_were_handed_over_in_time_are_not_late(monkeypatch):
 
 def test_a_precision_that_the_chip_lacks_is_refused():
     with pytest.raises(RuntimeError, match=r"unsupported-precision.*hpu cannot run 16-mixed \(GAUDI: needs Gaudi 2"):
-        guard_on_hpu(FP16_MIXED).check([Net()], [], together=True, settled=True)
+        guard_on_hpu(FP16_MIXED).on_prepared([Net()], [], on_all_ranks=True)
 
 
 def test_run_hands_the_lists_over_before_torch_is_imported():

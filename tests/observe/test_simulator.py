@@ -59,5 +59,5 @@ def test_compensation_shows_in_behaviour_and_the_original_is_untouched(name):
 
 def test_an_optimizer_that_needs_a_real_closure_cannot_be_checked():
     optimizer = torch.optim.LBFGS([torch.ones(1, requires_grad=True)])
-    with pytest.raises(CannotCheck, match="a twin of LBFGS"), isolated(CPU):
+    with pytest.raises(CannotCheck, match="a copy of LBFGS"), isolated(CPU):
         OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU).compensates(BF16, torch.ones(1), 1.0)

@@ -13,8 +13,8 @@ from tests.support import BF16, FP32
 
 
 def findings(rule, fact, precision=BF16_MIXED, engine=None):
-    run = Run(Options(), Settings("lightning", Device("cuda", 0)), precision, engine=engine)
-    return list(RULES[rule].checks[type(fact)](fact, run))
+    run = Run(Options(), Settings(Device("cuda", 0)), precision, engine=engine)
+    return [candidate.finding for candidate in RULES[rule].checks[type(fact)](fact, run)]
 
 
 @pytest.mark.parametrize(

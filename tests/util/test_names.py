@@ -4,7 +4,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from precision_hooks.util.names import group, summarize
+from precision_hooks.util.names import summarize
 from precision_hooks.util.patterns import Patterns, suggest
 
 PARTS = [
@@ -46,9 +46,8 @@ def expand(pattern):
 @quick
 @given(NAMES)
 def test_groups_expand_to_exactly_the_names(names):
-    groups = group(names)
-    assert sorted(name for pattern, _ in groups for name in expand(pattern)) == sorted(names)
-    assert sum(size for _, size in groups) == len(names)
+    patterns = summarize(names, width=10**6).split(", ") if names else []
+    assert sorted(name for pattern in patterns for name in expand(pattern)) == sorted(names)
 
 
 @quick

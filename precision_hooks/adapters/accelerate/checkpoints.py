@@ -6,36 +6,34 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from ...guard.guard import Guard
-from ...guard.startup import CHECKPOINT_KEY
+from ...facts import Resumed
+from ...guard.guard import CHECKPOINT_KEY, Guard
 from ...util.files import write_whole
 
 _guards: "weakref.WeakValueDictionary[int, Guard]" = weakref.WeakValueDictionary()
 
 
 def save_entry(guard: Guard, folder: str) -> None:
-    if guard.run.settings.rank == 0 and guard.inventory.labels:
-        with guard.ledger.protect("resume-mismatch"):
-            write_whole(Path(folder, f"{CHECKPOINT_KEY}.json"), json.dumps(guard.inspection.checkpoint_entry()))
+    with guard.protect(Resumed):
+        if entry := guard.checkpoint_entry():
+            write_whole(Path(folder, f"{CHECKPOINT_KEY}.json"), json.dumps(entry))
 
 
 def load_entry(guard: Guard, folder: str) -> None:
     try:
-        entry = json.loads(Path(folder, f"{CHECKPOINT_KEY}.json").read_text())
+        entry = json.loads(Path(folder, f"{CHECKPOINT_KEY}.json").read_bytes())
     except (OSError, ValueError):
         entry = None
-    guard.resumed_from(entry)
+    guard.on_resume(entry)
 
 
 def follow_accelerator(guard: Guard, accelerator: Any) -> None:
     """The hooks hold a number, not the guard, so that the accelerator still pickles."""
     _guards[id(guard)] = guard
-    guard.undo.callback(
-        accelerator.register_save_state_pre_hook(functools.partial(_hook, id(guard), save_entry)).remove
-    )
-    guard.undo.callback(
-        accelerator.register_load_state_pre_hook(functools.partial(_hook, id(guard), load_entry)).remove
-    )
+    save, load = (functools.partial(_hook, id(guard), action) for action in (save_entry, load_entry))
+    guard.add_cleanup(accelerator.register_load_state_pre_hook(load).remove)
+    if accelerator.is_main_process:
+        guard.add_cleanup(accelerator.register_save_state_pre_hook(save).remove)
 
 
 def _hook(number: int, action: Any, *args: Any) -> None:

@@ -1,17 +1,20 @@
 """What an Accelerator was asked for, and what it will really do."""
 
+import functools
 import os
 from typing import Any
 
-from ...facts import Request, Settings
+from ...facts import Request, Settings, Wording
 from ...policy.devices import parse_device
-from ...policy.precision import FP32, HALF, PRECISIONS
+from ...policy.precision import FP32, HALF, PRECISIONS, Precision
+from ..handle import autocast_advice
 
 LAUNCHER_VARIABLE = "ACCELERATE_MIXED_PRECISION"
+_CLIP = "clip with accelerator.clip_grad_norm_, or call scaler.unscale_ first"
 _MODES = {precision.accelerate: precision for precision in PRECISIONS if precision.accelerate}
 
 
-def read_settings(accelerator: Any, given: str | None, trainer: Any) -> Settings:
+def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_applied: bool) -> Settings:
     """`given` is the constructor's `mixed_precision`, where we saw it. `trainer` is the `transformers.Trainer`."""
     launcher = os.environ.get(LAUNCHER_VARIABLE) or "no"
     # Under DeepSpeed, the state repeats the JSON and forgets what the script asked for.
@@ -33,7 +36,6 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any) -> Settings
     elif not (has_autocast := getattr(accelerator.autocast_handler, "enabled", True)):
         requests.append(Request("AutocastKwargs(enabled=False)", FP32, "remove that handler"))
     return Settings(
-        "transformers" if trainer else "accelerate",
         parse_device(accelerator.device),
         tuple(requests),
         autocast if has_autocast else None,
@@ -41,7 +43,17 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any) -> Settings
         accumulation=(trainer.args if trainer else accelerator).gradient_accumulation_steps,
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
+        wording=Wording(functools.partial(_ask_for, has_trainer=bool(trainer)), autocast_advice("accelerator"), _CLIP),
+        applied=_MODES[str(given)] if is_applied else None,
     )
+
+
+def _ask_for(precision: Precision, *, has_trainer: bool) -> str:
+    if precision.accelerate is None:
+        return Wording().ask_for(precision)
+    if has_trainer and precision.accelerate in ("bf16", "fp16"):
+        return f"TrainingArguments({precision.accelerate}=True)"
+    return f'Accelerator(mixed_precision="{precision.accelerate}")'
 
 
 def uses(accelerator: Any, *kinds: str) -> bool:

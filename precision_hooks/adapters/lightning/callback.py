@@ -9,11 +9,11 @@ from typing import Any
 
 from ...errors import PrecisionError
 from ...guard.console import say
-from ...guard.startup import CHECKPOINT_KEY
+from ...guard.guard import CHECKPOINT_KEY, Guard
 from ...options import OPTIONS
 from ...policy.matmul import current_level
 from ...report import Report
-from .. import launch
+from .. import launched
 from .fabric import FabricPatcher, FabricRun
 from .trainer import TrainerStage
 
@@ -39,18 +39,18 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
     """
 
     def __init__(self, **options: Any) -> None:
-        launch.options_over(options := {name: _lasting(value) for name, value in options.items()})
+        launched.options_over(options := {name: _lasting(value) for name, value in options.items()})
         self.report = Report()
         self._options = options
         self._stage: TrainerStage | None = None
-        self._last: tuple[weakref.ref[Any], TrainerStage] | None = None
+        self._last: tuple[weakref.ref[Any], Guard] | None = None
         self._fabric: FabricRun | None = None
         self._origin = (os.getpid(), current_level())
-        _lookout.wait_for(self)
+        _patcher.wait_for(self)
 
     def close(self) -> None:
         """End a Fabric run, which has no end of its own. A Trainer's run needs no call."""
-        _lookout.release(self)
+        _patcher.release(self)
         if self._fabric is not None:
             self._fabric.handle.close()
 
@@ -60,18 +60,18 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        _lookout.wait_for(self)
+        _patcher.wait_for(self)
 
     # The Trainer's hooks
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _lookout.release(self)
+        _patcher.release(self)
         self._abandon()
         if _leader(trainer.callbacks) is self:
             goes_on = stage != "fit" and self._last is not None and self._last[0]() is trainer
-            previous = self._last[1].guard if goes_on and self._last else None
+            previous = self.report if goes_on else None
             try:
-                self._stage = TrainerStage(trainer, launch.options_over(self._options), previous)
+                self._stage = TrainerStage(trainer, launched.options_over(self._options), previous)
             except PrecisionError:
                 raise
             except Exception as error:
@@ -80,7 +80,7 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if stage := self._stage:
-            self.report, self._last = stage.guard.report, (weakref.ref(trainer), stage)
+            self.report, self._last = stage.guard.report, (weakref.ref(trainer), stage.guard)
             for other in trainer.callbacks:
                 if isinstance(other, PrecisionGuard):
                     other.report = self.report
@@ -95,7 +95,7 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._stage:
-            self._stage.guard.batch_begins()
+            self._stage.guard.on_batch_start()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._stage:
@@ -103,11 +103,11 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
-            self._stage.guard.batch_ends()
+            self._stage.guard.on_batch_end()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
-            self._stage.guard.conclude()
+            self._stage.guard.on_train_end()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         ended, self._stage = self._stage, None
@@ -122,18 +122,18 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
         self._abandon()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._last and self._last[0]() is trainer and self._last[1].guard.is_checking:
-            checkpoint[CHECKPOINT_KEY] = self._last[1].guard.inspection.checkpoint_entry()
+        if self._last and self._last[0]() is trainer and (entry := self._last[1].checkpoint_entry()):
+            checkpoint[CHECKPOINT_KEY] = entry
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._stage and trainer.state.fn == "fit":
-            self._stage.guard.resumed_from(checkpoint.get(CHECKPOINT_KEY))
+            self._stage.guard.on_resume(checkpoint.get(CHECKPOINT_KEY))
 
     # Fabric's hooks
 
     def on_after_optimizer_step(self, strategy: Any, optimizer: Any) -> None:
         if self._fabric:
-            self._fabric.guard.step(optimizer)
+            self._fabric.guard.on_step(optimizer)
 
     def _abandon(self) -> None:
         stage, self._stage = self._stage, None
@@ -157,7 +157,7 @@ def _fabric_run(fabric: Any) -> FabricRun | None:
     if leader._fabric is None or leader._fabric.owner() is not fabric:
         if leader._fabric is not None:
             leader._fabric.handle.abandon()
-        leader._fabric = FabricRun(fabric, launch.options_over(leader._options))
+        leader._fabric = FabricRun(fabric, launched.options_over(leader._options))
         leader.report = leader._fabric.guard.report
     return leader._fabric
 
@@ -179,4 +179,4 @@ def _signature() -> inspect.Signature:
 PrecisionGuard.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
 PrecisionGuard.__init__.__annotations__ = {p.name: p.annotation for p in list(_signature().parameters.values())[1:]}
 PrecisionGuard.__module__ = "precision_hooks"  # the path that configs and pickles store
-_lookout = FabricPatcher(_fabric_run)
+_patcher = FabricPatcher(_fabric_run)

@@ -11,22 +11,26 @@ from torch import nn
 
 from ...compat.patching import intercept, intercept_on
 from ...compat.walk import unwrap
-from ...facts import Settings
+from ...facts import Resumed, Settings, Unchecked
 from ...guard.guard import Guard
 from ...options import Options
-from ...report import Finding, Report
-from .. import launch
-from ..handle import GuardHandle
+from ...report import Finding
+from .. import launched
+from ..callbacks import modules_of
+from ..handle import GuardHandle, autocast_advice
 from . import plugins
-from .trainer import modules_of
 
-Finder = Callable[[Any], "FabricRun | None"]
+_WORDING = plugins.wording(
+    "Fabric",
+    autocast=autocast_advice("fabric"),
+    clip="clip with fabric.clip_gradients(model, optimizer, ...), which unscales first",
+)
 
 
 class FabricPatcher:
     """Keeps Fabric's set-up methods wrapped for as long as some callback may be given to a Fabric."""
 
-    def __init__(self, find: Finder) -> None:
+    def __init__(self, find: Callable[[Any], "FabricRun | None"]) -> None:
         self._find = find
         self._waiting: dict[int, weakref.finalize[..., Any]] = {}
         self._patched: set[type] = set()
@@ -38,8 +42,7 @@ class FabricPatcher:
         for name in ("lightning.fabric", "lightning_fabric"):
             if (cls := getattr(sys.modules.get(name), "Fabric", None)) and cls not in self._patched:
                 self._patched.add(cls)
-                self._undo.callback(intercept(cls, "init_module", self._begin))
-                for method in ("setup", "setup_module", "setup_optimizers"):
+                for method in ("init_module", "setup", "setup_module", "setup_optimizers"):
                     self._undo.callback(intercept(cls, method, self._set_up))
 
     def release(self, callback: object) -> None:
@@ -51,10 +54,6 @@ class FabricPatcher:
         if not self._waiting:
             self._undo.close()
             self._patched.clear()
-
-    def _begin(self, proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._find(fabric)
-        return proceed(fabric, *args, **kwargs)
 
     def _set_up(self, proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = self._find(fabric)
@@ -68,34 +67,32 @@ class FabricRun:
     def __init__(self, fabric: Any, options: Options) -> None:
         self._fabric: Any = weakref.proxy(fabric)
         self.owner = weakref.ref(fabric)
-        self._collective = False
-        self.guard = guard = Guard(options, self)
-        self.handle = GuardHandle(guard, fabric)
-        launch.keep(self.handle)
-        guard.start()
-        with guard.shield():
-            is_users = fabric._connector._precision_instance is not None
-            plugins.apply_precision(guard, fabric, fabric.strategy.precision, is_users=is_users, install=self._install)
-            plugins.apply_fsdp_dtypes(guard, fabric.strategy)
-            plugins.follow_plugin(guard, fabric.strategy.precision, torch.is_grad_enabled)
-            guard.undo.callback(intercept_on(fabric.strategy.precision, "convert_module", self._convert_module))
-        guard.ledger.skip(["resume-mismatch"], "Fabric does not show its checkpoints to callbacks")
+        self._on_all_ranks = False
+        self.guard = Guard(options, self)
+        self.handle = GuardHandle(self.guard, fabric)
+        self.guard.on_start(lambda: self._attach(fabric, options))
+        self.guard.on_fact(Unchecked((Resumed,), "Fabric does not show its checkpoints to callbacks"))
+
+    def _attach(self, fabric: Any, options: Options) -> None:
+        is_users = fabric._connector._precision_instance is not None
+        if new := plugins.plugin_to_apply(options, self.settings(), fabric, fabric.strategy.precision, is_users):
+            fabric.strategy.precision = fabric._precision = new
+        plugins.follow(self.guard, options, fabric.strategy, fabric.strategy.precision, None)
+        self.guard.add_cleanup(intercept_on(fabric.strategy.precision, "convert_module", self._convert_module))
 
     def was_set_up(self, results: tuple[Any, ...]) -> None:
         models = [result for result in results if isinstance(result, nn.Module)]
         optimizers = [result.optimizer for result in results if isinstance(result, torch.optim.Optimizer)]  # type: ignore[attr-defined]
-        launch.note_guarded()
-        together, self._collective = self._collective, False
-        self.guard.check(models, optimizers, together=together, settled=False)
-        self.guard.train()
-        for model in models if self.guard.changes.op_lists else ():
-            self.guard.changes.op_lists.follow(model)  # type: ignore[union-attr]
+        if models or optimizers:
+            launched.note_guarded()
+            on_all_ranks, self._on_all_ranks = self._on_all_ranks, False
+            self.guard.on_prepared(models, optimizers, on_all_ranks=on_all_ranks)
 
     # The guard's host
 
     def settings(self) -> Settings:
-        strategy = self._fabric.strategy
-        return plugins.read_settings("fabric", self._fabric._connector._precision_input, strategy.precision, strategy)
+        strategy, flag = self._fabric.strategy, self._fabric._connector._precision_input
+        return plugins.read_settings("Fabric", flag, strategy.precision, strategy, wording=_WORDING)
 
     def scaler(self) -> Any:
         return getattr(self._fabric.strategy.precision, "scaler", None)
@@ -106,17 +103,14 @@ class FabricRun:
     def other_modules(self) -> Mapping[str, nn.Module]:
         return modules_of(self._fabric._callbacks) if self.owner() else {}
 
-    def publish(self, report: Report, findings: list[Finding]) -> None:
-        plugins.log_findings(self._fabric.loggers if self.owner() else [], report, findings, self.guard.steps)
-
-    def _install(self, plugin: Any) -> None:
-        self._fabric.strategy.precision = self._fabric._precision = plugin
+    def log(self, findings: Mapping[Finding, str], step: int) -> None:
+        plugins.log_findings(self._fabric.loggers if self.owner() else [], findings, step)
 
     def _convert_module(self, proceed: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
         owned = plugins.engine_owns_weights(self._fabric.strategy)
         with self.guard.casting(module, engine_owns_weights=owned):
             converted = proceed(module)
-        self._collective = owned or any(p.requires_grad for p in unwrap(converted).parameters())
-        if self._collective:
-            self.guard.before_wrap([converted])
+        self._on_all_ranks = owned or any(p.requires_grad for p in unwrap(converted).parameters())
+        if self._on_all_ranks:
+            self.guard.on_wrapping([converted])
         return converted

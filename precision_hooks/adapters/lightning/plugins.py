@@ -1,8 +1,9 @@
 """Lightning's precision plugins and strategies, which the Trainer and Fabric have in common."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -10,19 +11,23 @@ import torch
 
 from ...compat.patching import intercept_on
 from ...compat.walk import derives_from
-from ...facts import Framework, Request, Settings
+from ...facts import Request, Settings, Wording
 from ...guard.guard import Guard
+from ...options import Options
 from ...policy.devices import Device, parse_device
-from ...policy.fsdp import with_dtypes
 from ...policy.precision import FP8, FP16_MIXED, FP32, FP64, HALF, SPELLINGS, Precision, precision_of
-from ...report import Finding, Report
+from ...policy.resolve import resolve_precision
+from ...report import Finding
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
-_applied: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_applied: "weakref.WeakKeyDictionary[Any, Precision]" = weakref.WeakKeyDictionary()  # by plugin
 
 
-def read_settings(framework: Framework, flag: str, plugin: Any, strategy: Any, accumulation: int = 1) -> Settings:
-    owner = "Trainer" if framework == "lightning" else "Fabric"
+def wording(owner: str, **more: str) -> Wording:
+    return Wording(lambda precision: f'{owner}(precision="{precision.lightning}")', **more)
+
+
+def read_settings(owner: str, flag: str, plugin: Any, strategy: Any, **more: Any) -> Settings:
     device = parse_device(strategy.root_device)
     asked, runs = SPELLINGS.get(str(flag), FP32), precision_of_plugin(plugin)
     requests = [Request(f"{owner}(precision=...)", asked)] if asked != FP32 else []
@@ -39,14 +44,15 @@ def read_settings(framework: Framework, flag: str, plugin: Any, strategy: Any, a
             fix = f'pass plugins=MixedPrecision("{runs}", "{device.type}"), or name the accelerator with a string'
             requests.append(Request(f"a plugin whose autocast is for {target}, not {device.type},", FP32, fix))
     return Settings(
-        framework,
         device,
         tuple(requests),
         autocast,
         has_scaler=getattr(plugin, "scaler", None) is not None,
-        accumulation=accumulation,
         rank=getattr(strategy, "global_rank", 0),
         world_size=getattr(strategy, "world_size", 1),
+        applied=_applied.get(plugin),
+        casts_model=True,
+        **more,
     )
 
 
@@ -60,70 +66,57 @@ def engine_owns_weights(strategy: Any) -> bool:
     return derives_from(type(strategy), "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 
 
-def apply_precision(guard: Guard, owner: Any, plugin: Any, *, is_users: bool, install: Callable[[Any], None]) -> None:
-    """Install the strategy's own kind of plugin, if the framework is still at its default."""
-    if plugin in _applied:
-        guard.changes.note(f"applied {precision_of_plugin(plugin)}")
-    elif not is_users and not guard.run.settings.requests and (wanted := guard.inspection.wanted()) not in (None, FP32):
-        assert wanted is not None
-        try:
-            new = _new_plugin(owner, wanted, guard.run.settings.device)
-        except (ValueError, ImportError):  # the strategy lacks this precision: a finding, unless we chose it
-            if guard.run.options.precision == "auto":
-                guard.inspection.settle_auto(FP32)
-            return
-        install(new)
-        _applied.add(new)
-        guard.changes.note(f"applied {wanted}")
-        guard.refresh()
+def plugin_to_apply(options: Options, settings: Settings, owner: Any, plugin: Any, is_users: bool) -> Any:
+    """A plugin of the strategy's own kind for the `precision` option, if the framework is still at its default."""
+    if (wanted := options.precision) is None or is_users or settings.requests:
+        return None
+    if (wanted := resolve_precision(wanted, settings.device) if isinstance(wanted, str) else wanted) == FP32:
+        return None
+    try:
+        new = _new_plugin(owner, wanted, settings.device)
+    except (ValueError, ImportError):  # the strategy lacks this precision: a finding, unless we chose it
+        if options.precision == "auto":
+            _applied[plugin] = FP32
+        return None
+    _applied[new] = wanted
+    return new
 
 
-def apply_fsdp_dtypes(guard: Guard, strategy: Any) -> None:
-    options = guard.run.options
-    if derives_from(type(strategy), "FSDPStrategy") and (options.fsdp_reduce_dtype or options.fsdp_buffer_dtype):
-        guard.undo.callback(setattr, strategy, "mixed_precision", strategy.mixed_precision)
-        strategy.mixed_precision = with_dtypes(
-            strategy.mixed_precision_config,
-            1,
-            reduce_dtype=options.fsdp_reduce_dtype,
-            buffer_dtype=options.fsdp_buffer_dtype,
-        )
-        guard.changes.note_fsdp(version=1)
+def follow(guard: Guard, options: Options, strategy: Any, plugin: Any, is_training: Callable[[], bool] | None) -> None:
+    """Set FSDP's dtypes, see the plugin's cast of the batch, and join its forward context.
 
-
-def follow_plugin(guard: Guard, plugin: Any, is_training: Callable[[], bool]) -> None:
-    """See the plugin's cast of the batch, and join its forward context."""
+    Fabric has no `is_training`. It casts inside `forward`, where taking the wrapper off would make dynamo recompile.
+    """
 
     def convert_input(proceed: Callable[..., Any], data: Any) -> Any:
         converted = proceed(data)
-        if not torch.compiler.is_compiling() and is_training():
-            guard.batch_cast(data, converted)
+        if not torch.compiler.is_compiling() and (is_training or torch.is_grad_enabled)():
+            guard.on_batch_cast(data, converted)
         return converted
 
     @contextmanager
     def forward_context(proceed: Callable[[], Any]) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(proceed())
-            if guard.changes.op_lists:
-                stack.enter_context(guard.changes.op_lists.applied())
+        with proceed(), guard.forward_context():
             yield
 
+    if derives_from(type(strategy), "FSDPStrategy") and (options.fsdp_reduce_dtype or options.fsdp_buffer_dtype):
+        guard.add_cleanup(functools.partial(setattr, strategy, "mixed_precision", strategy.mixed_precision))
+        strategy.mixed_precision = guard.fsdp_policy(strategy.mixed_precision_config, version=1)
     if guard.is_checking:
-        # Fabric casts inside `forward`, where taking the wrapper off would make compiled code compile again.
-        undo = guard.undo if guard.run.settings.framework == "fabric" else guard.undo_after_watch
-        undo.callback(intercept_on(plugin, "convert_input", convert_input))
-    if guard.changes.op_lists:
-        guard.undo.callback(intercept_on(plugin, "forward_context", forward_context))
+        guard.add_cleanup(intercept_on(plugin, "convert_input", convert_input), after_watch=is_training is not None)
+    if options.has_op_lists:
+        guard.add_cleanup(intercept_on(plugin, "forward_context", forward_context))
 
 
-def log_findings(loggers: list[Any], report: Report, findings: list[Finding], step: int) -> None:
+def log_findings(loggers: list[Any], findings: Mapping[Finding, str], step: int) -> None:
     """Every logger gets a number for each rule; those that take text get the finding too."""
     for logger in loggers:
         logger.log_metrics({f"precision_hooks/{f.rule}": float(max(1, len(f.names))) for f in findings}, step=step)
-        if hasattr(writer := getattr(logger, "experiment", None), "add_text"):
-            for finding in findings:
-                writer.add_text(f"precision_hooks/{finding.rule}", f"```\n{report.render(finding)}\n```", step)  # type: ignore[union-attr]
-            writer.flush()  # type: ignore[union-attr]
+        writer: Any = getattr(logger, "experiment", None)
+        if hasattr(writer, "add_text"):
+            for finding, text in findings.items():
+                writer.add_text(f"precision_hooks/{finding.rule}", f"```\n{text}\n```", step)
+            writer.flush()
 
 
 def _new_plugin(owner: Any, precision: Precision, device: Device) -> Any:

@@ -8,7 +8,7 @@ from ...facts import Matmuls, Site, StaleCache
 from ...policy.precision import HALF
 from ..sites import here
 from ..tracer import Op
-from .base import Probe, ProbeContext
+from .base import Need, Probe, ProbeContext
 
 LOWERED_OPS = frozenset(
     {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "_convolution", "linear", "_grouped_mm"}
@@ -24,9 +24,10 @@ class _LoweredOrCustom:
 
 
 class MatmulProbe(Probe):
-    rules = ("precision-ignored",)
+    facts = (Matmuls,)
+    needs = (Need.OPS,)
     ops = _LoweredOrCustom()
-    names_the_run = True
+    always_runs = True  # it finds the precision of a run that asked for none
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -45,7 +46,7 @@ class MatmulProbe(Probe):
 
     def verdict(self) -> None:
         complete = not self.context.compiled and not self.context.partial
-        self.context.tell(Matmuls(self.context.matmuls, self._first, complete))
+        self.context.tell(Matmuls(dict(self.context.matmuls), self._first, complete))
         if not self.context.matmuls and (self.context.steps or not complete):
             self.cannot("no matmul or convolution was seen in the watched steps")
 
@@ -53,7 +54,8 @@ class MatmulProbe(Probe):
 class CacheProbe(Probe):
     """Leaves a tensor of its own in autocast's cache at one step, and looks for it at the next."""
 
-    rules = ("step-under-autocast",)
+    facts = (StaleCache,)
+    needs = (Need.OPS,)
     ops = LOWERED_OPS | {"_to_copy"}
 
     def __init__(self, context: ProbeContext) -> None:

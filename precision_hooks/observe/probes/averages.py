@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+from ...compat.tensors import version
 from ...compat.walk import places
 from ...facts import Average, RunningStatistics, TensorInfo
 from ...policy.precision import HALF
 from ..samples import sample, spread
 from ..tensors import LiveTensor, read_tensors
-from .base import Probe, ProbeContext
+from .base import Need, Probe, ProbeContext
 
 _Key = tuple[str | None, str]
 _SIZE = 256
@@ -25,13 +26,13 @@ class _Seen(NamedTuple):
 
 
 class AverageProbe(Probe):
-    rules = ("stalled-average",)
-    blind_under = dict.fromkeys(("FSDP1", "DeepSpeed"), "the weights are flattened, and cannot be paired with a copy")
+    facts = (Average,)
+    needs = (Need.WHOLE_WEIGHTS,)
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._seen = {_key(held): _Seen(0, held.tensor._version) for held in self._candidates()}
+        self._seen = {_key(held): _Seen(0, version(held.tensor)) for held in self._candidates()}
 
     def step(self) -> None:
         self.check(final=False)
@@ -39,31 +40,30 @@ class AverageProbe(Probe):
     def check(self, final: bool) -> None:
         candidates = self._candidates()
         trained = {_key(held): held for held in self.context.inventory.held if held.fact.trained} if candidates else {}
-        written = [h for h in candidates if h.tensor._version != self._seen.setdefault(_key(h), _Seen(0, -1)).version]
+        written = [h for h in candidates if version(h.tensor) != self._seen.setdefault(_key(h), _Seen(0, -1)).version]
         far = stuck = steps = 0
         for held in spread(written, _MOST_TENSORS):
-            before, values = self._seen[_key(held)], sample(held.tensor, _SIZE) if held.tensor._version else None
+            before, values = self._seen[_key(held)], sample(held.tensor, _SIZE) if version(held.tensor) else None
             if before.version < 0 or before.values is None or before.follows not in trained or values is None:
                 follows = _closest(held.fact, values, trained) if before.version >= 0 else None
                 self._seen[_key(held)] = _Seen(
-                    self.context.steps, held.tensor._version, values if follows else None, follows
+                    self.context.steps, version(held.tensor), values if follows else None, follows
                 )
-            elif self.context.steps - before.step >= 2 and held.tensor._version - before.version >= 2:
+            elif self.context.steps - before.step >= 2 and version(held.tensor) - before.version >= 2:
                 target = sample(trained[before.follows].tensor, _SIZE)
                 if target is not None and target.shape == values.shape and before.values.dtype == values.dtype:
                     is_far = (target.to(values.device) - values.float()).abs() > 8 * _spacing(values)
                     far += int(is_far.sum())
                     stuck += int((is_far & (values == before.values.to(values.device))).sum())
                     steps = self.context.steps - before.step
-                self._seen[_key(held)] = _Seen(self.context.steps, held.tensor._version, values, before.follows)
+                self._seen[_key(held)] = _Seen(self.context.steps, version(held.tensor), values, before.follows)
         if far:
             followers = [h.fact for h in written if len(written) > _MOST_TENSORS or self._seen[_key(h)].follows]
             self.context.tell(Average(followers, far, stuck, steps))
-            self.done = "stalled-average" in self.context.run.fired
 
     def _candidates(self) -> list[LiveTensor]:
         ours = self.context.inventory.held
-        others = self.context.surroundings.other_modules()
+        others = self.context.host.other_modules()
         known = {id(held.tensor) for held in ours} if others else set()
         extra = [
             h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
@@ -101,7 +101,7 @@ def _closest(fact: TensorInfo, values: torch.Tensor | None, trained: dict[_Key, 
 
 
 class StatisticsProbe(Probe):
-    rules = ("buffer-rounded",)
+    facts = (RunningStatistics,)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -1,22 +1,26 @@
-"""What a probe can see, and the events that it can answer."""
+"""What a probe can see, what it may need, and the events that it can answer."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
 
 from ...compat.frames import compiled_calls
-from ...facts import Named, Run, Site, Unchecked
+from ...facts import Named, Run, Settings, Site, Unchecked
+from ...report import Finding
 from ..inventory import Inventory
 from ..sites import here
 from ..tracer import Op
 
 
-class Surroundings(Protocol):
-    """What only the framework knows."""
+class Host(Protocol):
+    """A framework, as its adapter shows it."""
+
+    def settings(self) -> Settings: ...
 
     def scaler(self) -> Any: ...
 
@@ -26,12 +30,27 @@ class Surroundings(Protocol):
     def other_modules(self) -> Mapping[str, nn.Module]:
         """Modules that callbacks hold, by label."""
 
+    def log(self, findings: Mapping[Finding, str], step: int) -> None:
+        """Pass findings, with their texts, on to the framework's loggers."""
+
+
+class Need(Enum):
+    """A probe whose needs a run does not meet is left out, and its rules go in `not_checked`."""
+
+    VALUES = auto()  # of tensors, read in mid-step
+    WATCH = auto()  # the watched steps
+    BACKWARD = auto()  # to hear of backward passes
+    OPS = auto()
+    GRADIENTS = auto()
+    SCALER = auto()
+    WHOLE_WEIGHTS = auto()  # in their own shapes
+
 
 @dataclass
 class ProbeContext:
-    run: Run
+    get_run: Callable[[], Run]
     inventory: Inventory
-    surroundings: Surroundings
+    host: Host
     tell: Callable[[object], None]
     steps: int = 0
     scaler: Any = None
@@ -39,6 +58,10 @@ class ProbeContext:
     modules: Mapping[int, Named] = field(default_factory=dict)
     compiled: bool = False  # compiled code has run, and may have hidden some ops
     partial: bool = False  # a step had more ops than are watched
+
+    @property
+    def run(self) -> Run:
+        return self.get_run()
 
     def site(self) -> Site:
         return here(self.modules)
@@ -53,12 +76,16 @@ class ProbeContext:
 class Probe:
     """Override the events that you need. One that raises ends the probe, and its rules go in `not_checked`."""
 
-    rules: ClassVar[tuple[str, ...]]
+    facts: ClassVar[tuple[type, ...]]  # the kinds that it tells
+    needs: ClassVar[tuple[Need, ...]] = ()
     ops: ClassVar[Container[str]] = ()
-    blind_under: ClassVar[Mapping[str, str]] = {}  # engine: reason
     outlasts: ClassVar[bool] = False  # it begins in the watched steps, and goes on until it is `done`
     is_light: ClassVar[bool] = False  # it belongs to the later light checks
-    names_the_run: ClassVar[bool] = False  # it is needed even if its rules are off
+    always_runs: ClassVar[bool] = False  # it is needed even if its rules are off
+
+    def __init_subclass__(cls) -> None:
+        if unknown := [name for name in vars(cls) if not name.startswith("_") and name not in (*vars(Probe), "facts")]:
+            raise TypeError(f"{cls.__name__}.{unknown[0]} is no event or setting of a probe, so nothing would use it")
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
@@ -70,7 +97,7 @@ class Probe:
         return True
 
     def cannot(self, reason: str) -> None:
-        self.context.tell(Unchecked(self.rules, reason))
+        self.context.tell(Unchecked(self.facts, reason))
 
     def batch_cast(self, before: object, after: object) -> None:
         """The framework has cast a training batch."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ...compat.tensors import plain, version
 from ...facts import Change, TensorInfo
 from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
-from ..samples import plain, sample, spread
+from ..samples import sample, spread
 from ..tensors import LiveTensor
 from .base import Probe, ProbeContext
 
@@ -19,7 +20,7 @@ _MOST_TENSORS = 256
 
 
 class SettingsProbe(Probe):
-    rules = ("precision-drift",)
+    facts = (Change,)
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -44,7 +45,7 @@ class SettingsProbe(Probe):
     def _describe_autocast(self) -> str:
         """Lightning's manual optimization steps inside autocast, but its steps end outside."""
         left_open = self._device is not None and torch.is_autocast_enabled(self._device)
-        return self.context.surroundings.autocast() + (" inside an open block" if left_open else "")
+        return self.context.host.autocast() + (" inside an open block" if left_open else "")
 
     def _tell(self, change: Change) -> None:
         if change.kind not in self._told:
@@ -58,7 +59,7 @@ class WeightsProbe(Probe):
     A cast gives a parameter new storage, which weak references to the old tell of; a write raises its version.
     """
 
-    rules = ("precision-drift",)
+    facts = (Change,)
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -76,7 +77,7 @@ class WeightsProbe(Probe):
 
     @property
     def wants_update(self) -> bool:
-        return bool(self._freed) or self._version != getattr(self._sample(), "_version", 0)
+        return bool(self._freed) or self._version != version(self._sample())
 
     def update(self, optimizer: Any) -> None:
         if not self.wants_update:
@@ -90,7 +91,7 @@ class WeightsProbe(Probe):
     def tick(self) -> None:
         if self.context.steps == 1:
             self.check(final=False)
-        self._version = getattr(self._sample(), "_version", 0)
+        self._version = version(self._sample())
 
     def verdict(self) -> None:
         if self.context.steps == self.context.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
@@ -114,7 +115,7 @@ class WeightsProbe(Probe):
         self._freed = []
         self._storages = [weakref.ref(held.tensor.untyped_storage(), self._freed.append) for held in ordinary]
         self._sample = next((weakref.ref(held.tensor) for held in ordinary if held.fact.trained), lambda: None)
-        self._version = getattr(self._sample(), "_version", 0)
+        self._version = version(self._sample())
 
     def _compare_dtypes(self, step: int) -> None:
         changed: dict[tuple[torch.dtype, torch.dtype], list[TensorInfo]] = {}

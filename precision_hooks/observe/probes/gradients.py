@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
+from ...compat.tensors import saved_factors
 from ...facts import Backward, GradientSum, Strays
 from ..sites import here
-from .base import Probe, ProbeContext
+from .base import Need, Probe, ProbeContext
 
 
 class BackwardProbe(Probe):
-    rules = ("missing-loss-scale", "low-precision-sum")
+    facts = (Backward, GradientSum)
+    needs = (Need.BACKWARD,)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -41,13 +43,12 @@ def _scaled_by_hand(loss: torch.Tensor) -> bool:
         node = node.next_functions[0][0]
     if node is None or not node.name().startswith("MulBackward"):
         return False
-    factors = (getattr(node, name, None) for name in ("_saved_other", "_saved_self"))
-    return any(f is not None and torch.as_tensor(f).numel() == 1 and abs(float(f)) >= 64 for f in factors)
+    return any(torch.as_tensor(f).numel() == 1 and abs(float(f)) >= 64 for f in saved_factors(node))
 
 
 class StrayProbe(Probe):
-    rules = ("stale-optimizer",)
-    blind_under = {"DeepSpeed": "DeepSpeed hides the gradients"}  # noqa: RUF012
+    facts = (Strays,)
+    needs = (Need.GRADIENTS,)
 
     def update(self, optimizer: Any) -> None:
         held = self.context.inventory.held

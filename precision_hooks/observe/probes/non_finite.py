@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from ...compat.tensors import plain, storage_id
 from ...facts import Losses, Site
 from ...policy.precision import HALF
-from ..samples import plain
 from ..tracer import Op
 from .autocast import LOWERED_OPS
-from .base import Probe, ProbeContext
+from .base import Need, Probe, ProbeContext
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 _NEVER_MAKE_MASKS = LOWERED_OPS | {"log", "log2", "log10", "log1p", "div"}
@@ -32,7 +32,8 @@ class _Everything:
 
 
 class NonFiniteProbe(Probe):
-    rules = ("non-finite",)
+    facts = (Losses,)
+    needs = (Need.BACKWARD,)
     ops = _Everything()
 
     def __init__(self, context: ProbeContext) -> None:
@@ -48,14 +49,14 @@ class NonFiniteProbe(Probe):
         if result is None:
             return
         if result.dtype not in _FLOATS or "empty" in op.name or "::" in op.name or not self.context.may_compute(result):
-            self._writers.pop(_storage(result), None)
+            self._writers.pop(storage_id(result), None)
             return
         parents = []
         for argument in op.args:
             for item in argument if type(argument) is list else (argument,):
-                if (tensor := plain(item)) is not None and (at := self._writers.get(_storage(tensor))) is not None:
+                if (tensor := plain(item)) is not None and (at := self._writers.get(storage_id(tensor))) is not None:
                     parents.append(at)
-        self._writers[_storage(result)] = len(self._records)
+        self._writers[storage_id(result)] = len(self._records)
         self._records.append(_Record(op.name, self.context.site(), *torch.aminmax(result), parents))
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -88,10 +89,6 @@ class NonFiniteProbe(Probe):
                 origins.append(at if inherited is None and record.op in _NEVER_MAKE_MASKS else inherited)
             else:
                 origins.append(None)
-        last = self._writers.get(_storage(loss))
+        last = self._writers.get(storage_id(loss))
         found = origins[last] if last is not None else next((o for o in reversed(origins) if o is not None), None)
         return None if found is None else self._records[found]
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined,no-any-return]

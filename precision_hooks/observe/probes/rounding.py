@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from ...compat.dispatch import callers_autocast
+from ...compat.tensors import plain
 from ...facts import InputCast, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
-from ..samples import plain
 from ..tracer import Op
-from .base import Probe, ProbeContext
+from .base import Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
 _FACTORIES = frozenset({"arange", "linspace", "range"})
@@ -21,7 +21,7 @@ _PROMOTING = frozenset({"mul", "div", "add", "sub", "rsub"})
 
 
 class InputProbe(Probe):
-    rules = ("input-rounded",)
+    facts = (InputCast,)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -42,13 +42,14 @@ class InputProbe(Probe):
 
     def verdict(self) -> None:
         run = self.context.run
-        framework_casts = run.settings.framework in ("lightning", "fabric") and run.weight_dtype in HALF
+        framework_casts = run.settings.casts_model and run.weight_dtype in HALF
         if run.engine and set(run.engine.computed) & set(HALF) and not framework_casts:
             self.cannot(f"the casts that {run.engine.name} itself makes of the model's inputs are not seen")
 
 
 class RangeProbe(Probe):
-    rules = ("integers-rounded",)
+    facts = (RangeCast,)
+    needs = (Need.OPS,)
     ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
 
     def op(self, op: Op) -> None:
@@ -72,7 +73,8 @@ class RangeProbe(Probe):
 
 
 class LogProbabilityProbe(Probe):
-    rules = ("low-precision-loss",)
+    facts = (LogProbabilities,)
+    needs = (Need.OPS,)
     ops = frozenset({"_log_softmax", "logsumexp", "_softmax", "log", "add", "clamp", "clamp_min", "gather", "index"})
 
     def __init__(self, context: ProbeContext) -> None:

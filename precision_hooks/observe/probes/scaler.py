@@ -1,24 +1,22 @@
 """What the loss scaler does, and what is done to the gradients before it gets them."""
 
 import math
-from typing import Any
 
 import torch
 
+from ...compat.tensors import loss_scale, plain
 from ...facts import LossScale, ScaledGradients
-from ..samples import Later, plain, spread
+from ..samples import Later, spread
 from ..tracer import Op
-from .base import Probe, ProbeContext
-
-_HIDDEN = {"DeepSpeed": "DeepSpeed scales and clips by itself"}
+from .base import Need, Probe, ProbeContext
 
 
 class ClipProbe(Probe):
     """Outlasts the watched steps if it must, since a scaler's first steps overflow and show nothing."""
 
-    rules = ("scaled-clip",)
+    facts = (ScaledGradients,)
+    needs = (Need.SCALER, Need.BACKWARD)
     ops = frozenset({"mul_", "_foreach_mul_", "div_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"})
-    blind_under = _HIDDEN
     outlasts = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -39,7 +37,7 @@ class ClipProbe(Probe):
     def unscale(self) -> None:
         before, self._before = self._before, None
         if before is not None and (after := self._largest_gradient()) is not None:
-            self._readings.append(Later(torch.stack([scale_of(self.context.scaler).to(after.device), before, after])))
+            self._readings.append(Later(torch.stack([loss_scale(self.context.scaler).to(after.device), before, after])))
 
     def tick(self) -> None:
         self._read(wait=False)
@@ -68,8 +66,8 @@ class ClipProbe(Probe):
 
 
 class ScaleProbe(Probe):
-    rules = ("loss-scale-collapse",)
-    blind_under = _HIDDEN
+    facts = (LossScale,)
+    needs = (Need.SCALER,)
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -78,7 +76,7 @@ class ScaleProbe(Probe):
         self._reading: Later | None = None
 
     def unscale(self) -> None:
-        self._reading = self._reading or (None if self._peak else Later(scale_of(self.context.scaler)))
+        self._reading = self._reading or (None if self._peak else Later(loss_scale(self.context.scaler)))
 
     def verdict(self) -> None:
         self.done = self.done or self.context.scaler is None
@@ -94,18 +92,11 @@ class ScaleProbe(Probe):
 
     def _read(self, *, wait: bool) -> None:
         """Take the last reading if it has arrived, and ask for the next."""
-        if self._reading is not None and not self.done:
+        if self._reading is not None:
             if (scale := self._reading.get(wait=wait)) is None:
                 return
             now = scale.item()
             self._peak = max(self._peak, now)
             if now < min(1, self._peak):
                 self.context.tell(LossScale(self._peak, now, self.context.scaler.get_backoff_factor()))
-                self.done = "loss-scale-collapse" in self.context.run.fired
-        self._reading = Later(scale_of(self.context.scaler))
-
-
-def scale_of(scaler: Any) -> torch.Tensor:
-    """The scale where it lives. The public `get_scale` waits for the device."""
-    scale = scaler._scale if scaler._scale is not None else torch.tensor(scaler.get_scale(), dtype=torch.float32)
-    return scale.reshape(())
+        self._reading = Later(loss_scale(self.context.scaler))

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...compat.tensors import plain, sparse_parts
 from ...errors import CannotCheck
 from ...facts import TensorInfo, Updates
 from ...policy.precision import HALF
 from ..inventory import rate_of
-from ..samples import plain, sample, size_for, spread
+from ..samples import sample, size_for, spread
 from ..simulator import OptimizerSimulator, isolated, wraps_another
 from ..tensors import LiveTensor
 from .base import Probe, ProbeContext
@@ -49,7 +50,7 @@ class _Group:
 
 
 class UpdateProbe(Probe):
-    rules = ("lost-updates",)
+    facts = (Updates,)
     outlasts = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -125,8 +126,8 @@ def _take(held: LiveTensor, size: int) -> _Sample | None:
         return None
     is_sparse = gradient.is_sparse
     if is_sparse:
-        rows = gradient._indices()[0, :32]
-        weights, gradient = weights[rows], gradient._values()[:32]
+        indices, entries = sparse_parts(gradient)
+        weights, gradient = weights[indices[0, :32]], entries[:32]
     if (slopes := sample(gradient, size)) is not None and not slopes.any() and weights.dim() == 2:
         dense: Any = plain(gradient)
         rows = dense[:, 0].nonzero()[:32, 0]  # of an embedding, few rows have a gradient

@@ -1,0 +1,78 @@
+"""Which precision a run really has, and who had a say in it. Nothing else makes a `Run`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from ..facts import OPTION, Engine, Model, Request, Run, Settings, TensorInfo
+from ..options import Options
+from ..policy.precision import FP8, FP32, HALF, Precision, precision_of
+from ..policy.resolve import resolve_precision
+
+
+class Resolver:
+    def __init__(self, options: Options, settings: Settings, all_names: Callable[[], Iterable[str]]) -> None:
+        self.run = Run(options, settings, all_names=all_names)
+        self.stored = torch.float32  # the dtype of most trained weights
+
+    def from_settings(self, settings: Settings) -> None:
+        self.run = replace(self.run, settings=settings)
+
+    def from_models(self, models: list[Model]) -> None:
+        trained = [model for model in models if any(tensor.trained for tensor in model.tensors)] or models
+        run = replace(self.run, engine=next((model.engine for model in trained if model.engine), None))
+        run = replace(run, requests=_requests(run))
+        self.stored = main_dtype(tensor for model in trained for tensor in model.tensors)
+        default = FP32 if run.settings.casts_model else precision_of(self.stored, self.stored)
+        self.run = replace(run, precision=run.requests[-1].precision if run.requests else default)
+
+    def from_ops(self, matmuls: Counter[torch.dtype]) -> None:
+        """Where nobody asked for a precision, the user's own autocast decides."""
+        run = self.run
+        if not run.requests and run.precision == FP32 and matmuls and (main := matmuls.most_common(1)[0][0]) in HALF:
+            self.run = replace(run, precision=precision_of(torch.float32, main))
+
+
+def main_dtype(tensors: Iterable[TensorInfo]) -> torch.dtype:
+    """The dtype of most of the trained weights, or else of those that could be trained, or else of all."""
+    weights = [tensor for tensor in tensors if tensor.is_float and not tensor.is_buffer]
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in [t for t in weights if t.trained] or [t for t in weights if t.requires_grad] or weights:
+        sizes[tensor.dtype] += tensor.size
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def _requests(run: Run) -> tuple[Request, ...]:
+    """From the user's wish to what wins: the option, the framework's settings, then the engine."""
+    settings, wanted = run.settings, run.options.precision
+    chain = list(settings.requests)
+    if isinstance(wanted, str):  # "auto" yields to whatever the framework was told
+        yields = wanted == "auto" and chain
+        wanted = settings.applied or (None if yields else resolve_precision(wanted, settings.device))
+    if wanted is not None:
+        if wanted.weight_dtype == wanted.compute_dtype != torch.float32 and not settings.casts_model:  # it only asserts
+            chain = [r for r in chain if r.precision.compute_dtype not in (torch.float32, wanted.compute_dtype)]
+        elif not chain:
+            fix = f"ask the framework itself, with {settings.wording.ask_for(wanted)}"
+            chain = [Request("the framework's default", FP32, fix)]
+        chain.insert(0, Request(OPTION, wanted))
+    if run.engine and (request := _engine_request(run.engine, chain[-1].precision if chain else FP32, settings)):
+        chain.append(request)
+    return tuple(chain)
+
+
+def _engine_request(engine: Engine, asked: Precision, settings: Settings) -> Request | None:
+    if not engine.owns_weights or asked == FP8:
+        return None
+    computed = [d if d in HALF else settings.autocast or d or asked.weight_dtype for d in engine.computed]
+    lowered = [dtype for dtype in computed if dtype in HALF]
+    if asked.compute_dtype in (lowered or computed):
+        return None
+    precision = precision_of(engine.master or asked.weight_dtype, (lowered or computed)[0])
+    if engine.name == "DeepSpeed":
+        fix = 'make "bf16" and "fp16" in the DeepSpeed config agree with what you ask for, or leave them out'
+        return Request("DeepSpeed's JSON", precision, fix)
+    fix = f'give FSDP the policy precision_hooks.fsdp_policy("{asked}", version={engine.name[-1]})'
+    return Request(f"the {engine.name} policy", precision, fix)
