@@ -1,8 +1,8 @@
 """What was asked and what was seen, as plain values. Observers make them, rules read them; none holds a tensor."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -10,14 +10,14 @@ from .options import Options
 from .policy.devices import Device, Support
 from .policy.precision import FP32, Precision
 
+Key = tuple[str | None, str]  # a tensor's model and name, which outlast a cast
 OPTION = "the guard's precision option"  # as the source of a request
 
 
 # What was asked
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """One place that has a say in the precision. `fix` tells how to stop it from overruling an earlier one."""
 
     source: str
@@ -27,8 +27,7 @@ class Request:
     misspelt: str = ""  # a value that the framework does not know, and takes for `precision` without a word
 
 
-@dataclass(frozen=True)
-class Wording:
+class Wording(NamedTuple):
     """How one way in spells the fixes."""
 
     ask_for: Callable[[Precision], str] = 'the guard\'s precision="{}"'.format
@@ -36,8 +35,7 @@ class Wording:
     clip: str = "call scaler.unscale_(optimizer) before you clip"
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """A framework's settings. The last of the `requests` wins; a framework at its default has none."""
 
     device: Device
@@ -53,8 +51,7 @@ class Settings:
     runs_loop: bool = False  # it builds all optimizers before it trains, and says where batches and steps end
 
 
-@dataclass(frozen=True)
-class Engine:
+class Engine(NamedTuple):
     """The policy of a wrapper. A dtype of `None` follows the weights."""
 
     name: Literal["DDP", "FSDP1", "FSDP2", "DeepSpeed"]
@@ -117,6 +114,10 @@ class Named:
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def key(self) -> "Key":
+        return self.model, self.name
+
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo(Named):
@@ -138,8 +139,7 @@ class TensorInfo(Named):
         return torch.Size(self.shape or ()).numel()
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     label: str
     tensors: list[TensorInfo]
     engine: Engine | None = None
@@ -147,8 +147,7 @@ class Model:
     settled: bool = True  # no more optimizers are expected
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """Where an op ran: the innermost guarded module, and the user's line."""
 
     module: Named | None
@@ -158,63 +157,54 @@ class Site:
 # Facts before the first step
 
 
-@dataclass(frozen=True)
-class Requests:
+class Requests(NamedTuple):
     """Everyone who had a say, from the user's wish to what wins."""
 
     chain: tuple[Request, ...]
 
 
-@dataclass(frozen=True)
-class DeviceSupport:
+class DeviceSupport(NamedTuple):
     precision: Precision
     support: Support
     alternatives: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class PatternUse:
+class PatternUse(NamedTuple):
     """The patterns of one option that no tensor has matched, or the ops of one list that never ran."""
 
     option: str
     unused: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class RankStates:
+class RankStates(NamedTuple):
     """The different states among the ranks, each with the ranks that are in it."""
 
     states: list[tuple[list[int], "RankState"]]
 
 
-@dataclass(frozen=True)
-class RankState:
+class RankState(NamedTuple):
     settings: Mapping[str, str]
     tensors: Mapping[str, Mapping[str, tuple[str, str]]]  # model, name: what makes it the same tensor, and its dtype
 
 
-@dataclass(frozen=True)
-class Resumed:
+class Resumed(NamedTuple):
     saved: str
 
 
-@dataclass(frozen=True)
-class GradientSum:
+class GradientSum(NamedTuple):
     """How many batches a step adds up, and the trained tensors that collect them."""
 
     batches: int
     tensors: list[TensorInfo]
 
 
-@dataclass(frozen=True)
-class BufferCasts:
+class BufferCasts(NamedTuple):
     """Buffers that a cast narrowed: each with its new dtype and its largest relative change."""
 
     casts: list[tuple[TensorInfo, torch.dtype, float]]
 
 
-@dataclass(frozen=True)
-class ZeroGradientStep:
+class ZeroGradientStep(NamedTuple):
     """A simulation of the optimizer made NaN from a zero gradient in these tensors' dtype, and not in float32."""
 
     optimizer: str
@@ -225,8 +215,7 @@ class ZeroGradientStep:
 # Facts from the steps
 
 
-@dataclass(frozen=True)
-class Matmuls:
+class Matmuls(NamedTuple):
     """The ops that autocast lowers, by the dtype that they ran in."""
 
     counts: Mapping[torch.dtype, int]
@@ -234,16 +223,14 @@ class Matmuls:
     complete: bool
 
 
-@dataclass(frozen=True)
-class Updates:
+class Updates(NamedTuple):
     """For tensors that the optimizer rounds to nearest: the share of a first update that rounding removes."""
 
     optimizer: str
     lost: list[tuple[TensorInfo, float, float | None]]  # tensor, share, peak rate
 
 
-@dataclass(frozen=True)
-class Average:
+class Average(NamedTuple):
     """Tensors that follow trained ones. `stuck` of their `far` values stayed put through `steps` steps of writes."""
 
     tensors: list[TensorInfo]
@@ -252,15 +239,13 @@ class Average:
     steps: int
 
 
-@dataclass(frozen=True)
-class RunningStatistics:
+class RunningStatistics(NamedTuple):
     """16-bit vectors among the buffers that training keeps changing."""
 
     tensors: list[TensorInfo]
 
 
-@dataclass(frozen=True)
-class WholeNumbers:
+class WholeNumbers(NamedTuple):
     """Whole numbers before and after they were put in `dtype`."""
 
     dtype: torch.dtype
@@ -272,27 +257,23 @@ class WholeNumbers:
     spacing: float  # between neighbouring values of the dtype, at the largest
 
 
-@dataclass(frozen=True)
-class InputCast:
+class InputCast(NamedTuple):
     name: str
     numbers: WholeNumbers
 
 
-@dataclass(frozen=True)
-class RangeCast:
+class RangeCast(NamedTuple):
     site: Site
     numbers: WholeNumbers
 
 
-@dataclass(frozen=True)
-class LogProbabilities:
+class LogProbabilities(NamedTuple):
     site: Site
     dtype: torch.dtype
     classes: int
 
 
-@dataclass(frozen=True)
-class Strays:
+class Strays(NamedTuple):
     """An optimizer's tensors outside every model and without gradient; parameters with gradient but no optimizer."""
 
     optimizer: str
@@ -300,24 +281,21 @@ class Strays:
     unowned: list[TensorInfo]
 
 
-@dataclass(frozen=True)
-class StaleCache:
+class StaleCache(NamedTuple):
     """Autocast's cache lived through a step, and the next forward pass cast none of these weights afresh."""
 
     tensors: list[TensorInfo]
     line: str
 
 
-@dataclass(frozen=True)
-class Backward:
+class Backward(NamedTuple):
     """The first backward pass."""
 
     scaled: bool
     line: str
 
 
-@dataclass(frozen=True)
-class ScaledGradients:
+class ScaledGradients(NamedTuple):
     """The largest gradient after the backward pass, and when the scaler got to it."""
 
     scale: float
@@ -326,15 +304,13 @@ class ScaledGradients:
     line: str
 
 
-@dataclass(frozen=True)
-class LossScale:
+class LossScale(NamedTuple):
     peak: float
     now: float
     backoff: float
 
 
-@dataclass(frozen=True)
-class Losses:
+class Losses(NamedTuple):
     """Whether the loss was finite in each watched step, and where the first inf or NaN came from."""
 
     finite: tuple[bool, ...]
@@ -342,18 +318,16 @@ class Losses:
     op: str = ""
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     """Something that differs from the start of training."""
 
     kind: Literal["dtype", "round trip", "matmul", "spawn", "autocast"]
     before: str
     after: str
     step: int
-    tensors: list[TensorInfo] = field(default_factory=list)
+    tensors: Sequence[TensorInfo] = ()
 
 
-@dataclass(frozen=True)
-class Unchecked:
+class Unchecked(NamedTuple):
     subjects: tuple[type | str, ...]  # kinds of fact
     reason: str

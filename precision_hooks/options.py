@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +32,8 @@ def _parse_severity(value: object) -> dict[str, str]:
     }
 
 
-def _parse_fail_on(value: object) -> str:
-    return _choice("value", value, ("error", "warning", "never"))
-
-
 def _parse_count(value: object) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | str)
-        or not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value))
-    ):
+    if not isinstance(value, int | str) or not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value)):
         raise PrecisionValueError(f"expected a whole number, 0 or more, not {value!r:.60}")
     return int(value)
 
@@ -88,7 +81,12 @@ class Options:
         None, parse_dtype, str, "the dtype that FSDP1 casts buffers to", changes=True
     )
     severity: Mapping[str, str] = _option({}, _parse_severity, dict[str, str | bool], "off, warning or error, by rule")
-    fail_on: str = _option("error", _parse_fail_on, str, "what stops the run: error, warning or never")
+    fail_on: str = _option(
+        "error",
+        partial(_choice, "value", valid=("error", "warning", "never")),
+        str,
+        "what stops the run: error, warning or never",
+    )
     watch_steps: int = _option(3, _parse_count, int, "first optimizer steps to watch closely")
     check_every: int = _option(100, _parse_count, int, "optimizer steps between later light checks")
     report_path: Path | None = _option(None, _parse_path, str, "where to write the report as JSON")

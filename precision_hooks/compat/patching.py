@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.abc import MetaPathFinder
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -83,9 +82,11 @@ class Shared(Generic[_Listener]):
 
     def add(self, listener: _Listener) -> Undo:
         if not self.listeners:
-            with ExitStack() as stack:
-                self._install(stack)
-                self._installed = stack.pop_all()
+            try:
+                self._install(self._installed)
+            except BaseException:
+                self._installed.close()
+                raise
         self.listeners += (listener,)
         return functools.partial(self.remove, listener)
 
@@ -95,28 +96,21 @@ class Shared(Generic[_Listener]):
             self._installed.close()
 
 
-def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
+def when_imported(name: str, action: Callable[[ModuleType], object]) -> Undo:
     """Call `action` with a module: now if the program has imported it, or else as soon as it does."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
+    finder = _AfterImport(name, action)
+    action(sys.modules[name]) if name in sys.modules else sys.meta_path.insert(0, finder)
+    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
 
 
 @dataclass(eq=False)
 class _AfterImport(MetaPathFinder):
     name: str
     action: Callable[[ModuleType], object]
-    is_asking: bool = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != self.name or self.is_asking:
-            return None
-        self.is_asking = True
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self.is_asking = False
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if name == self.name else ()
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None:
             execute = spec.loader.exec_module
 

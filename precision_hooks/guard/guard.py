@@ -171,11 +171,11 @@ class Guard:
         runs_loop = self._run().settings.runs_loop
         self._resolve(seen := self._inventory.models(settled=runs_loop))
         self._enforcer.resolved([(added[model.label], model.engine) for model in seen if model.label in added])
-        if self.phase is Phase.SETUP:
-            self._lifecycle.enter(Phase.READY)
-        if self.is_checking:
+        self._lifecycle.enter(Phase.READY)
+        if self._sync.is_together:
             with self.protect(RankStates):
                 self._sync.connect()
+        if self.is_checking:
             self._checks.check(seen)
             self._watcher.models_changed()
         if self.phase is Phase.MONITORING and optimizers:
@@ -198,8 +198,7 @@ class Guard:
     def on_train_start(self, optimizers: Iterable[Any] = ()) -> None:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
-        if self.phase is Phase.READY:
-            self._lifecycle.enter(Phase.WATCHING)
+        if self._lifecycle.enter(Phase.WATCHING):
             self._watcher.start()
 
     def on_batch_start(self) -> None:
@@ -217,7 +216,8 @@ class Guard:
         if phase is Phase.MONITORING and watcher.counts_as_step(optimizer):
             watcher.end_step()
             if self._queue.has_news:
-                self._publish_late()
+                with self.shield():
+                    self._publish(on_all_ranks=False)
         elif phase is Phase.WATCHING and watcher.counts_as_step(optimizer):
             self._end_watched_step()
 
@@ -234,8 +234,7 @@ class Guard:
         if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
         self._publish(on_all_ranks=True, last=True)
-        if self._lifecycle.can_enter(Phase.FINISHED):
-            self._lifecycle.enter(Phase.FINISHED)
+        self._lifecycle.enter(Phase.FINISHED)
 
     @_event
     def close(self) -> None:
@@ -247,9 +246,8 @@ class Guard:
 
     def abort(self) -> None:
         """Put everything back at once, and raise nothing."""
-        if self.phase is not Phase.CLOSED:
-            self._sync.leave()
-            self._lifecycle.enter(Phase.CLOSED)
+        self._sync.leave()
+        if self._lifecycle.enter(Phase.CLOSED):
             self._watcher.stop()
             self._watch_cleanups.close()
             self._cleanups.close()
@@ -308,7 +306,7 @@ class Guard:
             watcher.end_watch()
             self._conclude(ops_ran=watch_steps > 0)
         self._publish(on_all_ranks=True, last=last)
-        if last and self.phase is Phase.WATCHING:
+        if last:
             self._lifecycle.enter(Phase.MONITORING)
         watcher.expect_batch()
 
@@ -317,10 +315,6 @@ class Guard:
         self._checks.conclude()
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
-
-    @_event
-    def _publish_late(self) -> None:
-        self._publish(on_all_ranks=False)
 
     def _publish(self, *, on_all_ranks: bool, models: list[Model] | None = None, last: bool = False) -> None:
         """With `models`, the ranks also compare what they hold."""
@@ -342,5 +336,4 @@ class Guard:
         """Stop checking, but keep the changes that the run relies on."""
         self._sync.withdraw(reason)
         self._watcher.stop()
-        if self._lifecycle.can_enter(Phase.DISABLED):
-            self._lifecycle.enter(Phase.DISABLED)
+        self._lifecycle.enter(Phase.DISABLED)

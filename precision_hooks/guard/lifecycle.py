@@ -40,10 +40,8 @@ class Lifecycle:
     def is_checking(self) -> bool:
         return self.phase not in _ENDS
 
-    def can_enter(self, phase: Phase) -> bool:
-        return phase in TRANSITIONS[self.phase]
-
-    def enter(self, phase: Phase) -> None:
-        if not self.can_enter(phase):
-            raise RuntimeError(f"a guard cannot go from {self.phase.name} to {phase.name}")
-        self.phase = phase
+    def enter(self, phase: Phase) -> bool:
+        """Returns False, and stays, where the table has no such way: events may come twice, or after the end."""
+        if is_allowed := phase in TRANSITIONS[self.phase]:
+            self.phase = phase
+        return is_allowed

@@ -42,7 +42,7 @@ def merge(
     stops: Callable[[Finding], bool],
 ) -> RankReport:
     """Everybody's news, the same on every rank. `state` is None at a sync point that compares nothing."""
-    plain_state = state and {"settings": state.settings, "tensors": state.tensors}
+    plain_state = state and state._asdict()
     found = [{**finding.to_dict(), "ranks": []} for finding in mine.findings]
     payload = {**vars(mine), "findings": found, "state": plain_state}
     # Entries in not_checked that all ranks share, such as an engine's limits, need no exchange.

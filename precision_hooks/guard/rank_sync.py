@@ -46,12 +46,13 @@ class RankSync:
     def may_stop(self) -> bool:
         return self._ranks is not Ranks.APART and self._lifecycle.is_early
 
-    def connect(self) -> None:
+    def connect(self) -> SyncPoints:
         """Hold on to the store now: a script may destroy its process group before the guard closes."""
-        if self.is_together and self._points is None:
+        if self._points is None:
             if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() != self._world_size:
                 raise CannotCheck("the ranks have no torch.distributed process group")
             self._points = SyncPoints(default_store(), self._rank, self._world_size, self._timeout)
+        return self._points
 
     def exchange(
         self,
@@ -64,9 +65,7 @@ class RankSync:
         if not self.is_together:
             return None
         try:
-            self.connect()
-            assert self._points is not None
-            agreed = merge(self._points, mine, state, judge, stops)
+            agreed = merge(self.connect(), mine, state, judge, stops)
         except Exception as error:
             reason = str(error) if isinstance(error, CannotCheck) else f"the ranks' store failed: {error}"[:300]
             mine.not_checked.append(f"rank-mismatch: {reason}; from there on each rank only warns, by itself")
@@ -76,16 +75,13 @@ class RankSync:
         return agreed
 
     def release(self, *, after_rank_zero: bool) -> None:
-        assert self._points is not None
-        self._points.release(after_rank_zero=after_rank_zero)
+        self.connect().release(after_rank_zero=after_rank_zero)
 
     def withdraw(self, reason: str) -> None:
         """From here on this rank only warns, and nobody waits for it."""
         if self.is_together:
             with suppress(CannotCheck, AttributeError):  # then the others have no store to wait on either
-                self.connect()
-                assert self._points is not None
-                self._points.call_off(f"rank {self._rank} {reason}")
+                self.connect().call_off(f"rank {self._rank} {reason}")
             self._ranks = Ranks.APART
 
     def leave(self) -> None:

@@ -63,7 +63,7 @@ class ProbeSet:
     def listening(self, event: str, op: str = "") -> list[Probe]:
         if (found := self._listeners.get((event, op))) is None:
             answering = (p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event))
-            found = self._listeners[event, op] = [probe for probe in answering if not op or op in probe.ops]
+            found = self._listeners[event, op] = [p for p in answering if not op or p.ops is None or op in p.ops]
         return found
 
     def send(self, event: str, *args: Any, op: str = "") -> None:

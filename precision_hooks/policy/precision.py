@@ -45,16 +45,8 @@ PRECISIONS = tuple(_OTHER_SPELLINGS)
 SPELLINGS = {text: precision for precision, others in _OTHER_SPELLINGS.items() for text in (precision.name, *others)}
 _AMBIGUOUS = {"bfloat16": (BF16_MIXED, BF16_TRUE), "float16": (FP16_MIXED, FP16_TRUE)}
 
-DTYPES = {
-    "fp32": torch.float32,
-    "float32": torch.float32,
-    "bf16": torch.bfloat16,
-    "bfloat16": torch.bfloat16,
-    "fp16": torch.float16,
-    "float16": torch.float16,
-    "fp64": torch.float64,
-    "float64": torch.float64,
-}
+_SHORT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+DTYPES = {name: d for short, d in _SHORT_DTYPES.items() for name in (short, str(d).removeprefix("torch."))}
 
 
 def parse_precision(value: object) -> Precision | str:

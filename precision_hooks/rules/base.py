@@ -27,12 +27,12 @@ class Rule:
     """`explained_by` names the rules whose finding on the same tensors takes this one's as its evidence."""
 
     name: str
-    severity: str
     what: str
     why: str
     example: str
     fix: str
     limits: str
+    severity: str = "warning"  # as every rule that is added after a release starts
     explained_by: tuple[str, ...] = ()
     checks: dict[type, Check] = field(default_factory=dict, repr=False)
 

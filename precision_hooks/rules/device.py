@@ -8,7 +8,7 @@ from .wording import dtypes
 
 UNSUPPORTED = Rule(
     "unsupported-precision",
-    "error",
+    severity="error",
     what="The device cannot run the precision, or NCCL is older than 2.10 and has to carry bfloat16.",
     why="Autocast switches itself off with a warning that is easy to miss, or a collective fails deep in the run.",
     example='Trainer(accelerator="mps", precision="64-true")  # Metal has no float64',
@@ -18,7 +18,6 @@ UNSUPPORTED = Rule(
 
 EMULATED = Rule(
     "emulated-precision",
-    "warning",
     what="The precision runs, but the device has no native support for it.",
     why="""Emulated matmuls can be tens of times slower than float32, while `torch.cuda.is_bf16_supported()`
         still says yes.""",

@@ -13,7 +13,7 @@ from .wording import dtypes, mixed
 
 MISMATCH = Rule(
     "rank-mismatch",
-    "error",
+    severity="error",
     what="Ranks disagree on the precision, on the float32 matmul level, or on the dtype of a tensor that they share.",
     why="Collectives on different dtypes hang or mix up bytes, and replicas that compute differently drift apart.",
     example="""
@@ -27,7 +27,6 @@ MISMATCH = Rule(
 
 SUM = Rule(
     "low-precision-sum",
-    "warning",
     what="Gradients are summed in 16 bits over 64 or more terms: data-parallel ranks times accumulated batches.",
     why="Once the sum is a few hundred times larger than a term, bfloat16 drops the term altogether.",
     example='Trainer(precision="bf16-true", accumulate_grad_batches=256)',

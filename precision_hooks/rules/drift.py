@@ -8,7 +8,6 @@ from .wording import ask_for
 
 DRIFT = Rule(
     "precision-drift",
-    "warning",
     what="""Mid-run, the dtype of a parameter, the float32 matmul level or autocast changed, or float32 weights were
         cast to 16 bits and back. A spawned rank that lost its parent's matmul level counts too.""",
     why="""A cast down and back leaves every dtype right, and throws away all the small updates since the last one.
@@ -25,7 +24,6 @@ DRIFT = Rule(
 
 RESUME = Rule(
     "resume-mismatch",
-    "warning",
     what="The checkpoint that training resumes from was written under another precision.",
     why="Weights and optimizer state are cast without a word, and the loss scaler's state is dropped or missing.",
     example='Trainer(precision="bf16-true").fit(model, ckpt_path=saved_under_bf16_mixed)',
@@ -67,7 +65,7 @@ def changed(fact: Change, run: Run) -> Findings:
     if fact.kind == "spawn" and run.options.matmul_precision:
         return
     for tensors in by_model(t for t in fact.tensors if not run.excludes(t)) if fact.tensors else [[]]:
-        words = {**vars(fact), "tensors": count(len(tensors), "parameter")}
+        words = {**fact._asdict(), "tensors": count(len(tensors), "parameter")}
         message, why, fix = (text.format(**words) for text in _CHANGES[fact.kind])
         yield DRIFT.finding(message, why=why, fix=fix, about=tensors)
 

@@ -10,7 +10,7 @@ from .wording import ask_for, dtypes
 
 IGNORED = Rule(
     "precision-ignored",
-    "error",
+    severity="error",
     what="""What runs is not what was asked. Either another setting wins (a strategy's own plugin, an FSDP policy,
         DeepSpeed's JSON, the script over the launcher), or the watched steps had matmuls or convolutions and none
         ran in the compute dtype, or an engine cannot honour `keep_fp32`.""",
@@ -28,7 +28,6 @@ IGNORED = Rule(
 
 UNUSED = Rule(
     "unused-pattern",
-    "warning",
     what="""By step 1, a pattern in `exclude` or `keep_fp32` has matched no tensor of any guarded model, or an op in
         `fp32_ops` or `low_precision_ops` has not run in the watched steps.""",
     why="A misspelt pattern does nothing, and you go on believing that it does.",

@@ -9,7 +9,6 @@ from .wording import are, dtypes, either, mixed, option_for
 
 LOST_UPDATES = Rule(
     "lost-updates",
-    "warning",
     what="""16-bit weights lose most of the optimizer's update to rounding. A small float32 copy of your optimizer takes
         a first step, at the schedule's peak rate, on a sample of each tensor and its gradient. A 16-bit copy shows
         whether the optimizer makes up for rounding, by Kahan summation, stochastic rounding or masters of its own.""",
@@ -26,7 +25,6 @@ LOST_UPDATES = Rule(
 
 STALLED_AVERAGE = Rule(
     "stalled-average",
-    "warning",
     what="""A 16-bit moving average of the weights is written step after step, but its values stay, although they are
         far from the weights that they follow. It is sought in guarded models and in modules that callbacks hold.""",
     why="With a decay of 0.999, a bfloat16 value moves only when it is off by more than twice its own size.",
@@ -38,7 +36,7 @@ STALLED_AVERAGE = Rule(
 
 EPS_UNDERFLOW = Rule(
     "eps-underflow",
-    "error",
+    severity="error",
     what="""The optimizer's epsilon rounds to zero in the dtype that it computes in. A float16 copy of the optimizer
         takes one step on a zero gradient and gives NaN, where a float32 copy does not.""",
     why="The smallest float16 value is 6e-8. With `eps=1e-8`, the first small gradient divides by zero.",
@@ -50,7 +48,7 @@ EPS_UNDERFLOW = Rule(
 
 STALE_OPTIMIZER = Rule(
     "stale-optimizer",
-    "error",
+    severity="error",
     what="""The optimizer steps tensors that are no longer the model's and get no gradient, while parameters of the
         model get gradients and belong to no optimizer. If no shapes match between the two, this is a warning.""",
     why="Those parameters never train, and nothing fails.",
@@ -64,7 +62,7 @@ STALE_OPTIMIZER = Rule(
 
 STEP_UNDER_AUTOCAST = Rule(
     "step-under-autocast",
-    "error",
+    severity="error",
     what="Autocast's cache of cast weights outlives the optimizer step, so the forward pass keeps the old weights.",
     why="The cache is emptied only when the outermost autocast block ends. Until then, the model does not learn.",
     example="""

@@ -12,7 +12,6 @@ from .wording import ask_for
 
 MISSING_SCALE = Rule(
     "missing-loss-scale",
-    "warning",
     what="The run computes in float16, and the loss is not scaled.",
     why="Gradients below 6e-8 become zero in float16, and most deep layers have many.",
     example='Trainer(precision="16-true")',
@@ -22,7 +21,6 @@ MISSING_SCALE = Rule(
 
 SCALED_CLIP = Rule(
     "scaled-clip",
-    "warning",
     what="Gradients were clipped after the backward pass, while they were still multiplied by the loss scale.",
     why="Unscaling then divides them by the scale again, and the step is thousands of times too small.",
     example="""
@@ -38,7 +36,6 @@ SCALED_CLIP = Rule(
 
 COLLAPSE = Rule(
     "loss-scale-collapse",
-    "warning",
     what="The loss scaler goes on skipping steps: it has backed off 25 times from its peak, and the scale is below 1.",
     why="A skipped step trains nothing, and with a fused optimizer nothing shows that it was skipped.",
     example='Trainer(precision="16-mixed")  # for a model pretrained in bfloat16, whose activations overflow',
@@ -48,7 +45,7 @@ COLLAPSE = Rule(
 
 NON_FINITE = Rule(
     "non-finite",
-    "error",
+    severity="error",
     what="""The loss is inf or NaN in every watched step. If it is in only some, this is a warning. The finding follows
         the bad values back from the loss, to the op and the module that first made them.""",
     why="The run cannot learn, and under a loss scaler it goes on for hours without failing.",

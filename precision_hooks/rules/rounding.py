@@ -10,7 +10,6 @@ from .wording import are, dtypes, either, mixed, option_for
 
 BUFFER_ROUNDED = Rule(
     "buffer-rounded",
-    "warning",
     what="The framework's cast changed the values of a buffer, or left running statistics in 16 bits.",
     why="""Buffers hold constants that later math magnifies: rotary frequencies rounded to bfloat16 give cosines that
         are off by up to 2 at position 8,192. Running statistics stop following the data.""",
@@ -22,7 +21,6 @@ BUFFER_ROUNDED = Rule(
 
 INPUT_ROUNDED = Rule(
     "input-rounded",
-    "warning",
     what="The framework's cast of the batch merged distinct whole numbers, such as timesteps, ids or labels.",
     why="bfloat16 holds whole numbers only up to 256, and float16 up to 2,048. 1,000 timesteps become 507.",
     example='batch = {"t": torch.arange(1000.0)}  # a float tensor, which bf16-true casts',
@@ -33,7 +31,6 @@ INPUT_ROUNDED = Rule(
 
 INTEGERS_ROUNDED = Rule(
     "integers-rounded",
-    "warning",
     what="Inside the step, a range of whole numbers (positions) was put in a dtype that cannot tell them apart.",
     why="In bfloat16, 4,096 positions become 769, so neighbouring tokens get the same position.",
     example="angles = torch.arange(4096.0)[:, None] @ frequencies[None]  # autocast lowers the matmul",
@@ -44,7 +41,6 @@ INTEGERS_ROUNDED = Rule(
 
 LOSS = Rule(
     "low-precision-loss",
-    "warning",
     what="Log-probabilities over 1,024 or more classes were computed in 16 bits, on the way to a gradient.",
     why="""Near -10, bfloat16 has steps of 0.06, which is more than the differences that a loss is after. FSDP2,
         DeepSpeed and the `-true` precisions bring no autocast that would lift the loss to float32.""",

@@ -13,7 +13,7 @@ from .wording import are, ask_for, dtypes, either, option_for
 
 PARAM_DTYPE = Rule(
     "param-dtype",
-    "error",
+    severity="error",
     what="""After wrapping, a trained parameter is not stored in the precision's weight dtype. Trained means that it
         requires grad and an optimizer holds it, or, where no optimizer is known, that it gets a gradient. Two cases
         only warn: a few trained 16-bit weights beside a frozen 16-bit or quantized base, and an untrained parameter

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -32,14 +33,10 @@ def read_text(path: "str | os.PathLike[str]") -> str:
 def check_writable(path: Path) -> None:
     """Create the file's folder, and raise now if `write_whole` could not work there."""
     try:
-        if path.is_dir():
-            raise IsADirectoryError(0, "it is a folder")
         if path.exists() and not path.is_file():
-            raise OSError(0, "it is not a regular file")
+            raise OSError(0, "it is a folder" if path.is_dir() else "it is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = _draft(path)
-        draft.touch()
-        draft.unlink()
+        tempfile.TemporaryFile(dir=path.parent).close()
     except (OSError, ValueError) as error:
         raise PrecisionValueError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', error)}") from None
 
@@ -48,7 +45,7 @@ def write_whole(path: Path, text: str) -> None:
     """Replace the file in one step, so that no reader and no crash ever meets half of it."""
     path = path.resolve()  # through a link, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft(path)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with open(draft, "w", encoding="utf-8") as file:
             file.write(text)
@@ -57,7 +54,3 @@ def write_whole(path: Path, text: str) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _draft(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex}.tmp")

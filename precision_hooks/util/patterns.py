@@ -4,8 +4,7 @@ import fnmatch
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 from torch import nn
@@ -15,48 +14,29 @@ from ..errors import PrecisionValueError
 Pattern = str | re.Pattern[str] | type[nn.Module]
 
 
-class Patterns:
+class Patterns(tuple[Pattern, ...]):
     """A user's patterns, ready to match a tensor's names and the classes of the modules above it."""
 
+    def __new__(cls, given: object = ()) -> "Patterns":
+        if isinstance(given, str | bytes | dict | nn.Module) or not isinstance(given, Iterable):
+            given = [] if given is None else [given]
+        return super().__new__(cls, dict.fromkeys(map(_checked, given)))
+
     def __init__(self, given: object = ()) -> None:
-        if given is None:
-            given = ()
-        elif isinstance(given, str | bytes | dict | nn.Module) or not isinstance(given, Iterable):
-            given = [given]
-        self.given: tuple[Pattern, ...] = tuple(dict.fromkeys(map(_checked, given)))
-        self._substrings = [p for p in self.given if isinstance(p, str) and _is_substring(p)]
-        self._regexes = [_regex(p) for p in self.given if not isinstance(p, type) and not _is_substring(p)]
-        self._classes = tuple(p for p in self.given if isinstance(p, type))
-
-    def __bool__(self) -> bool:
-        return bool(self.given)
-
-    def __iter__(self) -> Iterator[Pattern]:
-        return iter(self.given)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Patterns) and self.given == other.given
-
-    def __hash__(self) -> int:
-        return hash(self.given)
-
-    def __repr__(self) -> str:
-        return f"[{', '.join(map(describe, self.given))}]"
+        substrings = "|".join(re.escape(p) for p in self if isinstance(p, str) and _is_substring(p))
+        self._substrings = [re.compile(substrings)] if substrings else []
+        self._regexes = [_regex(p) for p in self if not isinstance(p, type) and not _is_substring(p)]
+        self._classes = tuple(p for p in self if isinstance(p, type))
 
     def match(self, names: Iterable[str], classes: Iterable[type] = ()) -> bool:
-        for name in names:
-            if (self._substrings and self._any_substring.search(name)) or any(r.search(name) for r in self._regexes):
-                return True
+        if any(regex.search(name) for name in names for regex in (*self._substrings, *self._regexes)):
+            return True
         return bool(self._classes) and any(issubclass(cls, self._classes) for cls in classes)
 
     def match_within(self, names: Collection[str], classes: Iterable[type] = ()) -> bool:
         """Like `match`, where the name of any module above the tensor counts too."""
         above = (name[:at] for name in names for at, letter in enumerate(name) if letter == ".")
         return self.match(names, classes) or (bool(self._regexes) and self.match(above))
-
-    @cached_property
-    def _any_substring(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self._substrings)))
 
 
 def describe(pattern: Pattern) -> str:

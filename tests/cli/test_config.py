@@ -46,7 +46,7 @@ def test_loose_spellings():
     loose = "---\nprecision: 'NO'\nfail_on: Never\nexclude: norm\nkeep_fp32:\nseverity: {Lost-Updates: false}\n"
     assert options(loose) == options(CONFIG)
     assert options("# nothing\n") == options("") == parse_options(rules=RULES)
-    assert options("exclude: [1.10, no, 0x1F]").exclude.given == ("1.10", "no", "0x1F")
+    assert options("exclude: [1.10, no, 0x1F]").exclude == ("1.10", "no", "0x1F")
     assert parse_ops(saved("  Softmax \nsoftmax\naten::cross_entropy_loss\nF.linear")) == (
         "softmax",
         "cross_entropy",

@@ -1,6 +1,5 @@
 """Fabric. Its callbacks hear of a model only after the cast, so its set-up methods are wrapped instead."""
 
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat.patching import intercept, intercept_on
+from ...compat.patching import Shared, intercept, intercept_on, when_imported
 from ...compat.walk import unwrap
 from ...facts import Resumed, Settings, Unchecked
 from ...guard.guard import Guard
@@ -32,28 +31,23 @@ class FabricPatcher:
 
     def __init__(self, find: Callable[[Any], "FabricRun | None"]) -> None:
         self._find = find
-        self._waiting: dict[int, weakref.finalize[..., Any]] = {}
-        self._patched: set[type] = set()
-        self._undo = ExitStack()
+        self._waiting: weakref.WeakKeyDictionary[Any, Callable[[], object]] = weakref.WeakKeyDictionary()
+        self._patches: Shared[object] = Shared(self._patch)
 
     def wait_for(self, callback: object) -> None:
-        if id(callback) not in self._waiting:
-            self._waiting[id(callback)] = weakref.finalize(callback, self._forget, id(callback))
-        for name in ("lightning.fabric", "lightning_fabric"):
-            if (cls := getattr(sys.modules.get(name), "Fabric", None)) and cls not in self._patched:
-                self._patched.add(cls)
-                for method in ("init_module", "setup", "setup_module", "setup_optimizers"):
-                    self._undo.callback(intercept(cls, method, self._set_up))
+        self.release(callback)
+        self._waiting[callback] = weakref.finalize(callback, self._patches.add(object()))
 
     def release(self, callback: object) -> None:
-        if finalizer := self._waiting.get(id(callback)):
-            finalizer()
+        self._waiting.pop(callback, lambda: None)()
 
-    def _forget(self, key: int) -> None:
-        del self._waiting[key]
-        if not self._waiting:
-            self._undo.close()
-            self._patched.clear()
+    def _patch(self, undo: ExitStack) -> None:
+        def patch(module: Any) -> None:
+            for method in ("init_module", "setup", "setup_module", "setup_optimizers"):
+                undo.callback(intercept(module.Fabric, method, self._set_up))
+
+        for package in ("lightning.fabric", "lightning_fabric"):
+            undo.callback(when_imported(f"{package}.fabric", patch))
 
     def _set_up(self, proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = self._find(fabric)

@@ -18,15 +18,9 @@ LOWERED_OPS = frozenset(
 )
 
 
-class _LoweredOrCustom:
-    def __contains__(self, name: object) -> bool:
-        return name in LOWERED_OPS or "::" in str(name)
-
-
 class MatmulProbe(Probe):
     facts = (Matmuls,)
     needs = (Need.OPS,)
-    ops = _LoweredOrCustom()
     always_runs = True  # it finds the precision of a run that asked for none
 
     def __init__(self, context: ProbeContext) -> None:
@@ -35,7 +29,7 @@ class MatmulProbe(Probe):
 
     def op(self, op: Op) -> None:
         result = op.result[0] if isinstance(op.result, tuple) and op.result else op.result
-        if not isinstance(result, torch.Tensor):
+        if not (op.name in LOWERED_OPS or "::" in op.name) or not isinstance(result, torch.Tensor):
             return
         if op.name not in LOWERED_OPS:  # another library's kernel may be the only 16-bit matmul, but proves no fault
             if result.dtype == self.context.run.precision.compute_dtype and result.dtype in HALF:

@@ -7,13 +7,12 @@ import torch
 
 from ...compat.tensors import version
 from ...compat.walk import places
-from ...facts import Average, RunningStatistics, TensorInfo
+from ...facts import Average, Key, RunningStatistics, TensorInfo
 from ...policy.precision import HALF
 from ..samples import sample, spread
 from ..tensors import LiveTensor, read_tensors
 from .base import Need, Probe, ProbeContext
 
-_Key = tuple[str | None, str]
 _SIZE = 256
 _MOST_TENSORS = 256
 
@@ -22,7 +21,7 @@ class _Seen(NamedTuple):
     step: int
     version: int
     values: torch.Tensor | None = None  # read only once the tensor has been written to
-    follows: _Key | None = None
+    follows: Key | None = None
 
 
 class AverageProbe(Probe):
@@ -32,21 +31,25 @@ class AverageProbe(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._seen = {_key(held): _Seen(0, version(held.tensor)) for held in self._candidates()}
+        self._seen = {held.fact.key: _Seen(0, version(held.tensor)) for held in self._candidates()}
 
     def step(self) -> None:
         self.check(final=False)
 
     def check(self, final: bool) -> None:
         candidates = self._candidates()
-        trained = {_key(held): held for held in self.context.inventory.held if held.fact.trained} if candidates else {}
-        written = [h for h in candidates if version(h.tensor) != self._seen.setdefault(_key(h), _Seen(0, -1)).version]
+        trained = (
+            {held.fact.key: held for held in self.context.inventory.held if held.fact.trained} if candidates else {}
+        )
+        written = [
+            h for h in candidates if version(h.tensor) != self._seen.setdefault(h.fact.key, _Seen(0, -1)).version
+        ]
         far = stuck = steps = 0
         for held in spread(written, _MOST_TENSORS):
-            before, values = self._seen[_key(held)], sample(held.tensor, _SIZE) if version(held.tensor) else None
+            before, values = self._seen[held.fact.key], sample(held.tensor, _SIZE) if version(held.tensor) else None
             if before.version < 0 or before.values is None or before.follows not in trained or values is None:
                 follows = _closest(held.fact, values, trained) if before.version >= 0 else None
-                self._seen[_key(held)] = _Seen(
+                self._seen[held.fact.key] = _Seen(
                     self.context.steps, version(held.tensor), values if follows else None, follows
                 )
             elif self.context.steps - before.step >= 2 and version(held.tensor) - before.version >= 2:
@@ -56,9 +59,9 @@ class AverageProbe(Probe):
                     far += int(is_far.sum())
                     stuck += int((is_far & (values == before.values.to(values.device))).sum())
                     steps = self.context.steps - before.step
-                self._seen[_key(held)] = _Seen(self.context.steps, version(held.tensor), values, before.follows)
+                self._seen[held.fact.key] = _Seen(self.context.steps, version(held.tensor), values, before.follows)
         if far:
-            followers = [h.fact for h in written if len(written) > _MOST_TENSORS or self._seen[_key(h)].follows]
+            followers = [h.fact for h in written if len(written) > _MOST_TENSORS or self._seen[h.fact.key].follows]
             self.context.tell(Average(followers, far, stuck, steps))
 
     def _candidates(self) -> list[LiveTensor]:
@@ -76,18 +79,14 @@ class AverageProbe(Probe):
         ]
 
 
-def _key(held: LiveTensor) -> _Key:
-    return held.fact.model, held.fact.name
-
-
 def _spacing(values: torch.Tensor) -> torch.Tensor:
     return values.float().abs().log2().floor().exp2() * torch.finfo(values.dtype).eps
 
 
-def _closest(fact: TensorInfo, values: torch.Tensor | None, trained: dict[_Key, LiveTensor]) -> _Key | None:
+def _closest(fact: TensorInfo, values: torch.Tensor | None, trained: dict[Key, LiveTensor]) -> Key | None:
     """The trained tensor that these values are a copy of, roughly. Names only order the search."""
 
-    def shared_ending(key: _Key) -> int:
+    def shared_ending(key: Key) -> int:
         return len(os.path.commonprefix([key[1][::-1], fact.name[::-1]]))
 
     alike = sorted((key for key, held in trained.items() if held.fact.shape == fact.shape), key=shared_ending)
@@ -118,7 +117,7 @@ class StatisticsProbe(Probe):
         self.context.tell(RunningStatistics(changed))
         self.done = True
 
-    def _read(self) -> dict[_Key, tuple[TensorInfo, torch.Tensor]]:
+    def _read(self) -> dict[Key, tuple[TensorInfo, torch.Tensor]]:
         run = self.context.run
         vectors = [
             h
@@ -128,4 +127,4 @@ class StatisticsProbe(Probe):
         if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass
             vectors = [held for held in vectors if held.fact.dtype in HALF]
         samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))
-        return {_key(held): (held.fact, values) for held, values in samples if values is not None}
+        return {held.fact.key: (held.fact, values) for held, values in samples if values is not None}

@@ -78,7 +78,7 @@ class Probe:
 
     facts: ClassVar[tuple[type, ...]]  # the kinds that it tells
     needs: ClassVar[tuple[Need, ...]] = ()
-    ops: ClassVar[Container[str]] = ()
+    ops: ClassVar[Container[str] | None] = None  # those that it wants to hear of, if not all
     outlasts: ClassVar[bool] = False  # it begins in the watched steps, and goes on until it is `done`
     is_light: ClassVar[bool] = False  # it belongs to the later light checks
     always_runs: ClassVar[bool] = False  # it is needed even if its rules are off

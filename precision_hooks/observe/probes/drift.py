@@ -8,14 +8,13 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ...compat.tensors import plain, version
-from ...facts import Change, TensorInfo
+from ...facts import Change, Key, TensorInfo
 from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
 from ..samples import sample, spread
 from ..tensors import LiveTensor
 from .base import Probe, ProbeContext
 
-_Key = tuple[str | None, str]
 _MOST_TENSORS = 256
 
 
@@ -64,8 +63,8 @@ class WeightsProbe(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._dtypes: dict[_Key, torch.dtype] = {}
-        self._off_grid: set[_Key] = set()
+        self._dtypes: dict[Key, torch.dtype] = {}
+        self._off_grid: set[Key] = set()
         self._storages: list[weakref.ref[Any]] = []
         self._freed: list[object] = []
         self._sample: Callable[[], torch.Tensor | None] = lambda: None
@@ -102,8 +101,8 @@ class WeightsProbe(Probe):
             self._compare_dtypes(self.context.steps)
         if not final and not self._freed:
             followed = spread(self._weights(), _MOST_TENSORS)
-            unsure = [held for held in followed if _key(held.fact) not in self._off_grid and held.fact.size >= 8]
-            self._off_grid |= {_key(fact) for fact, grid in self._grids(unsure) if grid is None}
+            unsure = [held for held in followed if held.fact.key not in self._off_grid and held.fact.size >= 8]
+            self._off_grid |= {fact.key for fact, grid in self._grids(unsure) if grid is None}
             self._follow(followed)
 
     def _weights(self) -> list[LiveTensor]:
@@ -120,15 +119,15 @@ class WeightsProbe(Probe):
     def _compare_dtypes(self, step: int) -> None:
         changed: dict[tuple[torch.dtype, torch.dtype], list[TensorInfo]] = {}
         for fact, _ in self._weights():
-            if (before := self._dtypes.setdefault(_key(fact), fact.dtype)) != fact.dtype:
+            if (before := self._dtypes.setdefault(fact.key, fact.dtype)) != fact.dtype:
                 changed.setdefault((before, fact.dtype), []).append(fact)
-                self._dtypes[_key(fact)] = fact.dtype
+                self._dtypes[fact.key] = fact.dtype
         for (before, after), facts in changed.items():
             self.context.tell(Change("dtype", dtype_name(before), dtype_name(after), step, facts))
 
     def _find_round_trip(self) -> None:
         """Trained float32 values never return to a 16-bit grid by chance."""
-        were_off = [] if self._saw_round_trip else [h for h in self._weights() if _key(h.fact) in self._off_grid]
+        were_off = [] if self._saw_round_trip else [h for h in self._weights() if h.fact.key in self._off_grid]
         suspects = {id(fact): grid for fact, grid in self._grids(were_off) if grid}
         varied = (h for h in were_off if id(h.fact) in suspects and not _is_reset(h))
         if grid := next((suspects[id(held.fact)] for held in varied), None):
@@ -155,7 +154,3 @@ def _is_reset(held: LiveTensor) -> bool:
     """Zeros, ones and the like fit any grid."""
     values = sample(held.tensor, 64)
     return values is None or len(values.unique()) <= 3
-
-
-def _key(fact: TensorInfo) -> _Key:
-    return fact.model, fact.name

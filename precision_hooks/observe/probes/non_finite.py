@@ -26,15 +26,9 @@ class _Record(NamedTuple):
     parents: list[int]
 
 
-class _Everything:
-    def __contains__(self, name: object) -> bool:
-        return True
-
-
 class NonFiniteProbe(Probe):
     facts = (Losses,)
     needs = (Need.BACKWARD,)
-    ops = _Everything()
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
