@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import inspect
 import pickle
+import sys
 import tracemalloc
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +20,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
-from precision_hooks import PrecisionGuard, PrecisionWarning
+from precision_hooks import PrecisionGuard, PrecisionWarning, guard_accelerator
+from precision_hooks.compat import events
 from precision_hooks.facts import Named
 from precision_hooks.guard.resolver import Resolver
 from precision_hooks.guard.startup import StartupChecks
@@ -26,7 +30,7 @@ from precision_hooks.observe.probes import PROBES
 from precision_hooks.observe.probes.base import Probe
 from precision_hooks.observe.window import Window
 from precision_hooks.rules import RULES
-from tests.support import BF16, Net, Waves, adamw, global_state, own_faults, points, squared_error, weights
+from tests.support import BF16, Net, Waves, adamw, global_state, own_faults, points, rules, squared_error, weights
 
 CHANGES = {"matmul_precision": "medium", "fp32_ops": ["layer_norm"]}
 
@@ -224,3 +228,40 @@ def test_a_check_on_a_rarer_fact_that_throws_is_listed_too(fact, monkeypatch):
     with pytest.warns(PrecisionWarning, match="planted"):
         trainer_with(guard, slip_in).fit(task := Task(Net()), loader(points(4)))
     assert len(task.losses) == 4 and own_faults(guard.report)[0].startswith(rule.name)
+
+
+@pytest.mark.parametrize("name", ["_is_skip_guard_eval_unsafe_stance", "OptimizedModule"])
+def test_a_missing_name_of_torchs_costs_only_the_rules_that_need_it(name, monkeypatch):
+    if name != "OptimizedModule" and torch.__version__ < "2.8":
+        pytest.skip("not used on this torch")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            events,
+            "_dynamo",
+            lambda: SimpleNamespace(**{k: v for k, v in vars(torch._dynamo.eval_frame).items() if k != name}),
+        )
+        report = loop(Net().to(BF16), points(4, BF16), optimizer=adamw(1e-6)).report
+    (entry,) = report.not_checked
+    assert rules(report) == ["lost-updates"] and name in entry and "integers-rounded" in entry
+
+
+def test_a_sweep_may_leave_its_guards_open():
+    runs, limit = [], sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 100)  # so that few runs stand for many
+    try:
+        for _ in range(80):
+            accelerator, net = Accelerator(cpu=True), nn.Linear(8, 1)
+            runs.append((accelerator, guard_accelerator(accelerator)))
+            net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters()))
+            accelerator.backward(squared_error(net, points(1)[0]))
+            optimizer.step()
+    finally:
+        sys.setrecursionlimit(limit)
+        for _, guard in runs:
+            guard.close()
+    assert not any(guard.report.findings or guard.report.not_checked for _, guard in runs)
+
+
+def test_labels_number_the_models_of_one_class():
+    inventory, models = Inventory(), [type(name, (nn.Module,), {})() for name in ("NetLarge", "Net", "Net")]
+    assert [inventory.add_model(model) for model in models] == ["NetLarge", "Net", "Net #2"]

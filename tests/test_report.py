@@ -56,3 +56,9 @@ def test_a_half_written_report_never_replaces_a_whole_one(monkeypatch, capsys):
     output.save()
     assert [path.read_text() for path in Path().iterdir()] == ["whole"]
     assert capsys.readouterr().err.count("No space left") == 1
+
+
+def test_a_module_that_is_called_by_a_number_reads_as_a_name():
+    assert '\n    "0" in Sequential\n' in str(
+        Finding("non-finite", "error", "m", "f", names=("0",), model="Sequential")
+    )

@@ -1,0 +1,238 @@
+"""What we rely on in each private name of torch's. When a new torch breaks one, its test says which, and what for."""
+
+import ast
+import functools
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from precision_hooks.compat import backends, dispatch, distributed, events, frames, tensors, walk
+from tests.support import BF16, FP32, ROOT, Net
+
+
+def relies_on(names):
+    """The test's docstring says what for."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(*args, **kwargs):
+            try:
+                test(*args, **kwargs)
+            except Exception as error:
+                raise AssertionError(
+                    f"torch {torch.__version__} has changed one of: {names}. {test.__doc__}"
+                ) from error
+
+        return run
+
+    return decorate
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_every_private_name_has_a_contract():
+    covered = set(re.findall(r"\w+", " ".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))))
+    used, own = set(), {"_replace", "_getframe", "_Listener", events.SIMULATED}
+    for path in (ROOT / "precision_hooks/compat").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                used.add(node.attr)
+            elif isinstance(node, ast.Constant | ast.ImportFrom):
+                used.update(str(node.value if isinstance(node, ast.Constant) else node.module).split("."))
+    assert {name for name in used if re.fullmatch(r"_[a-z]\w+", name, re.IGNORECASE)} - own - covered == set()
+
+
+class Recorder:
+    def __init__(self):
+        self.heard = []
+
+    def __getattr__(self, name):
+        return lambda *args: self.heard.append(name)
+
+
+class Names(dispatch.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append((dispatch.op_name(func), dispatch.callers_autocast("cpu")[0]))
+        return dispatch.redispatch(func, args, kwargs or {})
+
+
+@relies_on("_python_dispatch, _schema, _unsafe_view, _RestorePythonTLSSnapshot")
+def test_a_dispatch_mode():
+    """A mode sees ops under ATen's names, can tell views, and can read its caller's autocast."""
+    x = torch.ones(2, 2)
+    with Names() as mode:
+        torch.ops.aten._unsafe_view(x.t().neg(), [2, 2])
+        with torch.autocast("cpu"):
+            x.abs()
+    assert mode.seen == [(None, False), ("neg", False), (None, False), ("abs", True)]
+
+
+@relies_on(
+    "_dispatch_has_kernel, _dispatch_has_kernel_for_dispatch_key, _dispatch_tls_local_exclude_set, "
+    "_SetExcludeDispatchKeyGuard, _trilinear, _transformer_encoder_layer_fwd, _native_multi_head_attention"
+)
+def test_redispatch():
+    """A mode's handler can switch its caller's autocast back on, for ops that call further ops."""
+    x = torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        expected = nn.functional.bilinear(x, x, x[None])
+        with Names():
+            assert torch.equal(nn.functional.bilinear(x, x, x[None]), expected)
+
+
+@pytest.mark.parametrize("make", [Names, torch.overrides.BaseTorchFunctionMode])
+@relies_on(
+    "_len_torch_dispatch_stack, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack, _len_torch_function_stack, "
+    "_pop_torch_function_stack, _push_on_torch_function_stack, torch.utils._device"
+)
+def test_the_stacks_of_modes(make):
+    """A mode can be put under the user's own, and taken out again."""
+    ours = make()
+    with make():
+        assert not dispatch.place_mode(ours, on=True)
+    assert dispatch.place_mode(ours, on=False) and not dispatch.place_mode(ours, on=False)
+
+
+@relies_on("_engine_run_backward")
+def test_backward_passes():
+    """Every backward pass goes through it, and its accumulate_grad tells it from torch.autograd.grad."""
+    heard, x = [], torch.ones(1, requires_grad=True)
+    undo = events.BACKWARD.add(lambda outputs, trains: heard.append((len(outputs), trains)) or torch.enable_grad())
+    try:
+        x.sum().backward()
+        torch.autograd.grad(x.sum(), x)
+    finally:
+        undo()
+    assert heard == [(1, True), (1, False)]
+
+
+@relies_on("_dynamo.eval_frame, _is_skip_guard_eval_unsafe_stance, _callback_from_stance, compile_wrapper")
+def test_compiled_calls():
+    """Dynamo calls one of these functions at the start of each compiled call."""
+    listener, compiled = Recorder(), torch.compile(torch.neg, backend="eager")
+    undo = events.COMPILED_CALLS.add(listener), events.MODULE_CALLS.add(listener)
+    try:
+        compiled(torch.ones(1))
+    finally:
+        undo[0](), undo[1]()
+    assert "before_compiled_call" in listener.heard
+
+
+@relies_on("_call_impl, _is_fwd_grad_enabled")
+def test_frames():
+    """The stack shows the module that is being called, and a Function's forward differs from a no_grad block."""
+
+    class Look(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            callers = [f.f_locals["self"] for f in frames.frames() if f.f_code.co_name == frames.MODULE_CALL]
+            assert callers == [module] and frames.is_training()
+            return x
+
+    module = nn.Module()
+    module.forward = Look.apply
+    module(torch.ones(1))
+    assert not torch.no_grad()(frames.is_training)()
+
+
+@relies_on("_version, _storage_address, _is_zerotensor, _indices, _values, _saved_other, _saved_self, _pytree")
+def test_tensors():
+    """Writes are counted, views share an address, and a product's node keeps its factor."""
+    x = torch.ones(2)
+    assert tensors.version(x.add_(1)) == 1 and tensors.storage_id(x[1:]) == tensors.storage_id(x)
+    assert tensors.plain(x) is x and tensors.plain(torch._efficientzerotensor(2)) is None
+    assert [part.tolist() for part in tensors.sparse_parts(x.to_sparse())] == [[[0, 1]], [2, 2]]
+    assert [float(f) for f in tensors.saved_factors((x.requires_grad_() * 3).grad_fn)] == [3]
+
+
+@relies_on("GradScaler._scale")
+def test_the_loss_scale():
+    """The scaler keeps its scale in a tensor, which can be read without waiting for the device."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(torch.ones(()))
+    assert tensors.loss_scale(scaler).data_ptr() == scaler._scale.data_ptr() and scaler._scale == 8
+
+
+@relies_on("_get_fp32_precision_getter, _is_mkldnn_bf16_supported, _is_mkldnn_fp16_supported")
+def test_backends():
+    """The quick getter agrees with the public setting, and oneDNN can be asked about both 16-bit dtypes."""
+    assert {backends.onednn_supports("bf16"), backends.onednn_supports("fp16")} <= {False, True}
+    if hasattr(torch.backends.cudnn, "conv"):
+        torch.set_float32_matmul_precision("high")
+        assert backends.fp32_precision("cuda", "matmul") == "tf32"
+
+
+@relies_on(
+    "_parameters, _buffers, _modules, _orig_mod, _checkpoint_wrapped_module, Fabric's _forward_module and "
+    "_original_module, _forward_hooks, _forward_pre_hooks, _forward_pre_hooks_with_kwargs, _forward_hooks_always_called"
+)
+def test_modules():
+    """A module keeps its tensors, children and hooks in these tables, and wrappers their content under these keys."""
+    from lightning import Fabric
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    norm = nn.BatchNorm1d(2)
+    wrapped = Fabric(accelerator="cpu").setup_module(nn.Sequential(torch.compile(checkpoint_wrapper(norm))))
+    assert {name for entry in walk.entries(wrapped) for name in entry.names} == {f"0.{k}" for k in norm.state_dict()}
+    assert {walk.PARAMETERS, walk.BUFFERS, walk.CHILDREN} <= set(vars(norm))
+    norm.register_forward_pre_hook(print, with_kwargs=True)
+    norm.register_forward_hook(print, always_call=True)
+    walk.remove_forward_hooks(norm, lambda hook: hook is print)
+    assert not any(table for name, table in vars(norm).items() if name.startswith("_forward"))
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@relies_on(
+    "FSDP1's _handle, _flat_param, _fqns, _local_shard, _param_infos, _shared_param_infos, _shapes, _params, "
+    "_ignored_buffer_names, _inter_node_pg, _fsdp_wrapped_module"
+)
+def test_fsdp1(use_orig_params, one_rank):
+    """A unit's flat parameter knows the names, shapes and true dtype of its parts."""
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+
+    net = Net()
+    shapes = {name: tuple(p.shape) for name, p in net.named_parameters()}
+    settings = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+    unit = FullyShardedDataParallel(net, mixed_precision=MixedPrecision(BF16), **settings)
+    unit(torch.ones(1, 8))
+    found = list(distributed.shards([unit]))
+    assert [(shard.shape, shard.dtype) for shard in found] == [(shape, FP32) for shape in shapes.values()]
+    assert [*distributed.flat_names(unit._handle.flat_param)] == [*shapes] and walk.unwrap(unit) is net
+    assert distributed.ignored_buffers(unit) == set() and distributed.data_parallel_size(unit) == 1
+
+
+@relies_on("FSDP2's _get_fsdp_state, _fsdp_param_groups, _fsdp_param_group, _module_info; DTensor's _local_tensor")
+def test_fsdp2(one_rank):
+    """A unit's groups lead to each sharded parameter, and to the module that owns it."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(nn.Linear(2, 3, bias=False), mesh=init_device_mesh("cpu", (1,)))
+    (shard,) = distributed.shards([layer])
+    assert (shard.module, shard.key, tensors.plain(shard.tensor).shape) == (layer, "weight", (3, 2))
+
+
+@relies_on("DDP's _comm_hooks, _get_default_store")
+def test_ddp_and_the_store(one_rank):
+    """DDP lists its communication hooks, and the process group has a key-value store."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    ddp = nn.parallel.DistributedDataParallel(Net())
+    ddp.register_comm_hook(None, fp16_compress_hook)
+    assert distributed.communication_hooks(ddp) == [fp16_compress_hook]
+    assert distributed.default_store().add("key", 2) == 2

@@ -1,0 +1,144 @@
+"""Every rule, from facts to the whole text of its findings. `--snapshot-update` accepts a change of wording."""
+
+import pytest
+
+from precision_hooks import facts as f
+from precision_hooks.policy.devices import Support
+from precision_hooks.policy.precision import BF16_MIXED, FP16_MIXED, FP32, FP64
+from precision_hooks.rules import RULES
+from tests.facts import model, run_in, tensor
+from tests.support import BF16, FP16
+
+MIXED, TRUE, HALF = run_in("bf16-mixed"), run_in("bf16-true"), run_in("16-mixed", settings={"has_scaler": True})
+SITE = f.Site(f.Named("Net", ("layer",), ()), "train.py:12")
+WEIGHT, NORM = tensor(), tensor("norm.weight", shape=(8,))
+FROZEN = tensor("embed.weight", shape=(99, 8), requires_grad=False, trained=False)
+BUFFER = tensor("rotary.inv_freq", is_buffer=True, trained=False)
+WIDE = FP32.weight_dtype
+FSDP, DEEPSPEED = f.Engine("FSDP2", 64, (BF16,), BF16, BF16), f.Engine("DeepSpeed", 64, (FP16,), FP16, master=WIDE)
+POSITIONS = f.WholeNumbers(BF16, distinct=1000, distinct_after=507, changed=493, largest=999, gap=1, spacing=4)
+
+
+def ranks_with(*states):
+    return f.RankStates([([rank], f.RankState(*state)) for rank, state in enumerate(states)])
+
+
+# For each rule: the facts that give a finding, and one that gives none.
+CASES = {
+    "unsupported-precision": (
+        [
+            (f.DeviceSupport(FP64, Support("unsupported", "Metal has no float64"), ("32-true", "16-mixed")), MIXED),
+            (f.Engine("DDP", 8, nccl=(2, 9, 9)), TRUE),
+        ],
+        (f.DeviceSupport(FP64, Support("native", "has it"), ()), MIXED),
+    ),
+    "emulated-precision": (
+        [(f.DeviceSupport(BF16_MIXED, Support("emulated", "compute capability 7.0"), ()), MIXED)],
+        (f.DeviceSupport(BF16_MIXED, Support("native", "has it"), ()), MIXED),
+    ),
+    "precision-ignored": (
+        [
+            (f.Requests((f.Request(f.OPTION, BF16_MIXED), f.Request("the script", FP16_MIXED))), HALF),
+            (f.Requests((f.Request("the variable", FP32, "set it to bf16", misspelt="BF16"),)), MIXED),
+            (f.Matmuls({WIDE: 6}, SITE, True), MIXED),
+            (f.Matmuls({FP16: 6}, SITE, False), TRUE),
+            (f.Matmuls({BF16: 6}, SITE, True), run_in("32-true")),
+            (model(NORM, engine=FSDP), run_in("bf16-true", keep_fp32="norm")),
+        ],
+        (f.Matmuls({WIDE: 6, BF16: 1}, SITE, True), MIXED),
+    ),
+    "unused-pattern": (
+        [(f.PatternUse("exclude", ("'typo'",)), MIXED), (f.PatternUse("fp32_ops", ("softmax",)), MIXED)],
+        (f.PatternUse("exclude", ()), MIXED),
+    ),
+    "param-dtype": (
+        [
+            (model(WEIGHT, NORM), MIXED),
+            (model(WEIGHT, loader="transformers"), MIXED),
+            (model(tensor(dtype=FP16)), HALF),
+            (model(FROZEN, NORM, loader="peft"), MIXED),
+            (model(tensor(dtype=WIDE), NORM), TRUE),
+            (model(WEIGHT, tensor("norm.weight", WIDE, trained=False)), TRUE),
+        ],
+        (model(FROZEN, tensor(dtype=WIDE)), MIXED),
+    ),
+    "rank-mismatch": (
+        [
+            (ranks_with(({"float32 matmul level": "high"}, {}), ({"float32 matmul level": "highest"}, {})), MIXED),
+            (ranks_with(({}, {"Net": {"w": ("2", "float32")}}), ({}, {"Net": {"w": ("2", "bfloat16")}})), MIXED),
+        ],
+        (ranks_with(({}, {"Net": {"w": ("2", "float32")}}), ({}, {"Net": {"w": ("3", "bfloat16")}})), MIXED),
+    ),
+    "low-precision-sum": (
+        [
+            (f.GradientSum(64, [WEIGHT]), TRUE),
+            (f.GradientSum(2, [tensor(dtype=WIDE)]), run_in("bf16-mixed", FSDP)),
+            (f.GradientSum(1, [WEIGHT]), run_in("16-mixed", DEEPSPEED)),
+        ],
+        (f.GradientSum(63, [WEIGHT]), TRUE),
+    ),
+    "lost-updates": (
+        [(f.Updates("AdamW", [(NORM, 1.0, 1e-3), (WEIGHT, 0.1, 1e-3)]), TRUE)],
+        (f.Updates("AdamW", [(WEIGHT, 0.1, 1e-3)]), TRUE),
+    ),
+    "stalled-average": ([(f.Average([FROZEN], 100, 90, 100), MIXED)], (f.Average([FROZEN], 100, 10, 100), MIXED)),
+    "eps-underflow": (
+        [(f.ZeroGradientStep("AdamW", 1e-8, [tensor(dtype=FP16)]), run_in("16-true"))],
+        (f.ZeroGradientStep("AdamW", 1e-8, [tensor(dtype=FP16)]), run_in("16-true", exclude="layer")),
+    ),
+    "stale-optimizer": (
+        [(f.Strays("AdamW", [(8, 8)], [WEIGHT]), MIXED), (f.Strays("AdamW", [(3,)], [WEIGHT]), MIXED)],
+        (f.Strays("AdamW", [(3,)], []), MIXED),
+    ),
+    "step-under-autocast": ([(f.StaleCache([WEIGHT], "train.py:20"), MIXED)], (f.StaleCache([], ""), MIXED)),
+    "buffer-rounded": (
+        [(f.BufferCasts([(BUFFER, BF16, 0.003)]), TRUE), (f.RunningStatistics([BUFFER]), TRUE)],
+        (f.BufferCasts([(BUFFER, BF16, 0.0)]), TRUE),
+    ),
+    "input-rounded": (
+        [(f.InputCast("batch['t']", POSITIONS), TRUE)],
+        (f.InputCast("batch['t']", POSITIONS._replace(distinct_after=1000, changed=0)), TRUE),
+    ),
+    "integers-rounded": (
+        [(f.RangeCast(SITE, POSITIONS), MIXED)],
+        (f.RangeCast(SITE, POSITIONS._replace(distinct_after=1000)), MIXED),
+    ),
+    "low-precision-loss": ([(f.LogProbabilities(SITE, BF16, 32_000), TRUE)], (f.LogProbabilities(SITE, BF16, 9), TRUE)),
+    "missing-loss-scale": (
+        [(f.Backward(False, "train.py:14"), run_in("16-true")), (f.Backward(False, ""), run_in("16-mixed", DEEPSPEED))],
+        (f.Backward(True, ""), HALF),
+    ),
+    "scaled-clip": (
+        [(f.ScaledGradients(65536, 3e4, 0.7, "train.py:15"), HALF)],
+        (f.ScaledGradients(65536, 3e4, 3e4, ""), HALF),
+    ),
+    "loss-scale-collapse": ([(f.LossScale(2**16, 2**-10, 0.5), HALF)], (f.LossScale(2**16, 0.5, 0.5), HALF)),
+    "non-finite": (
+        [(f.Losses((False, False), SITE, "addmm"), HALF), (f.Losses((True, False)), MIXED)],
+        (f.Losses((True, True)), MIXED),
+    ),
+    "precision-drift": (
+        [
+            (f.Change("dtype", "float32", "float16", 20, [WEIGHT]), MIXED),
+            (f.Change("round trip", "float32", "bfloat16", 20, [WEIGHT]), MIXED),
+            (f.Change("matmul", "highest", "medium", 20), MIXED),
+            (f.Change("spawn", "high", "highest", 0), MIXED),
+            (f.Change("autocast", "bf16-mixed", "off", 20), MIXED),
+        ],
+        (f.Change("spawn", "high", "highest", 0), run_in("bf16-mixed", matmul_precision="highest")),
+    ),
+    "resume-mismatch": ([(f.Resumed("bf16-mixed"), TRUE)], (f.Resumed("bf16-true"), TRUE)),
+}
+
+
+def texts(rule, fact, run):
+    return [str(candidate.finding) for candidate in RULES[rule].checks[type(fact)](fact, run)]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_findings(rule, snapshot):
+    faulty, sound = CASES[rule]
+    found = [texts(rule, *case) for case in faulty]
+    assert all(found) and texts(rule, *sound) == []
+    assert {type(fact) for fact, _ in faulty} == set(RULES[rule].checks)
+    assert "\n\n".join(text for group in found for text in group) == snapshot
