@@ -39,7 +39,7 @@ def _parse_count(value: object) -> int:
 
 
 def _parse_path(value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
         raise PrecisionValueError(f"expected a file's path, not {value!r:.60}")
     return Path(os.path.abspath(os.path.expanduser(value)))  # now, since the script may change its folder
 

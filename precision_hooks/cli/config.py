@@ -6,13 +6,17 @@ Only the document's tree is read. Every scalar stays the text that was typed, so
 
 import itertools
 import os
+import re
+import unicodedata
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from ..errors import PrecisionValueError
 from ..util.files import read_text
 
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map", "value"}
+_ODD_SPACE = re.compile(r"^[^#\n]*?([\u00a0\u2000-\u200b\u202f\u3000])", re.MULTILINE)  # as pasted from a web page
 _MAX_NODES = 100_000
 
 
@@ -23,11 +27,22 @@ class _Problem(Exception):
 
 def read_config(path: "str | os.PathLike[str]", check: Callable[[str, object], object]) -> dict[str, Any]:
     """The file's raw options. `check(name, value)` raises for a bad one, and the error gains its line."""
-    try:
-        import yaml
-    except ImportError:
-        raise PrecisionValueError("reading a config file needs PyYAML: pip install PyYAML") from None
+    if not find_spec("yaml"):
+        raise PrecisionValueError("reading a config file needs PyYAML: pip install PyYAML")
     text = read_text(path)
+    try:
+        return _parse(text, path, check)
+    except PrecisionValueError as error:
+        if not (found := _ODD_SPACE.search(text)):
+            raise
+        line, space = text.count("\n", 0, found.start()) + 1, unicodedata.name(found[1]).lower()
+        reason = f"a {space} (U+{ord(found[1]):04X}), which YAML does not take for a space; type a plain one"
+        raise PrecisionValueError(f"{path}, line {line}: {reason}. It led to: {error}") from None
+
+
+def _parse(text: str, path: object, check: Callable[[str, object], object]) -> dict[str, Any]:
+    import yaml
+
     try:
         return _options(yaml.compose(text, yaml.SafeLoader), check)
     except _Problem as problem:

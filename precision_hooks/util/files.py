@@ -2,8 +2,10 @@
 
 import json
 import os
+import stat
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import PrecisionValueError
@@ -33,17 +35,19 @@ def read_text(path: "str | os.PathLike[str]") -> str:
 def check_writable(path: Path) -> None:
     """Create the file's folder, and raise now if `write_whole` could not work there."""
     try:
-        if path.exists() and not path.is_file():
-            raise OSError(0, "it is a folder" if path.is_dir() else "it is not a regular file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        with suppress(FileNotFoundError):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise OSError(0, "it is a folder" if path.is_dir() else "it is not a regular file")
+        folder = path.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except (OSError, ValueError) as error:
         raise PrecisionValueError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', error)}") from None
 
 
 def write_whole(path: Path, text: str) -> None:
     """Replace the file in one step, so that no reader and no crash ever meets half of it."""
-    path = path.resolve()  # through a link, not over it
+    path = Path(os.path.realpath(path))  # through a link, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
