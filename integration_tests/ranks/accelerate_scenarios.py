@@ -180,7 +180,7 @@ def scenario_rank_zero_prepares_and_samples_alone():
 
 
 def scenario_ranks_with_different_numbers_of_batches():
-    os.environ["PRECISION_HOOKS_TIMEOUT"] = "2"
+    os.environ["PRECISION_HOOKS_TIMEOUT"] = "1"
     accelerator = accelerator_for("ddp")
     with guard_accelerator(accelerator) as guard:
         model, optimizer = prepare(accelerator, "ddp")
@@ -191,6 +191,34 @@ def scenario_ranks_with_different_numbers_of_batches():
     total = torch.ones(1)
     dist.all_reduce(total)
     assert total.item() == 2
+
+
+@variants("closed", "left open")
+def scenario_a_run_that_one_rank_did_alone_spoils_no_later_one(how):
+    accelerator, alone = accelerator_for("ddp"), None
+    if accelerator.is_main_process:
+        os.environ["PRECISION_HOOKS_TIMEOUT"] = "0.2"
+        alone, probe = guard_accelerator(own := Accelerator()), Net()
+        steps(own, own.prepare_model(probe, evaluation_mode=True), adamw()(probe.parameters()), 2)
+        if how == "closed":
+            alone.close()
+    os.environ["PRECISION_HOOKS_TIMEOUT"] = "30"
+    with pytest.raises(PrecisionError) as caught, guard_accelerator(accelerator):
+        prepare(accelerator, "ddp", lambda: Net().to(BF16))
+    assert (finding(caught.value.report, "param-dtype").ranks, caught.value.report.not_checked) == ((0, 1), [])
+    if alone:
+        alone.close()
+
+
+@variants("zero1", "zero3")
+def scenario_deepspeeds_scaled_loss_is_not_the_loss(kind):
+    accelerator = accelerator_for(kind, "fp16", config={"fp16": {"enabled": True, "initial_scale_power": 20}})
+    with guard_accelerator(accelerator) as guard:
+        model, optimizer = prepare(accelerator, kind)
+        for x, _ in points(4, torch.float16):
+            accelerator.backward((model(x) - 5).abs().mean())
+            optimizer.step()
+    assert (guard.report.precision, rules(guard.report), own_faults(guard.report)) == ("16-mixed", [], [])
 
 
 def scenario_a_rank_that_fails_is_not_waited_for():

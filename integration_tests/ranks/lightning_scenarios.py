@@ -287,23 +287,37 @@ def scenario_a_late_finding_stays_with_its_rank():
 
 @variants("absent", "disabled")
 def scenario_a_rank_without_a_guard_costs_a_bounded_wait(how):
-    os.environ["PRECISION_HOOKS_TIMEOUT"] = "2" if how == "absent" else "600"
-    os.environ["TORCHELASTIC_RESTART_COUNT"] = how  # the ranks' counts of guards differ from here on
+    os.environ["PRECISION_HOOKS_TIMEOUT"] = "0.5" if how == "absent" else "600"
     os.environ["PRECISION_HOOKS_DISABLE"] = str(dist.get_rank())
     guard = None if how == "absent" and dist.get_rank() else PrecisionGuard()
     assert len(train("ddp", guard).losses) == 5
     if dist.get_rank() == 0:
         reason = "only 1 of 2 ranks came" if how == "absent" else "rank 1 has PRECISION_HOOKS_DISABLE set"
         assert reason in " ".join(guard.report.not_checked)
+    os.environ |= {"PRECISION_HOOKS_DISABLE": "0", "PRECISION_HOOKS_TIMEOUT": "30"}
+    with pytest.raises(PrecisionError, match="param-dtype"):  # the next run is not spoiled
+        train("ddp", PrecisionGuard(), lambda: Net().to(BF16), precision="bf16-mixed")
 
 
-def scenario_a_rank_that_comes_too_late_reads_the_same_verdict():
-    os.environ["PRECISION_HOOKS_TIMEOUT"] = "1"
-    guard = PrecisionGuard()
-    late = LambdaCallback(on_fit_start=lambda *_: time.sleep(3 * dist.get_rank()))
-    assert len(train("ddp", None, lambda: Net().to(BF16), late, guard, precision="bf16-mixed").losses) == 5
-    assert finding(guard.report, "param-dtype").severity == "warning"
-    assert "only 1 of 2 ranks came" in " ".join(guard.report.not_checked)
+@variants("setup", "on_fit_start")
+def scenario_a_slow_rank_still_stops_with_the_others(hook):
+    os.environ["PRECISION_HOOKS_TIMEOUT"] = "2"
+    late = LambdaCallback(**{hook: lambda *_, **__: time.sleep(5 * dist.get_rank())})
+    with pytest.raises(PrecisionError) as caught:
+        train("ddp", None, lambda: Net().to(BF16), late, PrecisionGuard(), precision="bf16-mixed")
+    found = finding(caught.value.report, "param-dtype")
+    assert (found.severity, found.ranks, caught.value.report.not_checked) == ("error", (0, 1), [])
+
+
+def scenario_a_rank_that_is_slow_at_the_verdict_stops_a_step_later():
+    os.environ["PRECISION_HOOKS_TIMEOUT"] = "2"
+    steps, (x, y) = [], points(1)[0]
+    late = LambdaCallback(
+        on_train_batch_end=lambda *_: steps.append(time.sleep(3 * dist.get_rank() * (len(steps) == 2)))
+    )
+    with pytest.raises(PrecisionError, match=r"error\[non-finite\]"):
+        train("ddp", None, None, late, PrecisionGuard(), batches=[(x, y * torch.nan)] * 9)
+    assert len(steps) >= 4
 
 
 def scenario_a_check_that_throws_on_one_rank_is_listed_on_both():

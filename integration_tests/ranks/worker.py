@@ -37,6 +37,7 @@ def deepspeed_on_cpu():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile C++ for minutes
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for native fp16, and emulated will do
 
 
 def fsdp2_on_cpu():

@@ -56,7 +56,7 @@ class Guard:
         self._host, self._lifecycle, self._inventory = host, Lifecycle(), Inventory()
         self._resolver = Resolver(options, settings, self._inventory.names)
         self._sync = sync = RankSync(settings.rank, settings.world_size, self._lifecycle)
-        self._queue = queue = FindingQueue(self._run, lambda: sync.may_stop, self.report.findings)
+        self._queue = queue = FindingQueue(self._run, lambda: self._lifecycle.is_early, self.report.findings)
         self._console = Console(self.report, options.report_path, settings.rank)
         self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
         self._checks = StartupChecks(self._run, self._inventory, queue)
@@ -149,6 +149,7 @@ class Guard:
     @_event
     def on_wrapping(self, models: Iterable[nn.Module]) -> None:
         """Every rank is about to wrap these. A wrapper's first collective would hang on dtypes that differ."""
+        self._sync.begin_at_wrapping()
         if self._sync.is_together:
             unwrapped, seen = Inventory(), []
             with self.protect(RankStates):
@@ -233,7 +234,7 @@ class Guard:
             self._conclude(ops_ran=not self._goes_on)
         if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
-        self._publish(on_all_ranks=True, last=True)
+        self._publish(on_all_ranks=True, last=True, final=True)
         self._lifecycle.enter(Phase.FINISHED)
 
     @_event
@@ -306,7 +307,7 @@ class Guard:
             watcher.end_watch()
             self._conclude(ops_ran=watch_steps > 0)
         self._publish(on_all_ranks=True, last=last)
-        if last:
+        if last and not self._sync.is_together:
             self._lifecycle.enter(Phase.MONITORING)
         watcher.expect_batch()
 
@@ -316,7 +317,7 @@ class Guard:
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
 
-    def _publish(self, *, on_all_ranks: bool, models: list[Model] | None = None, last: bool = False) -> None:
+    def _publish(self, *, on_all_ranks: bool, models: list[Model] | None = None, last: bool = False, final: bool = False) -> None:
         """With `models`, the ranks also compare what they hold."""
         run, state = self._run(), None
         is_resolved = bool(run.requests or self._watcher.steps or last or not run.options.watch_steps)
@@ -327,7 +328,7 @@ class Guard:
             state = state_of({"precision": str(run.precision), "float32 matmul level": current_level()}, models)
         self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
         headline = is_resolved if self.is_checking else bool(self.report.changes)
-        self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, last=last)
+        self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, leaving=last, final=final)
 
     def _log(self, findings: list[Finding]) -> None:
         self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)

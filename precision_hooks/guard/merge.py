@@ -77,15 +77,17 @@ def _merge(
 
 
 def _union(payloads: Payloads) -> list[Finding]:
-    """One finding for each cause, in the words of its lowest rank, with the names from all."""
+    """One finding for each cause, in the words of the lowest rank where it is gravest, with the names from all."""
     causes: dict[object, tuple[Finding, dict[str, None], list[int]]] = {}
     for ranks, payload in payloads:
         seen: Counter[object] = Counter()
         for finding in map(Finding.from_dict, payload["findings"]):
             words = finding.message if finding.rule in _NEED_EVERY_RANK else finding.why
-            kind = (finding.rule, finding.severity, finding.model, words)
+            kind = (finding.rule, finding.model, words)
             seen[kind] += 1
-            _, names, holders = causes.setdefault((kind, seen[kind]), (finding, {}, []))
+            first, names, holders = causes.setdefault((kind, seen[kind]), (finding, {}, []))
+            if (first.severity, finding.severity) == ("warning", "error"):
+                causes[kind, seen[kind]] = finding, names, holders
             names.update(dict.fromkeys(finding.names))
             holders += ranks
     return [dataclasses.replace(f, names=tuple(names), ranks=tuple(sorted(r))) for f, names, r in causes.values()]

@@ -14,12 +14,12 @@ Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that
 
 
 class FindingQueue:
-    """New findings and `not_checked` entries wait here until the reporter takes them."""
+    """New findings and `not_checked` entries wait here until the reporter has told them."""
 
-    def __init__(self, run: Callable[[], Run], may_stop: Callable[[], bool], told: Iterable[Finding] = ()) -> None:
+    def __init__(self, run: Callable[[], Run], is_early: Callable[[], bool], told: Iterable[Finding] = ()) -> None:
         self.told = list(told)
         self.has_news = False
-        self._run, self._may_stop = run, may_stop
+        self._run, self._is_early = run, is_early
         self._findings: list[Finding] = []
         self._not_checked: list[str] = []
         self._bugs: list[str] = []
@@ -63,23 +63,22 @@ class FindingQueue:
         except Exception as error:
             self.failed(subjects, error)
 
-    def take(self) -> tuple[list[Finding], list[str]]:
-        taken = self._findings, self._not_checked
-        self._findings, self._not_checked, self.has_news = [], [], False
-        return taken
+    def peek(self) -> tuple[list[Finding], list[str]]:
+        return list(self._findings), list(self._not_checked)
 
     def take_bugs(self) -> list[str]:
         taken, self._bugs = self._bugs, []
         return taken
 
     def mark_told(self, findings: list[Finding]) -> None:
-        """They may differ from those taken, since other ranks add theirs."""
+        """Empty the queue. What was told may differ from what it held, since other ranks add theirs."""
         self.told += findings
+        self._findings, self._not_checked, self.has_news = [], [], False
 
     def _candidates(self, fact: object) -> list[Candidate]:
         run, found = self._run(), []
         for name in self.rules_for([type(fact)]):
-            severity = run.options.severity.get(name) if self._may_stop() else "warning"
+            severity = run.options.severity.get(name) if self._is_early() else "warning"
             with self.protect(name):
                 for finding, explained_by in RULES[name].checks[type(fact)](fact, run):
                     changes = {"severity": severity or finding.severity, "ranks": (run.settings.rank,)}

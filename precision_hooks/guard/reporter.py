@@ -50,27 +50,31 @@ class Reporter:
         self.report.op_casts = {op: number + self._earlier.op_casts.get(op, 0) for op, number in casts.items()}
 
     def publish(
-        self, *, on_all_ranks: bool, headline: bool, state: RankState | None = None, last: bool = False
+        self,
+        *,
+        on_all_ranks: bool,
+        headline: bool,
+        state: RankState | None = None,
+        leaving: bool = False,
+        final: bool = False,
     ) -> None:
-        """Tell what is new, and raise if that stops the run. `last`: no sync point will follow.
+        """Tell what is new, and raise if that stops the run.
 
-        While the ranks act together, news waits for a place where all of them are bound to come.
+        While the ranks act together, news waits for a place where all of them come. `leaving`: if they do come, this
+        is the last sync point. `final`: it is the last in any case.
         """
         if self._sync.is_together and not on_all_ranks:
             return
-        mine = RankReport(*self._queue.take(), leaving=last)
-        if agreed := self._sync.exchange(mine, state, self._queue.preview, self._stops):
-            return self._tell(agreed, headline=headline, shared=True)
-        if self._sync.may_stop:
-            mine.stop = any(map(self._stops, mine.findings))
-        else:
-            mine.findings = [dataclasses.replace(finding, severity="warning") for finding in mine.findings]
-        self._tell(mine, headline=headline, shared=False)
+        mine = RankReport(*self._queue.peek(), leaving=leaving)
+        agreed = self._sync.exchange(mine, state, self._queue.preview, self._stops, final=final)
+        if agreed or not self._sync.is_together:
+            mine.stop = self._sync.may_stop and any(map(self._stops, mine.findings))
+            self._tell(agreed or mine, headline=headline, shared=bool(agreed))
 
     def flush(self) -> None:
         """Tell what is left without raising, and with its severity: the run is ending for a reason of its own."""
         if self._queue.has_news:
-            self._tell(RankReport(*self._queue.take()), headline=False, shared=False)
+            self._tell(RankReport(*self._queue.peek()), headline=False, shared=False)
 
     def _stops(self, finding: Finding) -> bool:
         return self._fail_on in ("warning", finding.severity)

@@ -1,7 +1,7 @@
 """Sync points between ranks: through the process group's key-value store, never through a collective.
 
 A collective that one rank skips would pair up with the user's next one. A sync point is numbered, has a timeout,
-and ends in one verdict that every rank reads, however late it comes.
+and ends in one outcome that every rank reads, however late it comes.
 """
 
 import hashlib
@@ -18,15 +18,26 @@ import torch.distributed as dist
 from ..errors import CannotCheck
 
 Payloads = list[tuple[list[int], Any]]  # each different payload, with the ranks that sent it
-_CALLED_OFF = b"!"
+_CALLED_OFF, _MISSED = b"!", b"?"
+
+
+class Missed(CannotCheck):
+    """Some rank did not come in time. It may still come to the next sync point."""
 
 
 class SyncPoints:
+    """The n-th run of one rank pairs with the n-th of the others, less those that not all ranks took part in.
+
+    Runs that begin at different kinds of place, as `series` tells, are counted apart.
+    """
+
     def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
         self.rank, self.world_size = rank, world_size
-        self._store, self._timeout = store, timeout
-        self._run = ""
+        self.series = "steps"
         self.count = 0
+        self._store, self._timeout = store, timeout
+        self._run = 0
+        self._all_came = False
 
     def exchange(
         self, digest_of: object, payload: Callable[[], Any], has_news: bool, merge: Callable[[Payloads], Any]
@@ -34,7 +45,7 @@ class SyncPoints:
         """Returns None if all ranks have the same digest and none has news; else what `merge` makes of their payloads.
 
         Only the last rank to arrive reads the payloads, so the traffic grows with the ranks, not with their square.
-        Raises `CannotCheck`, on every rank, if the sync point is called off. Follow it with `release`.
+        Raises `CannotCheck`, on every rank, if the sync point is missed or called off. Follow it with `release`.
         """
         store = self._next_point()
         digest = _digest(_pack(digest_of))
@@ -64,15 +75,30 @@ class SyncPoints:
         with suppress(RuntimeError):
             self._next_point().compare_set("verdict", "", _CALLED_OFF + reason.encode())
 
+    def end_run(self) -> None:
+        """If some rank has not joined this run by now, its next run must not take this one's number."""
+        with suppress(RuntimeError):
+            if self._run and not self._all_came:
+                self._drop_unless_joined(self._run)
+
     def _next_point(self) -> Any:
-        if not self._run:  # the n-th guard of one rank pairs with the n-th of the others
-            prefix = f"precision_hooks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-            self._run = f"{prefix}/{self._store.add(f'{prefix}/guards/{self.rank}', 1)}"
+        while not self._run or (not self._all_came and self._store.check([self._key(self._run, "dropped")])):
+            self._run = self._store.add(self._key("runs", self.rank), 1)
+            self._store.add(self._key(self._run, "joined"), 1)
+            self._drop_unless_joined(self._run - 1)  # its guard may never have been closed
         self.count += 1
         return self._point(self.count)
 
+    def _drop_unless_joined(self, run: int) -> None:
+        if self._store.add(self._key(run, "joined"), 0) < self.world_size:
+            self._store.set(self._key(run, "dropped"), "1")
+
+    def _key(self, *parts: object) -> str:
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return "/".join(map(str, ("precision_hooks", restart, self.series, *parts)))
+
     def _point(self, number: int) -> Any:
-        return dist.PrefixStore(f"{self._run}/{number}", self._store)  # type: ignore[attr-defined]
+        return dist.PrefixStore(self._key(self._run, number), self._store)  # type: ignore[attr-defined]
 
     def _gather(self, store: Any, key: str, conclude: Callable[[], bytes]) -> bytes:
         """The last to arrive writes the outcome, or the first to run out of time does. The first write stands."""
@@ -85,9 +111,10 @@ class SyncPoints:
         elif not self._wait(lambda: store.check([key])):
             came = store.add(f"{key}/arrived", 0)
             reason = f"only {came:,} of {self.world_size:,} ranks came to a sync point within {self._timeout:g} s"
-            store.compare_set(key, "", _CALLED_OFF + reason.encode())
-        if (outcome := bytes(store.get(key))).startswith(_CALLED_OFF):
-            raise CannotCheck(outcome[1:].decode())
+            store.compare_set(key, "", _MISSED + reason.encode())
+        if (outcome := bytes(store.get(key))).startswith((_CALLED_OFF, _MISSED)):
+            raise (Missed if outcome.startswith(_MISSED) else CannotCheck)(outcome[1:].decode())
+        self._all_came = True
         return outcome
 
     def _wait(self, ready: Callable[[], bool]) -> bool:

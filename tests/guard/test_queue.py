@@ -8,15 +8,15 @@ from tests.facts import model, run_in, tensor
 WEIGHT, BIAS = tensor("weight"), tensor("bias")
 
 
-def queue_for(may_stop=True, **options):
+def queue_for(is_early=True, **options):
     run = run_in("bf16-mixed", **options)
-    return FindingQueue(lambda: run, lambda: may_stop)
+    return FindingQueue(lambda: run, lambda: is_early)
 
 
 def judged(queue, *facts):
     for fact in facts:
         queue.judge(fact)
-    findings, _ = queue.take()
+    findings, _ = queue.peek()
     queue.mark_told(findings)
     return [(finding.rule, finding.severity) for finding in findings]
 
@@ -32,7 +32,7 @@ def test_a_symptom_becomes_evidence_of_a_cause_that_was_told():
     queue = queue_for()
     judged(queue, model(WEIGHT))
     queue.judge(Updates("AdamW", [(WEIGHT, 0.9, 1e-5)]))
-    assert queue.has_news and queue.take() == ([], []) and queue.told[0].evidence[0].startswith("90% of the update")
+    assert queue.has_news and queue.peek() == ([], []) and queue.told[0].evidence[0].startswith("90% of the update")
     assert judged(queue, Updates("AdamW", [(BIAS, 0.9, 1e-5)])) == [("lost-updates", "warning")]
 
 
@@ -43,7 +43,7 @@ def test_a_warning_never_explains_an_error():
 
 
 def test_late_findings_are_warnings_and_a_rule_that_is_off_is_silent():
-    assert judged(queue_for(may_stop=False), model(WEIGHT)) == [("param-dtype", "warning")]
+    assert judged(queue_for(is_early=False), model(WEIGHT)) == [("param-dtype", "warning")]
     assert judged(queue_for(severity={"param-dtype": "off"}), model(WEIGHT)) == []
 
 
@@ -51,7 +51,7 @@ def test_not_checked_names_the_rules_that_read_a_fact():
     queue = queue_for(severity={"emulated-precision": "off"})
     for _ in range(2):
         queue.judge(Unchecked((DeviceSupport, Updates), "why"))
-    assert queue.take() == ([], ["unsupported-precision, lost-updates: why"])
+    assert queue.peek() == ([], ["unsupported-precision, lost-updates: why"])
 
 
 @pytest.mark.parametrize(("error", "bugs"), [(CannotCheck("a limit"), 0), (KeyError("a bug"), 1)])
@@ -59,4 +59,4 @@ def test_only_a_bug_is_warned_of(error, bugs):
     queue = queue_for()
     with queue.protect(Updates):
         raise error
-    assert queue.take()[1][0].startswith("lost-updates: ") and len(queue.take_bugs()) == bugs
+    assert queue.peek()[1][0].startswith("lost-updates: ") and len(queue.take_bugs()) == bugs

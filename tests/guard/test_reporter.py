@@ -16,7 +16,7 @@ from tests.support import FP32
 def parts(fail_on="error", world_size=1, report=None, log=None):
     run, lifecycle, logged = run_in("bf16-mixed"), Lifecycle(), []
     sync = RankSync(0, world_size, lifecycle)
-    queue = FindingQueue(lambda: run, lambda: sync.may_stop)
+    queue = FindingQueue(lambda: run, lambda: lifecycle.is_early)
     console = Console(report or Report(world_size=world_size), None, 0)
     reporter = Reporter(console, queue, sync, fail_on, log or logged.extend)
     return SimpleNamespace(**locals())
