@@ -197,7 +197,17 @@ del PLANTS["BackwardProbe.verdict"]  # another name for its `step`
 PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}
 PLANTS |= {f"StartupChecks.{name}": (StartupChecks, name) for name in ("check", "conclude")}
 PLANTS |= {"Inventory.models": (Inventory, "models"), "Window": (Window, "__init__")}
-OUT_OF_REACH = ("RankStates", "Engine", "Resumed", "StaleCache", "Strays", "ZeroGradientStep", "LossScale", "Average")
+OUT_OF_REACH = (
+    "RankStates",
+    "Engine",
+    "Resumed",
+    "StaleCache",
+    "Strays",
+    "ZeroGradientStep",
+    "LossScale",
+    "Average",
+    "Replicas",
+)
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)
     for rule in RULES.values()

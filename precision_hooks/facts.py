@@ -145,6 +145,9 @@ class Model(NamedTuple):
     engine: Engine | None = None
     loader: Literal["transformers", "peft", None] = None
     settled: bool = True  # no more optimizers are expected
+    unproven: Collection[Key] = ()  # an optimizer holds them, but only a gradient would show that they are trained
+    compensated: Collection[Key] = ()  # 16-bit, under an optimizer that makes up for rounding
+    is_guess: bool = False  # the run has ended before any gradient
 
 
 class Site(NamedTuple):
@@ -219,8 +222,16 @@ class Matmuls(NamedTuple):
     """The ops that autocast lowers, by the dtype that they ran in."""
 
     counts: Mapping[torch.dtype, int]
-    first: Site | None
-    complete: bool
+    work: Mapping[torch.dtype, int]  # multiply-adds, of those inside the guarded models
+    first_wrong: Site | None
+    doubt: str = ""  # why this may not be the whole picture
+
+
+class Replicas(NamedTuple):
+    """What `nn.DataParallel`'s replicas computed in, and the autocast around it, if any."""
+
+    autocast: torch.dtype | None
+    work: Mapping[torch.dtype, int]
 
 
 class Updates(NamedTuple):
@@ -274,11 +285,12 @@ class LogProbabilities(NamedTuple):
 
 
 class Strays(NamedTuple):
-    """An optimizer's tensors outside every model and without gradient; parameters with gradient but no optimizer."""
+    """What never moved: an optimizer's tensors outside every model, and parameters with a gradient but no optimizer."""
 
     optimizer: str
     orphan_shapes: list[tuple[int, ...]]
     unowned: list[TensorInfo]
+    master_shapes: Sequence[tuple[int, ...]] = ()  # of its tensors outside every model that do move
 
 
 class StaleCache(NamedTuple):
@@ -316,6 +328,7 @@ class Losses(NamedTuple):
     finite: tuple[bool, ...]
     origin: Site | None = None
     op: str = ""
+    spoiled: bool = False  # gradients or weights were inf or NaN too
 
 
 class Change(NamedTuple):

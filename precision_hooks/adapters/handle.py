@@ -41,10 +41,10 @@ class GuardHandle:
             error, self._unraised = self._unraised, None
             raise error
 
-    def abandon(self) -> None:
+    def abandon(self, *, run_died: bool = False) -> None:
         """Put everything back, and judge nothing more."""
         self._finalizer.detach()
-        self._guard.abort()
+        self._guard.abort(run_died=run_died)
 
     def __enter__(self) -> "GuardHandle":
         return self
@@ -53,12 +53,12 @@ class GuardHandle:
         if error is None:
             self.close()
         else:
-            self.abandon()
+            self.abandon(run_died=True)
 
     def _close_unasked(self) -> None:
         """Nothing can be raised from a finalizer, so an error is printed, and kept for a later `close`."""
         if hasattr(sys, "last_value") and not threading.main_thread().is_alive():  # the script has crashed
-            return self._guard.abort()
+            return self._guard.abort(run_died=True)
         if launched.is_launched() and not self.report.models:  # scripts make accelerators just to ask for the rank
             return self._guard.abort()
         try:

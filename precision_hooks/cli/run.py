@@ -153,7 +153,7 @@ def _run(run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
             return 2 if isinstance(error, PrecisionValueError) and not error.report else 1
         finally:
             for handle in launched.handles:
-                handle.abandon()
+                handle.abandon(run_died=True)  # only then is one still open
         if not marker.exists() and os.environ.get("RANK", "0") == "0":
             _say_nothing_was_guarded()
     return 0

@@ -62,6 +62,14 @@ def ignored_buffers(unit: Any) -> set[str]:
     return unit._ignored_buffer_names  # type: ignore[no-any-return]
 
 
+def gradient_holders(modules: list[nn.Module]) -> Iterator[torch.Tensor]:
+    """The tensors that FSDP's graphs end in and its optimizers hold. Its modules show only some of them."""
+    yield from (shard.tensor for shard in shards(modules))
+    yield from (unit._handle.flat_param for unit in units(modules, 1) if has_parameters(unit))
+    params = (param for unit in units(modules, 2) for group in param_groups(unit) for param in group.fsdp_params)
+    yield from (param._unsharded_param for param in params if hasattr(param, "_unsharded_param"))
+
+
 def flat_names(tensor: torch.Tensor) -> tuple[str, ...]:
     """The names of the parameters in one of FSDP1's flat parameters; none for any other tensor."""
     return getattr(tensor, "_fqns", ())

@@ -65,7 +65,11 @@ def _hook_scaling(undo: ExitStack) -> None:
             listener(scaler, outputs)
         return proceed(scaler, outputs)
 
-    undo.callback(intercept(torch.amp.GradScaler, "scale", scale))
+    classes = [torch.amp.GradScaler]
+    for cls in classes:  # FSDP's scaler, for one, never calls its parent's `scale`
+        classes += cls.__subclasses__()
+        if "scale" in vars(cls):
+            undo.callback(intercept(cls, "scale", scale))
 
 
 class CallListener(Protocol):

@@ -44,6 +44,11 @@ def is_wrapping(module: nn.Module, key: str) -> bool:
     return key in _WRAPPED or (key == "module" and derives_from(type(module), *_WRAPPERS_OF_MODULE))
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made this copy, for one call."""
+    return "_is_replica" in vars(module)
+
+
 def strip_wrappers(name: str) -> str:
     """For a name without its module. A leading `module.` stays, since it may be the user's own."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPED)

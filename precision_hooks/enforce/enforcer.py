@@ -69,6 +69,9 @@ class Enforcer:
     def forward_context(self) -> AbstractContextManager[None]:
         return self._op_lists.applied() if self._op_lists else nullcontext()
 
+    def is_running_listed_op(self) -> bool:
+        return self._op_lists is not None and self._op_lists.is_casting
+
     def idle_ops(self) -> Iterator[PatternUse]:
         for option in ("fp32_ops", "low_precision_ops"):
             if lists := self._op_lists:

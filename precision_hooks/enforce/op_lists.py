@@ -35,7 +35,7 @@ class OpLists(TorchFunctionMode):
         self._wide = frozenset(fp32_ops)
         self._listed = frozenset(self.casts)
         self._paused = self._in_backward = self._lingers = self._lingered = False
-        self._saw_forward = False
+        self._saw_forward = self.is_casting = False
         self._depth = 0
         self._undo = ExitStack()
         self._undo.callback(STEPS.add(self))
@@ -103,10 +103,21 @@ class OpLists(TorchFunctionMode):
             return func(*args, **kwargs)
         device = tensors[0].device.type
         has_autocast = device != "meta" and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if has_autocast else nullcontext():
+        with (
+            torch.autocast(device, enabled=False) if has_autocast else nullcontext(),
+            nullcontext() if torch.compiler.is_compiling() else self._casting(),
+        ):
             result, casts = _call(func, name, args, kwargs, dtype)
         _count(self._number, name, casts)
         return result
+
+    @contextmanager
+    def _casting(self) -> Iterator[None]:
+        self.is_casting = True
+        try:
+            yield
+        finally:
+            self.is_casting = False
 
     def _explain(self, error: RuntimeError, name: str, tensors: list[torch.Tensor]) -> None:
         """An unlisted op may refuse a listed op's result, and torch's message would not point to the lists."""

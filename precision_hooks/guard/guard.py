@@ -29,6 +29,7 @@ from .startup import StartupChecks
 
 DISABLE_VARIABLE = "PRECISION_HOOKS_DISABLE"
 CHECKPOINT_KEY = "precision_hooks"
+_FEW_OPTIMIZERS = 8  # further ones that are prepared one by one are checked together, before the first update
 _P = ParamSpec("_P")
 
 
@@ -53,15 +54,16 @@ class Guard:
         """With `previous`, this goes on with that report, as an evaluation after a fit does."""
         settings = host.settings()
         self.report = previous or Report(world_size=settings.world_size)
-        self._host, self._lifecycle, self._inventory = host, Lifecycle(), Inventory()
+        self._host, self._inventory, self._lifecycle = host, Inventory(), (lifecycle := Lifecycle())
         self._resolver = Resolver(options, settings, self._inventory.names)
         self._sync = sync = RankSync(settings.rank, settings.world_size, self._lifecycle)
-        self._queue = queue = FindingQueue(self._run, lambda: self._lifecycle.is_early, self.report.findings)
+        self._queue = queue = FindingQueue(self._run, lambda: lifecycle.is_early, self.report.findings)
         self._console = Console(self.report, options.report_path, settings.rank)
         self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
         self._checks = StartupChecks(self._run, self._inventory, queue)
         self._enforcer = Enforcer(self._run)
-        self._watcher = Watcher(ProbeContext(self._run, self._inventory, host, queue.judge), queue, self)
+        context = ProbeContext(self._run, self._inventory, host, queue.judge, self._enforcer.is_running_listed_op)
+        self._watcher = Watcher(context, queue, self)
         self._cleanups, self._watch_cleanups = ExitStack(), ExitStack()
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
@@ -167,7 +169,7 @@ class Guard:
             self._enforcer.wrapped(model)
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
-        if not self._inventory.labels:
+        if not self._inventory.labels or (not added and len(self._inventory.optimizers) > _FEW_OPTIMIZERS):
             return
         runs_loop = self._run().settings.runs_loop
         self._resolve(seen := self._inventory.models(settled=runs_loop))
@@ -231,10 +233,11 @@ class Guard:
             self._watcher.end_watch()
         self._watcher.finish()
         if self.phase in (Phase.READY, Phase.WATCHING):
+            self._checks.check_unproven(run_died=False)
             self._conclude(ops_ran=not self._goes_on)
         if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
-        self._publish(on_all_ranks=True, last=True, final=True)
+        self._publish(on_all_ranks=True, leaving=True, final=True)
         self._lifecycle.enter(Phase.FINISHED)
 
     @_event
@@ -245,8 +248,10 @@ class Guard:
         self.on_train_end()
         self.abort()
 
-    def abort(self) -> None:
+    def abort(self, *, run_died: bool = False) -> None:
         """Put everything back at once, and raise nothing."""
+        if run_died and self.phase is Phase.WATCHING:
+            self._checks.check_unproven(run_died=True)
         self._sync.leave()
         if self._lifecycle.enter(Phase.CLOSED):
             self._watcher.stop()
@@ -259,18 +264,18 @@ class Guard:
     # Events from the watcher
 
     @_event
-    def on_first_gradients(self) -> None:
-        if not self._inventory.optimizers:
+    def on_gradients(self) -> None:
+        if self._checks.awaits_gradients:
             with self.protect(Model):
                 self._inventory.note_gradients()
-                for model in self._inventory.models(settled=False):
-                    self._queue.judge(model)
+                self._checks.check_weights(self._inventory.models(settled=False))
             self._publish(on_all_ranks=False)
 
     @_event
     def on_first_update(self) -> None:
         seen: list[Model] = []
         with self.protect(Model):
+            self._inventory.note_gradients()
             self._resolve(seen := self._inventory.models())
             self._checks.check(seen)
         self._publish(on_all_ranks=True, models=seen)
@@ -291,7 +296,7 @@ class Guard:
     def _resolve_from_ops(self) -> None:
         before = self._run()
         if not self._watcher.steps:
-            self._resolver.from_ops(self._watcher.matmuls)
+            self._resolver.from_ops(self._watcher.matmul_work)
         if self._run() is not before:
             self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored)
             self._checks.check_device()
@@ -306,8 +311,8 @@ class Guard:
         if last := watcher.steps >= watch_steps:
             watcher.end_watch()
             self._conclude(ops_ran=watch_steps > 0)
-        self._publish(on_all_ranks=True, last=last)
-        if last and not self._sync.is_together:
+        self._publish(on_all_ranks=True, leaving=last)
+        if last and not self._sync.is_together:  # if the ranks missed each other, they try again after the next step
             self._lifecycle.enter(Phase.MONITORING)
         watcher.expect_batch()
 
@@ -317,18 +322,23 @@ class Guard:
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
 
-    def _publish(self, *, on_all_ranks: bool, models: list[Model] | None = None, last: bool = False, final: bool = False) -> None:
+    def _publish(
+        self, *, on_all_ranks: bool, models: list[Model] | None = None, leaving: bool = False, final: bool = False
+    ) -> None:
         """With `models`, the ranks also compare what they hold."""
         run, state = self._run(), None
-        is_resolved = bool(run.requests or self._watcher.steps or last or not run.options.watch_steps)
+        is_resolved = bool(run.requests or self._watcher.steps or leaving or not run.options.watch_steps)
         if self._resumed and is_resolved and self.is_checking:
             self._queue.judge(self._resumed)
             self._resumed = None
         if models is not None and on_all_ranks and self._sync.is_together:
-            state = state_of({"precision": str(run.precision), "float32 matmul level": current_level()}, models)
+            state = state_of(
+                {"precision": str(run.precision), "float32 matmul level": current_level(run.settings.device.type)},
+                models,
+            )
         self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
         headline = is_resolved if self.is_checking else bool(self.report.changes)
-        self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, leaving=last, final=final)
+        self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, leaving=leaving, final=final)
 
     def _log(self, findings: list[Finding]) -> None:
         self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)

@@ -32,7 +32,7 @@ class Reporter:
         """What the run is. The description of an earlier fit stays, since that knew more."""
         report, engine = self.report, run.engine
         report.models = list(dict.fromkeys((*report.models, *labels)))
-        report.matmul_precision = current_level()
+        report.matmul_precision = current_level(run.settings.device.type)
         if self._earlier.models:
             return
         report.precision, report.device = str(run.precision), str(run.settings.device)

@@ -28,10 +28,10 @@ class Resolver:
         default = FP32 if run.settings.casts_model else precision_of(self.stored, self.stored)
         self.run = replace(run, precision=run.requests[-1].precision if run.requests else default)
 
-    def from_ops(self, matmuls: Counter[torch.dtype]) -> None:
-        """Where nobody asked for a precision, the user's own autocast decides."""
+    def from_ops(self, work: Counter[torch.dtype]) -> None:
+        """Where nobody asked for a precision, the dtype that does most of the matmuls' work decides."""
         run = self.run
-        if not run.requests and run.precision == FP32 and matmuls and (main := matmuls.most_common(1)[0][0]) in HALF:
+        if not run.requests and run.precision == FP32 and work and (main := work.most_common(1)[0][0]) in HALF:
             self.run = replace(run, precision=precision_of(torch.float32, main))
 
 

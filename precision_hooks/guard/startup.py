@@ -9,11 +9,22 @@ from torch import nn
 
 from ..compat.tensors import untracked
 from ..compat.walk import unwrap
-from ..facts import BufferCasts, DeviceSupport, GradientSum, Matmuls, Model, PatternUse, Requests, Run, ZeroGradientStep
+from ..facts import (
+    BufferCasts,
+    DeviceSupport,
+    GradientSum,
+    Key,
+    Matmuls,
+    Model,
+    PatternUse,
+    Requests,
+    Run,
+    ZeroGradientStep,
+)
 from ..observe.buffers import buffer_casts, rounding_errors
 from ..observe.inventory import Inventory
-from ..observe.simulator import zero_gradient_steps
-from ..policy.precision import FP8
+from ..observe.simulator import Simulations, groups_of
+from ..policy.precision import FP8, HALF
 from ..policy.resolve import support_for, supported_precisions
 from ..util.patterns import Patterns, describe
 from .queue import FindingQueue
@@ -24,7 +35,13 @@ class StartupChecks:
         self._run, self._inventory, self._queue = run, inventory, queue
         self._buffer_errors: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._unmatched = {name: list(getattr(run().options, name)) for name in ("exclude", "keep_fp32")}
-        self._tried_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._simulations = Simulations()
+        self._has_unproven = False
+
+    @property
+    def awaits_gradients(self) -> bool:
+        """Whether only a gradient can show that some parameter is trained."""
+        return self._has_unproven or not self._inventory.optimizers
 
     def before_cast(self, model: nn.Module) -> None:
         with self._queue.protect(BufferCasts), untracked():
@@ -33,24 +50,43 @@ class StartupChecks:
     def check(self, models: list[Model]) -> None:
         run, queue = self._run(), self._queue
         self.check_device()
-        for fact in (Requests(run.requests), *models, *dict.fromkeys(m.engine for m in models if m.engine)):
-            queue.judge(fact)
+        queue.judge(Requests(run.requests))
+        self.check_weights(models)
+        for engine in dict.fromkeys(model.engine for model in models if model.engine):
+            queue.judge(engine)
         with queue.protect(PatternUse):
             self._check_patterns(models)
         with queue.protect(BufferCasts):
             self._check_buffers()
-        for optimizer in [known for known in self._inventory.optimizers if known not in self._tried_optimizers]:
-            self._tried_optimizers.add(optimizer)
-            with queue.protect(ZeroGradientStep), untracked():
-                held = [] if run.engine and run.engine.master == torch.float32 else self._inventory.held
-                for step in zero_gradient_steps(optimizer, held):
-                    queue.judge(step)
         trained = [tensor for model in models for tensor in model.tensors if tensor.trained]
         queue.judge(GradientSum(run.settings.accumulation, trained))
         if run.settings.world_size > 1 and run.engine is None and trained:
             queue.skip([GradientSum], "the model is in none of DDP, FSDP and DeepSpeed, so its reduce dtype is unknown")
         if run.precision == FP8:
             queue.skip([Matmuls], "under fp8, only the weights and the device are checked")
+
+    def check_weights(self, models: list[Model], *, needs_proof: bool = True) -> None:
+        run, inventory, queue = self._run(), self._inventory, self._queue
+        unproven = inventory.unproven() if needs_proof else set()
+        self._has_unproven = bool(unproven)
+        has_masters = run.engine is not None and run.engine.master == torch.float32
+        narrow = [h for h in inventory.held if h.fact.trained and h.fact.dtype in HALF and h.fact.key not in unproven]
+        groups = groups_of(inventory.optimizers, [] if has_masters else narrow)
+        compensated: set[Key] = set()
+        with queue.protect(Model), untracked():
+            compensated = self._simulations.compensated(groups if run.weight_dtype not in HALF else [])
+        for model in models:
+            queue.judge(model._replace(unproven=unproven, compensated=compensated))
+        with queue.protect(ZeroGradientStep), untracked():
+            for step in self._simulations.zero_gradient_steps(groups):
+                queue.judge(step)
+
+    def check_unproven(self, *, run_died: bool) -> None:
+        """The run is ending. If no gradient ever came, the weights' dtype may be why."""
+        if self._has_unproven and not self._inventory.given_gradients:
+            with self._queue.protect(Model):
+                models = [model._replace(is_guess=not run_died) for model in self._inventory.models(settled=False)]
+                self.check_weights(models, needs_proof=False)
 
     def check_device(self) -> None:
         run, device = self._run(), self._run().settings.device

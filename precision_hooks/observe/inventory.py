@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from ..compat.walk import Place, derives_from, places, unwrap, wrappers
-from ..facts import Model, Named, TensorInfo
+from ..facts import Key, Model, Named, TensorInfo
 from .engines import is_trained_by_engine, read_engine
 from .tensors import LiveTensor, read_tensors
 
@@ -19,7 +19,7 @@ class Inventory:
     def __init__(self) -> None:
         self.labels: list[str] = []
         self.optimizers: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()  # with first rates
-        self.given_gradients: set[tuple[str | None, str]] = set()
+        self.given_gradients: set[Key] = set()
         self._cores: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._roots: dict[str, list[weakref.ref[nn.Module]]] = {}
 
@@ -43,8 +43,18 @@ class Inventory:
 
     def note_gradients(self) -> None:
         """Where no optimizer is known, a gradient is what shows that a parameter is trained."""
-        self.given_gradients |= {(h.fact.model, h.fact.name) for h in self.parameters() if h.tensor.grad is not None}
-        self.clear_cache()
+        self.given_gradients |= {held.fact.key for held in self.parameters() if held.tensor.grad is not None}
+        if not self.optimizers:
+            self.clear_cache()
+
+    def unproven(self) -> set[Key]:
+        """Where trained weights differ in dtype, some may be a teacher that nobody froze: any with no gradient."""
+        trained = [held.fact for held in self.parameters() if held.fact.trained and held.fact.is_float]
+        is_mixed = len({fact.dtype for fact in trained}) > 1 and not any(map(is_trained_by_engine, self._wrappers()))
+        return {fact.key for fact in trained} - self.given_gradients if is_mixed else set()
+
+    def _wrappers(self) -> Iterator[nn.Module]:
+        return (wrapper for paths in self.paths.values() for wrapper in wrappers(paths[0].module))
 
     def clear_cache(self) -> None:
         if "paths" in self.__dict__:  # the others are made from it, and this runs at every step
@@ -58,7 +68,7 @@ class Inventory:
 
     @cached_property
     def held(self) -> list[LiveTensor]:
-        owned = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        owned = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
 
         def read(label: str, paths: list[Place]) -> list[LiveTensor]:
             if any(map(is_trained_by_engine, wrappers(paths[0].module))):
@@ -90,6 +100,10 @@ class Inventory:
             tensors[held.fact.model].append(held.fact)
         modules = {label: [place.module for place in paths] for label, paths in self.paths.items()}
         return [Model(label, tensors[label], read_engine(m), _loader(m), settled) for label, m in modules.items()]
+
+
+def parameters_of(optimizer: Any) -> Iterator[Any]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def rate_of(group: dict[str, Any], key: str = "lr") -> float:

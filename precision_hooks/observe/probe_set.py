@@ -1,6 +1,7 @@
 """The probes of one run: which of them it can have, and who hears which event."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ..facts import Run, Unchecked
@@ -12,6 +13,8 @@ class Sink(Protocol):
     """The queue of findings, as probes see it."""
 
     def rules_for(self, subjects: Iterable[type]) -> list[str]: ...
+
+    def protect(self, *subjects: type) -> AbstractContextManager[None]: ...
 
     def failed(self, subjects: Iterable[type], error: Exception) -> None: ...
 

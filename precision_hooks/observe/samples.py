@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from ..compat.tensors import plain
+from ..compat.tensors import plain, sparse_parts
 
 _Item = TypeVar("_Item")
 _VALUES_PER_PROBE = 1 << 18
@@ -19,7 +19,19 @@ def sample(tensor: object, size: int) -> torch.Tensor | None:
     stride = 1 if total <= size else (total // size) | 1  # odd, so as not to stay in one column
     if dense.is_contiguous():
         return dense.view(-1)[::stride][:size].clone()
-    return dense.take(torch.arange(0, total, stride, device=dense.device)[:size])
+    places, index = torch.arange(0, total, stride, device=dense.device)[:size], []
+    for length in reversed(dense.shape):  # MPS has no `take`, and `unravel_index` waits for the device
+        index.append(places % length)
+        places = places // length
+    return dense[tuple(reversed(index))]
+
+
+def is_finite(tensor: torch.Tensor | None) -> bool:
+    """Whether this rank's values, as far as they can be read, hold no inf and no NaN. It waits for the device."""
+    dense = plain(sparse_parts(tensor)[1] if tensor is not None and tensor.is_sparse else tensor)
+    if dense is None or not dense.is_floating_point() or dense.itemsize == 1 or not dense.untyped_storage().size():
+        return True
+    return bool(torch.stack(torch.aminmax(dense.detach())).isfinite().all())
 
 
 def spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:

@@ -1,18 +1,18 @@
 """The one mechanism that watches training. It turns torch's own events into calls on the probes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 
-from ..compat.events import BACKWARD, SCALING, STEPS
-from ..compat.patching import intercept_on
+from ..compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, STEPS
 from ..compat.tensors import untracked, without_function_modes
-from ..facts import Model
+from ..facts import Model, Unchecked
 from .probe_set import ProbeSet, Sink, unmet_needs
 from .probes.base import Need, ProbeContext
+from .scaling import LossScaling
 from .tracer import SUITS_COMPILE, Op
 from .window import Window
 
@@ -20,7 +20,7 @@ from .window import Window
 class Supervisor(Protocol):
     """The guard, as the watcher sees it. Each of these may raise."""
 
-    def on_first_gradients(self) -> None: ...
+    def on_gradients(self) -> None: ...
 
     def on_first_update(self) -> None: ...
 
@@ -31,45 +31,53 @@ class Watcher:
     def __init__(self, context: ProbeContext, sink: Sink, supervisor: Supervisor) -> None:
         self._context, self._sink, self._supervisor = context, sink, supervisor
         self._probes = ProbeSet(context, sink)
+        self._ownership = context.ownership
+        self._scaling = LossScaling(self._before_unscale)
         self._window: Window | None = None
         self._missing: dict[Need, str] = {}
-        self._gradient_hooks, self._step_hooks = ExitStack(), ExitStack()
-        self._is_watching = self._saw_backward = self._saw_update = False
-        self._unscaled_loss: torch.Tensor | None = None
-        self._in_backward = False
+        self._gradient_hooks, self._step_hooks, self._window_hooks = ExitStack(), ExitStack(), ExitStack()
+        self._is_watching = self._saw_update = self._in_backward = False
         self._updating: int | None = None
         self._leader: int | None = None
         self._followers: set[int] = set()
-        self._adopted: set[int] = set()
 
     @property
     def steps(self) -> int:
         return self._context.steps
 
     @property
-    def matmuls(self) -> Counter[torch.dtype]:
-        return self._context.matmuls
+    def matmul_work(self) -> Counter[torch.dtype]:
+        threads = self._context.threads
+        if threads.have_replicas and threads.callers_autocast:  # which the replicas may not have followed
+            return Counter({threads.callers_autocast: 1})
+        return self._context.work + threads.work
 
     def start(self) -> None:
         self._is_watching = True
         self._step_hooks.callback(STEPS.add(self))
-        self._gradient_hooks.callback(SCALING.add(self._on_scale))
+        self._gradient_hooks.callback(self._scaling.stop)
+        self._scaling.start()
         self._follow_scaler(self._context.host.scaler())
         with self._needed_for(Need.OPS, Need.BACKWARD):
             self._gradient_hooks.callback(BACKWARD.add(self._around_backward))
             if not unmet_needs(self._context.run).keys() & {Need.VALUES, Need.WATCH}:
                 with self._needed_for(Need.OPS):
                     self._window = Window(self._on_op)
+                    for event in (MODULE_CALLS, COMPILED_CALLS):
+                        self._window_hooks.callback(event.add(self._context.threads))
         self.models_changed()
 
     def models_changed(self) -> None:
+        context = self._context
         if self._window:
-            self._window.modules = self._context.modules = self._context.inventory.modules
-        if self._is_watching and not (self._saw_backward or self._saw_update):
-            self._probes.create(self._missing | unmet_needs(self._context.run))
+            self._window.modules = context.threads.modules = context.modules = context.inventory.modules
+        if self._is_watching:
+            self._ownership.clear_cache()
+            self._scaling.follow_engines(paths[0].module for paths in context.inventory.paths.values())
+        if self._is_watching and not (self._ownership.saw_backward or self._saw_update):
+            self._probes.create(self._missing | unmet_needs(context.run))
 
     def stop(self) -> None:
-        self._is_watching = False
         self._close_window()
         self._gradient_hooks.close()
         self._step_hooks.close()
@@ -87,7 +95,7 @@ class Watcher:
             self._window.open_ahead()
 
     def batch_cast(self, before: object, after: object) -> None:
-        if self._is_watching:
+        if self._is_watching and not self._is_capturing():
             self._send("batch_cast", before, after)
 
     def pause(self) -> None:
@@ -96,7 +104,7 @@ class Watcher:
 
     def counts_as_step(self, optimizer: object) -> bool:
         """Of several optimizers, the one that steps most often sets the count."""
-        if optimizer is not None and optimizer not in self._context.inventory.optimizers:
+        if self._is_capturing() or not (optimizer is None or self._is_ours(optimizer)):
             return False
         if self.steps and (key := id(optimizer)) != self._leader and key not in self._followers:
             self._followers.add(key)
@@ -122,22 +130,20 @@ class Watcher:
             self._send("step")
         self._probes.send("tick")
         context.inventory.clear_cache()
-        if every and context.steps % every == 0 and not self._is_watching:
-            self._send("check", False)
-        if not (
-            self._is_watching or self._probes.listening("gradients") or context.compiled
-        ):  # dynamo would see the change
-            self._gradient_hooks.close()
+        if not self._is_watching:
+            if every and context.steps % every == 0:
+                self._send("check", False)
+            self._drop_idle_hooks()
 
     def end_watch(self) -> None:
-        self._is_watching = False
-        self._close_window()
-        self._probes.tell_limits(self._hidden_ops())
-        self._send("verdict")
-        checks_on = self._context.run.options.check_every > 0
-        self._probes.keep(p for p in self._probes.probes if p.outlasts or (p.is_light and checks_on))
-        if not (self._probes.listening("gradients") or self._context.compiled):
-            self._gradient_hooks.close()
+        if self._is_watching:
+            self._close_window()
+            self._probes.tell_limits(self._hidden_ops())
+            self._send("verdict")
+            checks_on = self._context.run.options.check_every > 0
+            self._probes.keep(p for p in self._probes.probes if p.outlasts or (p.is_light and checks_on))
+            self._ownership.clear_cache()
+            self._drop_idle_hooks()
 
     def finish(self) -> None:
         self._send("check", True)
@@ -151,91 +157,96 @@ class Watcher:
         self._updating = key
         if self._is_watching:
             self._before_watched_update(optimizer, "update", optimizer)
-        elif any(probe.wants_update for probe in self._probes.listening("update")):
+        elif any(probe.wants_update for probe in self._probes.listening("update")) and self._counts(optimizer):
             self._send("update", optimizer)
 
     def after_update(self, optimizer: Any) -> None:
         if self._updating == id(optimizer):
             self._updating = None
-            if id(optimizer) in self._adopted:
+            if optimizer in self._ownership.unmanaged and not self._context.run.settings.runs_loop:
                 self._supervisor.on_step(optimizer)
+
+    def _before_unscale(self, optimizer: Any) -> None:
+        if self._is_watching:
+            self._before_watched_update(optimizer, "unscale")
+        elif self._counts(optimizer):
+            self._send("unscale")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_watched_update(self, optimizer: Any, event: str, *args: Any) -> None:
         self.pause()
-        if self._is_ours(optimizer):
+        if self._counts(optimizer):
             self.ensure_first_update()
             self._send(event, *args)
-
-    def _is_ours(self, optimizer: Any) -> bool:
-        """An optimizer that the framework never got counts if it holds our parameters, or if there is no other."""
-        inventory = self._context.inventory
-        if optimizer not in inventory.optimizers and self._saw_backward:
-            try:
-                ours = {id(held.tensor) for held in inventory.held}
-                unmanaged = all(id(known) in self._adopted for known in inventory.optimizers)
-                if unmanaged or any(id(p) in ours for group in optimizer.param_groups for p in group["params"]):
-                    inventory.add_optimizer(optimizer)
-                    if unmanaged and not self._context.run.settings.runs_loop:
-                        self._adopted.add(id(optimizer))
-            except Exception as error:
-                self._sink.failed([Model], error)
-            inventory.clear_cache()
-        return optimizer in inventory.optimizers
 
     @contextmanager
     def _around_backward(self, outputs: Any, trains: bool) -> Iterator[None]:
         if self._in_backward:  # reentrant checkpointing
             yield
             return
-        loss, self._unscaled_loss = self._unscaled_loss, None
-        if trains:
+        scaler, loss = self._scaling.take()
+        if is_ours := trains and not self._is_capturing() and self._owns_backward(outputs):
             self.pause()
-            if self._is_watching and outputs and isinstance(outputs[0], torch.Tensor):
+            self._follow_scaler(scaler)
+            if self._is_watching and isinstance(outputs[0], torch.Tensor):
                 self._send("backward", outputs[0] if loss is None else loss)
-        self._in_backward = True
+        self._in_backward = self._context.threads.is_paused = True
         try:
             with self._window.suspended() if self._window else nullcontext():
                 yield
         finally:
-            self._in_backward = False
-        if trains:
+            self._in_backward = self._context.threads.is_paused = False
+        if is_ours:
             self._send("gradients")
-            if not self._saw_backward:
-                self._saw_backward = True
-                self._supervisor.on_first_gradients()
+            if self._is_watching:
+                self._supervisor.on_gradients()
             if self._window and self._context.scaler is not None:
                 self._window.set_open(True)  # to see who touches the gradients before the scaler does
 
-    def _on_scale(self, scaler: Any, outputs: Any) -> None:
-        if self._is_watching and isinstance(outputs, torch.Tensor):
-            self._unscaled_loss = outputs
-        if self._context.scaler is None:
-            self._follow_scaler(scaler)
-
-    def _follow_scaler(self, scaler: Any) -> None:
-        if scaler is not None and scaler.is_enabled():
-            self._context.scaler = scaler
-            for method in ("unscale_", "step"):
-                self._gradient_hooks.callback(intercept_on(scaler, method, self._unscale))
-
-    def _unscale(self, proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            self._before_watched_update(optimizer, "unscale") if self._is_watching else self._send("unscale")
-        return proceed(optimizer, *args, **kwargs)
-
     def _on_op(self, op: Op) -> None:
         self._context.compiled = self._window is not None and self._window.saw_compiled_code
-        with without_function_modes():
-            self._probes.send("op", op, op=op.name)
+        if not self._is_capturing():
+            with without_function_modes():
+                self._probes.send("op", op, op=op.name)
+
+    # Whether an event counts
+
+    def _counts(self, optimizer: Any) -> bool:
+        return not self._is_capturing() and self._is_ours(optimizer)
+
+    def _is_ours(self, optimizer: Any) -> bool:
+        if self._is_watching:
+            with self._sink.protect(Model):
+                return self._ownership.owns_optimizer(optimizer)
+        return not self._ownership.is_foreign(optimizer)
+
+    def _owns_backward(self, outputs: Any) -> bool:
+        if self._is_watching:
+            with self._sink.protect(Model), self._unseen(), torch.enable_grad():
+                return self._ownership.owns_backward(outputs)
+        return bool(outputs)
+
+    def _is_capturing(self) -> bool:
+        """An op of ours would join the CUDA graph, and a wait or a query of an event would spoil it."""
+        if is_capturing := torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._context.tell(Unchecked(("the rules on steps",), "what a CUDA graph replays cannot be seen"))
+        return is_capturing
+
+    # The probes
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _send(self, event: str, *args: Any) -> None:
-        """Out of sight of the tracer, of autograd, and of the user's function modes and tensor subclasses."""
         if self._probes.listening(event):
-            with self._window.tracer.aside(from_all=True) if self._window else nullcontext(), untracked():
+            with self._unseen():
                 self._probes.send(event, *args)
-            self._context.inventory.clear_cache()
+            if event != "update" or not self._is_watching:  # there may be hundreds of optimizers in a watched step
+                self._context.inventory.clear_cache()
+
+    @contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """Out of sight of the tracer, of autograd, and of the user's function modes and tensor subclasses."""
+        with self._window.tracer.aside(from_all=True) if self._window else nullcontext(), untracked():
+            yield
 
     @contextmanager
     def _needed_for(self, *needs: Need) -> Iterator[None]:
@@ -244,15 +255,29 @@ class Watcher:
         except (AttributeError, ImportError) as error:
             self._missing |= dict.fromkeys(needs, f"torch {torch.__version__} lacks a name that this needs ({error})")
 
+    def _follow_scaler(self, scaler: Any) -> None:
+        if self._context.scaler is None and scaler is not None and scaler.is_enabled():
+            self._context.scaler = scaler
+            self._scaling.follow_scaler(scaler)
+
+    def _drop_idle_hooks(self) -> None:
+        if not (self._probes.listening("gradients") or self._context.compiled):  # dynamo would see the change
+            self._gradient_hooks.close()
+
     def _close_window(self) -> None:
+        context = self._context
         if self._window:
-            self._context.compiled, self._context.partial = self._window.saw_compiled_code, self._window.ran_out
+            context.compiled, context.partial = self._window.saw_compiled_code, self._window.ran_out
             self._window.close()
-        self._window, self._unscaled_loss, self._context.modules = None, None, {}
+        self._window_hooks.close()
+        self._is_watching, self._window = False, None
+        context.modules = context.threads.modules = {}
 
     def _hidden_ops(self) -> str | None:
         if self._context.compiled and not SUITS_COMPILE:
             return "this torch cannot show the ops of a run that compiles; torch 2.13 can"
         if self._context.compiled:
             return "the ops and modules inside compiled code cannot be seen"
+        if self._context.threads.have_run:
+            return "the ops of modules that run on other threads, as under nn.DataParallel, cannot be seen"
         return "a step had more ops than are watched" if self._context.partial else None

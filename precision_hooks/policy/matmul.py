@@ -34,13 +34,15 @@ def parse_level(level: object) -> str:
     return level.strip().lower()
 
 
-def current_level() -> str:
-    """The level in force, whichever flags set it. Never raises."""
+def current_level(device_type: str | None = None) -> str:
+    """The level in force on one kind of device, or else the lowest on any, whichever flags set it. Never raises."""
     if not _LEAVES:
         return torch.get_float32_matmul_precision()
-    if fp32_precision("mkldnn", "matmul") == "bf16":
-        return "medium"
-    return "high" if fp32_precision("cuda", "matmul") == "tf32" else "highest"
+    on_cpu, on_gpu = fp32_precision("mkldnn", "matmul"), fp32_precision("cuda", "matmul")
+    flags = {"cpu": (on_cpu,), "cuda": (on_gpu,)}.get(str(device_type), (on_cpu, on_gpu))
+    if "tf32" not in flags and "bf16" not in flags:
+        return "highest"
+    return "medium" if on_cpu == "bf16" else "high"
 
 
 def flag_clash() -> str | None:

@@ -1,8 +1,8 @@
 """Rules on settings that do not take effect."""
 
-import re
+import torch
 
-from ..facts import OPTION, Matmuls, Model, PatternUse, Requests, Run
+from ..facts import OPTION, Matmuls, Model, PatternUse, Replicas, Requests, Run
 from ..policy.precision import FP8, HALF
 from ..util.names import count
 from .base import Findings, Rule
@@ -12,8 +12,9 @@ IGNORED = Rule(
     "precision-ignored",
     severity="error",
     what="""What runs is not what was asked. Either another setting wins (a strategy's own plugin, an FSDP policy,
-        DeepSpeed's JSON, the script over the launcher), or the watched steps had matmuls or convolutions and none
-        ran in the compute dtype, or an engine cannot honour `keep_fp32`.""",
+        DeepSpeed's JSON, the script over the launcher), or no matmul or convolution of the watched steps ran in the
+        16-bit compute dtype, or most of their work did not run in a wider one that you asked for, or an engine cannot
+        honour `keep_fp32`.""",
     why="The run is slower, larger or less exact than you believe, and its logs name the wrong precision.",
     example="""
         model = accelerator.prepare(model)  # autocast wraps model.forward, and nothing else
@@ -21,9 +22,10 @@ IGNORED = Rule(
     """,
     fix="""Change the setting that the finding names as the winner. Under Accelerate, call other methods than
         `forward` inside `with accelerator.autocast():`.""",
-    limits="""One op in the compute dtype is enough, so float32 islands pass. Where compiled code ran, some ops may be
-        hidden, and the finding is a warning. On a CPU, Lightning turns 16-mixed into bf16-mixed before any callback
-        can see the request; pass it as the guard's `precision` too.""",
+    limits="""One op in the compute dtype is enough, so float32 islands pass. Where ops may be hidden (compiled code,
+        other threads as under `nn.DataParallel`, custom kernels, training under `no_grad`), and for cuDNN's RNNs, which
+        autocast always runs in float16, the finding is a warning. On a CPU, Lightning turns 16-mixed into bf16-mixed
+        before any callback can see the request; pass it as the guard's `precision` too.""",
 )
 
 UNUSED = Rule(
@@ -35,9 +37,6 @@ UNUSED = Rule(
     fix="Correct or remove it. Names are relative to the LightningModule, or to the module given to `prepare`.",
     limits="An op inside a composite function, such as the `log_softmax` in `cross_entropy`, does not count as run.",
 )
-
-
-_LOWERED = re.compile(r"linear|matmul|mm\b|conv|einsum|attention")
 
 
 @IGNORED.check
@@ -64,10 +63,15 @@ def overruled(fact: Requests, run: Run) -> Findings:
 @IGNORED.check
 def never_computed(fact: Matmuls, run: Run) -> Findings:
     wanted = run.precision.compute_dtype
-    if not run.requests or run.precision == FP8 or not fact.first or fact.counts.get(wanted):
+    if not run.requests or run.precision == FP8 or not fact.first_wrong:
         return
-    if _LOWERED.search(" ".join(run.options.fp32_ops)) or (run.options.keep_fp32 and run.weight_dtype in HALF):
-        return  # the guard's own options ask for float32 there
+    others = {dtype: work for dtype, work in fact.work.items() if dtype != wanted}
+    if not fact.counts.get(wanted):
+        what = f"all {count(sum(fact.counts.values()), 'matmul')} and convolutions"
+    elif wanted not in HALF and sum(others.values()) > fact.work.get(wanted, 0):
+        what = f"{sum(others.values()) / sum(fact.work.values()):.0%} of the work in the matmuls and convolutions"
+    else:
+        return
     if wanted not in HALF:
         fix = "remove the autocast block or the casts around the model, or ask for the precision that they give"
     elif run.weight_dtype == wanted:
@@ -75,14 +79,31 @@ def never_computed(fact: Matmuls, run: Run) -> Findings:
     else:
         fix = run.settings.wording.autocast
     yield IGNORED.finding(
-        f"{run.precision} was asked for, but all {count(sum(fact.counts.values()), 'matmul')} and convolutions "
-        f"of the watched steps ran in {dtypes(fact.counts)}",
-        why=f"nothing is computed in {dtypes([wanted])}",
+        f"{run.precision} was asked for, but {what} of the watched steps ran in "
+        + dtypes(dtype for dtype in fact.counts if dtype != wanted),
+        why=f"{'little' if wanted in fact.counts else 'nothing'} is computed in {dtypes([wanted])}",
         fix=fix,
-        at=fact.first,
-        severity=None if fact.complete else "warning",
+        at=fact.first_wrong,
+        evidence=[f"this is only a warning, since {fact.doubt}"] if fact.doubt else [],
+        severity="warning" if fact.doubt else None,
         explained_by=lambda cause: cause.rule == "param-dtype" and run.weight_dtype == wanted,
     )
+
+
+@IGNORED.check
+def lost_in_replicas(fact: Replicas, run: Run) -> Findings:
+    wanted = fact.autocast or run.precision.compute_dtype
+    if wanted in HALF and fact.work and wanted not in fact.work:
+        why = f"nothing is computed in {dtypes([wanted])}"
+        if torch.float16 in fact.work:
+            why = "it starts autocast anew on each card with float16, and no loss scaler protects the gradients"
+        yield IGNORED.finding(
+            f"{dtypes([wanted])} was asked for, but nn.DataParallel's replicas computed in {dtypes(fact.work)}",
+            why=why,
+            fix="start one process for each card, with torchrun or accelerate launch; or show the script one card, "
+            f'with CUDA_VISIBLE_DEVICES=0; or put `with torch.autocast("cuda", {wanted}):` inside the model\'s forward',
+            severity="warning",
+        )
 
 
 @IGNORED.check

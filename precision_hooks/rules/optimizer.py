@@ -1,5 +1,7 @@
 """Rules on whether the optimizer's work reaches the weights."""
 
+import math
+
 import torch
 
 from ..facts import Average, Run, StaleCache, Strays, Updates, ZeroGradientStep
@@ -50,14 +52,16 @@ STALE_OPTIMIZER = Rule(
     "stale-optimizer",
     severity="error",
     what="""The optimizer steps tensors that are no longer the model's and get no gradient, while parameters of the
-        model get gradients and belong to no optimizer. If no shapes match between the two, this is a warning.""",
+        model get gradients and belong to no optimizer, and neither moves in the watched steps.
+        If no shapes match between the two, this is a warning.""",
     why="Those parameters never train, and nothing fails.",
     example="""
         optimizer = torch.optim.AdamW(model.parameters())
         model.load_state_dict(float32_state, assign=True)  # new tensors
     """,
     fix="Build the optimizer after the last cast, load or wrap that replaces parameters.",
-    limits="It cannot be checked under DeepSpeed, which hides the gradients.",
+    limits="""Parameters pass if the optimizer moves copies of them, such as float32 masters. It cannot be checked under
+        DeepSpeed, which hides the gradients.""",
 )
 
 STEP_UNDER_AUTOCAST = Rule(
@@ -128,7 +132,10 @@ def divides_by_zero(fact: ZeroGradientStep, run: Run) -> Findings:
 @STALE_OPTIMIZER.check
 def steps_orphans(fact: Strays, run: Run) -> Findings:
     shapes = set(fact.orphan_shapes)
-    for tensors in by_model(fact.unowned):
+    masters = set(fact.master_shapes)
+    if sum(map(math.prod, fact.master_shapes)) >= sum(tensor.size for tensor in fact.unowned):  # flat masters
+        return
+    for tensors in by_model(tensor for tensor in fact.unowned if tensor.shape not in masters):
         were_replaced = run.is_sharded or any(tensor.shape in shapes for tensor in tensors)
         yield STALE_OPTIMIZER.finding(
             f"{count(len(tensors), 'parameter')} with a gradient {are(len(tensors))} in no optimizer, while "

@@ -46,7 +46,8 @@ COLLAPSE = Rule(
 NON_FINITE = Rule(
     "non-finite",
     severity="error",
-    what="""The loss is inf or NaN in every watched step. If it is in only some, this is a warning. The finding follows
+    what="""The loss is inf or NaN in every watched step, and so are gradients or weights. If it is in only some
+        steps, or spoils nothing else, as a mean over an empty mask does, this is a warning. The finding follows
         the bad values back from the loss, to the op and the module that first made them.""",
     why="The run cannot learn, and under a loss scaler it goes on for hours without failing.",
     example="model.half()(batch)  # an activation above 65,504",
@@ -116,5 +117,5 @@ def loss_is_not_finite(fact: Losses, run: Run) -> Findings:
         fix=fix,
         at=fact.origin,
         evidence=[f"the first op that made inf or NaN is {fact.op}"] if fact.op else [],
-        severity=None if bad == len(fact.finite) else "warning",
+        severity=None if bad == len(fact.finite) and fact.spoiled else "warning",
     )

@@ -15,9 +15,11 @@ PARAM_DTYPE = Rule(
     "param-dtype",
     severity="error",
     what="""After wrapping, a trained parameter is not stored in the precision's weight dtype. Trained means that it
-        requires grad and an optimizer holds it, or, where no optimizer is known, that it gets a gradient. Two cases
-        only warn: a few trained 16-bit weights beside a frozen 16-bit or quantized base, and an untrained parameter
-        of another dtype in a 16-bit `-true` run.""",
+        requires grad and an optimizer holds it, or, where no optimizer is known, that it gets a gradient. Where trained
+        weights differ in dtype, some may be a teacher that nobody froze, so the finding waits for their first gradient,
+        and still comes before the first update. Three cases only warn: a few trained 16-bit weights beside a frozen
+        16-bit or quantized base, a few weights that are wider than asked, and an untrained parameter of another dtype
+        in a 16-bit `-true` run.""",
     why="""Mixed precision relies on float32 weights. In bfloat16, an update smaller than 1/512 of a weight rounds to
         nothing, and at fine-tuning rates nearly all are. A loss scaler refuses float16 weights outright.""",
     example="""
@@ -27,11 +29,12 @@ PARAM_DTYPE = Rule(
     fix="""Load with `dtype=torch.float32`, or call `model.float()` before the optimizer is built. If you mean to train
         16-bit weights, ask for `bf16-true`, or set `weight_dtype`.""",
     limits="""Integer, complex and quantized tensors are skipped. DeepSpeed's float32 masters count as the stored
-        weights. Under Accelerate's `no`, nothing is declared, so nothing is checked unless you give `precision`
+        weights, and 16-bit weights pass if a small copy of their optimizer is seen to make up for rounding.
+        Under Accelerate's `no`, nothing is declared, so nothing is checked unless you give `precision`
         or `weight_dtype`.""",
 )
 
-_FEW = 0.25  # of the frozen base's size
+_FEW = 0.25  # of the frozen base's size; for wider weights, of the model's
 
 
 @PARAM_DTYPE.check
@@ -45,8 +48,11 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
         return
     weights = [tensor for tensor in model.tensors if not tensor.is_buffer]
     wrong = [t for t in weights if t.dtype not in allowed and t.is_float and not run.excludes(t) and not run.keeps(t)]
-    if trained := [tensor for tensor in wrong if tensor.trained]:
-        yield _trained(trained, weights, model, run)
+    trained = [t for t in wrong if t.trained and t.key not in model.unproven]
+    trained = [t for t in trained if t.key not in model.compensated or _is_refused([t], run)]
+    for are_wider in (False, True):
+        if group := [t for t in trained if (t.dtype.itemsize > run.weight_dtype.itemsize) == are_wider]:
+            yield _trained(group, weights, model, run)
     idle = [tensor for tensor in wrong if not tensor.trained]
     if idle and model.settled and run.precision.weight_dtype == run.precision.compute_dtype in HALF:
         yield PARAM_DTYPE.finding(
@@ -77,9 +83,10 @@ def unexpected(wrong: list[TensorInfo], expected: torch.dtype, run: Run) -> Find
 def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, run: Run) -> Candidate:
     expected, found = run.weight_dtype, wrong[0].dtype
     narrow = found in HALF and expected not in HALF
-    refused = run.settings.has_scaler and any(tensor.dtype == torch.float16 for tensor in wrong)
-    base = sum(t.size for t in weights if not t.trained and (t.dtype in HALF or t.is_quantized))
-    few = narrow and sum(tensor.size for tensor in wrong) < _FEW * base
+    refused = _is_refused(wrong, run)
+    is_wider = found.itemsize > expected.itemsize
+    base = [t for t in weights if is_wider or (narrow and not t.trained and (t.dtype in HALF or t.is_quantized))]
+    few = sum(tensor.size for tensor in wrong) < _FEW * sum(tensor.size for tensor in base)
     if few or model.loader == "peft":
         cast = f"cast just the trained ones before the optimizer is built: p.data = p.data.to({expected})"
     elif model.loader == "transformers":
@@ -102,9 +109,13 @@ def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, r
         why=why,
         fix=either(cast, stay or (None if refused else _if_meant(wrong, run))),
         about=wrong,
-        evidence=_by_dtype(wrong),
-        severity="warning" if few and not refused else None,
+        evidence=_by_dtype(wrong) + ["the run ended before a gradient showed that they are trained"] * model.is_guess,
+        severity="warning" if model.is_guess or (few and not refused) else None,
     )
+
+
+def _is_refused(tensors: list[TensorInfo], run: Run) -> bool:
+    return run.settings.has_scaler and any(tensor.dtype == torch.float16 for tensor in tensors)
 
 
 def _subject(tensors: list[TensorInfo], noun: str) -> str:

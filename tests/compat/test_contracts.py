@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import nn
 
-from precision_hooks.compat import backends, dispatch, distributed, events, frames, tensors, walk
+from precision_hooks.compat import backends, dispatch, distributed, events, frames, graph, tensors, walk
 from tests.support import BF16, FP32, ROOT, Net
 
 
@@ -160,6 +161,15 @@ def test_tensors():
     assert [float(f) for f in tensors.saved_factors((x.requires_grad_() * 3).grad_fn)] == [3]
 
 
+@relies_on("_forward_cls, _is_replica")
+def test_graphs_and_replicas():
+    """A node knows the Function that made it, and a replica knows that it is one."""
+    x = torch.ones(1, requires_grad=True)
+    first, second = graph.nodes([torch.utils.checkpoint.checkpoint(torch.neg, x, use_reentrant=True)])
+    assert graph.function_of(first).__name__ == "CheckpointFunction" and second.variable is x
+    assert walk.is_replica(Net()._replicate_for_data_parallel()) and not walk.is_replica(Net())
+
+
 @relies_on("GradScaler._scale")
 def test_the_loss_scale():
     """The scaler keeps its scale in a tensor, which can be read without waiting for the device."""
@@ -216,7 +226,9 @@ def test_fsdp1(use_orig_params, one_rank):
     assert distributed.ignored_buffers(unit) == set() and distributed.data_parallel_size(unit) == 1
 
 
-@relies_on("FSDP2's _get_fsdp_state, _fsdp_param_groups, _fsdp_param_group, _module_info; DTensor's _local_tensor")
+@relies_on(
+    "FSDP2's _get_fsdp_state, _fsdp_param_groups, _fsdp_param_group, _module_info, _unsharded_param, _local_tensor"
+)
 def test_fsdp2(one_rank):
     """A unit's groups lead to each sharded parameter, and to the module that owns it."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -225,6 +237,8 @@ def test_fsdp2(one_rank):
     layer = fully_shard(nn.Linear(2, 3, bias=False), mesh=init_device_mesh("cpu", (1,)))
     (shard,) = distributed.shards([layer])
     assert (shard.module, shard.key, tensors.plain(shard.tensor).shape) == (layer, "weight", (3, 2))
+    leaves = [node.variable for node in graph.nodes([layer(torch.ones(2))]) if hasattr(node, "variable")]
+    assert id(leaves[0]) in map(id, distributed.gradient_holders([layer]))
 
 
 @relies_on("DDP's _comm_hooks, _get_default_store")

@@ -40,12 +40,13 @@ CASES = {
         [
             (f.Requests((f.Request(f.OPTION, BF16_MIXED), f.Request("the script", FP16_MIXED))), HALF),
             (f.Requests((f.Request("the variable", FP32, "set it to bf16", misspelt="BF16"),)), MIXED),
-            (f.Matmuls({WIDE: 6}, SITE, True), MIXED),
-            (f.Matmuls({FP16: 6}, SITE, False), TRUE),
-            (f.Matmuls({BF16: 6}, SITE, True), run_in("32-true")),
+            (f.Matmuls({WIDE: 6}, {WIDE: 600}, SITE), MIXED),
+            (f.Matmuls({FP16: 6}, {FP16: 600}, SITE, "some ops could not be seen"), TRUE),
+            (f.Matmuls({BF16: 2, WIDE: 6}, {BF16: 900, WIDE: 100}, SITE), run_in("32-true")),
+            (f.Replicas(BF16, {FP16: 600}), MIXED),
             (model(NORM, engine=FSDP), run_in("bf16-true", keep_fp32="norm")),
         ],
-        (f.Matmuls({WIDE: 6, BF16: 1}, SITE, True), MIXED),
+        (f.Matmuls({WIDE: 6, BF16: 1}, {WIDE: 600, BF16: 1}, SITE), MIXED),
     ),
     "unused-pattern": (
         [(f.PatternUse("exclude", ("'typo'",)), MIXED), (f.PatternUse("fp32_ops", ("softmax",)), MIXED)],
@@ -54,6 +55,8 @@ CASES = {
     "param-dtype": (
         [
             (model(WEIGHT, NORM), MIXED),
+            (model(WEIGHT, is_guess=True), MIXED),
+            (model(WEIGHT, tensor("norm.weight", WIDE, (8,))), TRUE),
             (model(WEIGHT, loader="transformers"), MIXED),
             (model(tensor(dtype=FP16)), HALF),
             (model(FROZEN, NORM, loader="peft"), MIXED),
@@ -114,7 +117,7 @@ CASES = {
     ),
     "loss-scale-collapse": ([(f.LossScale(2**16, 2**-10, 0.5), HALF)], (f.LossScale(2**16, 0.5, 0.5), HALF)),
     "non-finite": (
-        [(f.Losses((False, False), SITE, "addmm"), HALF), (f.Losses((True, False)), MIXED)],
+        [(f.Losses((False, False), SITE, "addmm", spoiled=True), HALF), (f.Losses((True, False)), MIXED)],
         (f.Losses((True, True)), MIXED),
     ),
     "precision-drift": (

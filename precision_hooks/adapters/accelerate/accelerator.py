@@ -123,6 +123,8 @@ class AcceleratorRun:
         with guard.shield():
             self._find_trainer()
             self._apply_fsdp_dtypes(accelerator)
+        unprepared = [] if models else transformers.unprepared_model(self._trainer(), accelerator)
+        models += unprepared
         for model in models:
             guard.on_built(model, optimizers, engine_owns_weights=owned)
         if on_all_ranks:
@@ -135,7 +137,9 @@ class AcceleratorRun:
                 result = prepare()
         finally:
             self._is_preparing = False
-        self._was_prepared(result if isinstance(result, tuple | list) else [result], on_all_ranks=on_all_ranks)
+        self._was_prepared(
+            [*unprepared, *(result if isinstance(result, tuple | list) else [result])], on_all_ranks=on_all_ranks
+        )
         return result
 
     def _was_prepared(self, results: Any, *, on_all_ranks: bool) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...compat.frames import frames
 from ...compat.patching import intercept_on
+from ...compat.walk import unwrap
 from ...facts import Resumed
 from ...guard.guard import Guard
 from ..callbacks import modules_of
@@ -42,3 +43,10 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int) -> None:
 
 def modules_of_callbacks(trainer: Any) -> dict[str, nn.Module]:
     return modules_of(trainer.callback_handler.callbacks) if trainer is not None else {}
+
+
+def unprepared_model(trainer: Any, accelerator: Any) -> list[nn.Module]:
+    """A Trainer that wraps its model by itself, as in `nn.DataParallel`, prepares only the optimizer."""
+    if trainer is None or any(unwrap(model) is unwrap(trainer.model) for model in accelerator._models):
+        return []
+    return [trainer.model]

@@ -3,10 +3,9 @@
 import inspect
 import os
 import weakref
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
+from ...compat.patching import when_imported
 from ...errors import PrecisionError
 from ...guard.console import say
 from ...guard.guard import CHECKPOINT_KEY, Guard
@@ -14,25 +13,15 @@ from ...options import OPTIONS
 from ...policy.matmul import current_level
 from ...report import Report
 from .. import launched
-from .fabric import FabricPatcher, FabricRun
+from .fabric import FabricCallback, FabricPatcher, FabricRun, run_of
 from .trainer import TrainerStage
 
 
-def _callback_classes() -> tuple[type, ...]:
-    """Each Trainer and each CLI wants its own package's `Callback`. Fabric wants none."""
-    classes = []
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if find_spec(package.partition(".")[0]):
-            try:
-                classes.append(import_module(package).Callback)
-            except Exception:  # a broken install of the package that is not in use must not matter
-                continue
-    if not classes and find_spec("lightning_fabric"):
-        import_module("lightning_fabric")
-    return tuple(classes)
+class _Base:
+    """`object` cannot be replaced as a base class, and this can."""
 
 
-class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
+class PrecisionGuard(_Base):
     """Checks that the precision you asked for is the one you get. docs/options.md describes the options.
 
     `report` holds what was found in the latest run.
@@ -119,26 +108,21 @@ class PrecisionGuard(*_callback_classes()):  # type: ignore[misc]
             ended.guard.abort()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._abandon()
+        self._abandon(run_died=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._last and self._last[0]() is trainer and (entry := self._last[1].checkpoint_entry()):
             checkpoint[CHECKPOINT_KEY] = entry
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._stage and trainer.state.fn == "fit":
+        is_a_tuners = os.path.basename(str(trainer.ckpt_path)).startswith((".lr_find_", ".scale_batch_size_"))
+        if self._stage and trainer.state.fn == "fit" and not is_a_tuners:
             self._stage.guard.on_resume(checkpoint.get(CHECKPOINT_KEY))
 
-    # Fabric's hooks
-
-    def on_after_optimizer_step(self, strategy: Any, optimizer: Any) -> None:
-        if self._fabric:
-            self._fabric.guard.on_step(optimizer)
-
-    def _abandon(self) -> None:
+    def _abandon(self, *, run_died: bool = False) -> None:
         stage, self._stage = self._stage, None
         if stage:
-            stage.guard.abort()
+            stage.guard.abort(run_died=run_died)
 
 
 class LaunchedGuard(PrecisionGuard):
@@ -152,14 +136,19 @@ def _leader(callbacks: list[Any]) -> PrecisionGuard | None:
 
 
 def _fabric_run(fabric: Any) -> FabricRun | None:
-    if (leader := _leader(getattr(fabric, "_callbacks", []))) is None:
-        return None
-    if leader._fabric is None or leader._fabric.owner() is not fabric:
+    """Fabric calls any method of a callback that the loop names, with any arguments. So the guards leave its list."""
+    if (leader := _leader(callbacks := getattr(fabric, "_callbacks", []))) is not None:
         if leader._fabric is not None:
             leader._fabric.handle.abandon()
-        leader._fabric = FabricRun(fabric, launched.options_over(leader._options))
-        leader.report = leader._fabric.guard.report
-    return leader._fabric
+        run = leader._fabric = FabricRun(fabric, launched.options_over(leader._options))
+        leader.report = run.guard.report
+        fabric._callbacks = [c for c in callbacks if not isinstance(c, PrecisionGuard)] + [FabricCallback(run, leader)]
+    return run_of(fabric)
+
+
+def _inherit(module: Any) -> None:
+    """Each Trainer and each CLI wants its own package's `Callback`. Importing a package would reset its log level."""
+    PrecisionGuard.__bases__ = (*PrecisionGuard.__bases__, module.Callback)
 
 
 def _lasting(value: Any) -> Any:
@@ -180,3 +169,5 @@ PrecisionGuard.__init__.__signature__ = _signature()  # type: ignore[attr-define
 PrecisionGuard.__init__.__annotations__ = {p.name: p.annotation for p in list(_signature().parameters.values())[1:]}
 PrecisionGuard.__module__ = "precision_hooks"  # the path that configs and pickles store
 _patcher = FabricPatcher(_fabric_run)
+for _package in ("lightning.pytorch", "pytorch_lightning"):
+    when_imported(f"{_package}.callbacks.callback", _inherit)

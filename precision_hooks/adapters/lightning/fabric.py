@@ -1,5 +1,6 @@
 """Fabric. Its callbacks hear of a model only after the cast, so its set-up methods are wrapped instead."""
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -45,9 +46,18 @@ class FabricPatcher:
         def patch(module: Any) -> None:
             for method in ("init_module", "setup", "setup_module", "setup_optimizers"):
                 undo.callback(intercept(module.Fabric, method, self._set_up))
+            undo.callback(intercept(module.Fabric, "call", self._call))
 
         for package in ("lightning.fabric", "lightning_fabric"):
             undo.callback(when_imported(f"{package}.fabric", patch))
+
+    def _call(self, proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A hook may come before `launch`, when it is too early to start a run. It must not reach the guard."""
+        others = [callback for callback in fabric._callbacks if id(callback) not in map(id, self._waiting)]
+        if len(others) < len(fabric._callbacks):
+            fabric = copy.copy(fabric)
+            fabric._callbacks = others
+        return proceed(fabric, *args, **kwargs)
 
     def _set_up(self, proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = self._find(fabric)
@@ -55,6 +65,25 @@ class FabricPatcher:
         if run is not None:
             run.was_set_up(result if isinstance(result, tuple) else (result,))
         return result
+
+
+class FabricCallback:
+    """What stands for the guard among a Fabric's callbacks."""
+
+    def __init__(self, run: "FabricRun", owner: object) -> None:
+        self._run, self._owner = run, owner  # the patches last as long as the owner does
+
+    def __reduce__(self) -> Any:
+        """A copy of the Fabric gets a copy of the guard, which starts a run of its own."""
+        return copy.copy, (self._owner,)
+
+    def on_after_optimizer_step(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if isinstance(optimizer, torch.optim.Optimizer) and "strategy" in kwargs:  # Fabric's own call, not the loop's
+            self._run.guard.on_step(optimizer)
+
+
+def run_of(fabric: Any) -> "FabricRun | None":
+    return next((c._run for c in getattr(fabric, "_callbacks", ()) if isinstance(c, FabricCallback)), None)
 
 
 class FabricRun:

@@ -1,48 +1,15 @@
-"""What autocast really does in the watched steps."""
+"""Whether autocast's cache of cast weights outlives a step."""
 
 import torch
 from torch import nn
 
 from ...compat.dispatch import callers_autocast
-from ...facts import Matmuls, Site, StaleCache
+from ...facts import StaleCache
 from ...policy.precision import HALF
 from ..sites import here
 from ..tracer import Op
 from .base import Need, Probe, ProbeContext
-
-LOWERED_OPS = frozenset(
-    {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "_convolution", "linear", "_grouped_mm"}
-    | {"mkldnn_rnn_layer", "_cudnn_rnn"}
-    | {f"_scaled_dot_product_{kind}" for kind in ("flash_attention", "efficient_attention", "cudnn_attention")}
-    | {"_scaled_dot_product_flash_attention_for_cpu"}
-)
-
-
-class MatmulProbe(Probe):
-    facts = (Matmuls,)
-    needs = (Need.OPS,)
-    always_runs = True  # it finds the precision of a run that asked for none
-
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._first: Site | None = None
-
-    def op(self, op: Op) -> None:
-        result = op.result[0] if isinstance(op.result, tuple) and op.result else op.result
-        if not (op.name in LOWERED_OPS or "::" in op.name) or not isinstance(result, torch.Tensor):
-            return
-        if op.name not in LOWERED_OPS:  # another library's kernel may be the only 16-bit matmul, but proves no fault
-            if result.dtype == self.context.run.precision.compute_dtype and result.dtype in HALF:
-                self.context.matmuls[result.dtype] += 1
-        elif result.dtype in (*HALF, torch.float32, self.context.run.precision.compute_dtype):
-            self.context.matmuls[result.dtype] += 1
-            self._first = self._first or self.context.site()
-
-    def verdict(self) -> None:
-        complete = not self.context.compiled and not self.context.partial
-        self.context.tell(Matmuls(dict(self.context.matmuls), self._first, complete))
-        if not self.context.matmuls and (self.context.steps or not complete):
-            self.cannot("no matmul or convolution was seen in the watched steps")
+from .matmuls import LOWERED_OPS
 
 
 class CacheProbe(Probe):

@@ -13,7 +13,9 @@ from ...compat.frames import compiled_calls
 from ...facts import Named, Run, Settings, Site, Unchecked
 from ...report import Finding
 from ..inventory import Inventory
+from ..ownership import Ownership
 from ..sites import here
+from ..threads import OtherThreads
 from ..tracer import Op
 
 
@@ -52,12 +54,17 @@ class ProbeContext:
     inventory: Inventory
     host: Host
     tell: Callable[[object], None]
+    is_listed_op: Callable[[], bool]  # whether the op lists have cast the op that is running
     steps: int = 0
     scaler: Any = None
-    matmuls: Counter[torch.dtype] = field(default_factory=Counter)
+    work: Counter[torch.dtype] = field(default_factory=Counter)  # of the guarded models' matmuls
+    threads: OtherThreads = field(default_factory=OtherThreads)
     modules: Mapping[int, Named] = field(default_factory=dict)
     compiled: bool = False  # compiled code has run, and may have hidden some ops
     partial: bool = False  # a step had more ops than are watched
+
+    def __post_init__(self) -> None:
+        self.ownership = Ownership(self.inventory)
 
     @property
     def run(self) -> Run:
@@ -67,9 +74,7 @@ class ProbeContext:
         return here(self.modules)
 
     def may_compute(self, tensor: torch.Tensor) -> bool:
-        """Whether an op of ours is safe here. It would join a CUDA graph that is being captured."""
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            return False
+        """Whether an op of ours is safe here. Inside a compiled call it is not."""
         return not (self.compiled and compiled_calls())
 
 
@@ -106,7 +111,10 @@ class Probe:
         """One of `ops` has run in a watched forward pass."""
 
     def backward(self, loss: torch.Tensor) -> None:
-        """A backward pass from this loss is about to start. A scaler's factor is not in it."""
+        """A guarded model's backward pass is about to start from this tensor, given here without a scaler's factor.
+
+        Only a single number is a loss: pipelines and gradient caches start from activations.
+        """
 
     def gradients(self) -> None:
         """The backward pass has ended."""

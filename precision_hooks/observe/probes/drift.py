@@ -26,12 +26,12 @@ class SettingsProbe(Probe):
         super().__init__(context)
         self._level = context.run.options.matmul_precision
         self._autocast = ""
-        device = context.run.settings.device.type
+        self._device_type = device = context.run.settings.device.type
         self._device = device if torch.amp.is_autocast_available(device) else None
         self._told: set[str] = set()
 
     def tick(self) -> None:
-        level, steps = current_level(), self.context.steps
+        level, steps = current_level(self._device_type), self.context.steps
         if level != self._level:
             if self._level:
                 self._tell(Change("matmul", self._level, level, steps))

@@ -1,11 +1,11 @@
-"""Where gradients come from, and where they go."""
+"""How many backward passes a step has, and whether their loss is scaled."""
 
 from typing import Any
 
 import torch
 
 from ...compat.tensors import saved_factors
-from ...facts import Backward, GradientSum, Strays
+from ...facts import Backward, GradientSum
 from ..sites import here
 from .base import Need, Probe, ProbeContext
 
@@ -22,7 +22,7 @@ class BackwardProbe(Probe):
 
     def backward(self, loss: torch.Tensor) -> None:
         self._passes += 1
-        self._scaled = self._scaled or self.context.scaler is not None or _scaled_by_hand(loss)
+        self._scaled = self._scaled or self.context.scaler is not None or loss.numel() != 1 or _scaled_by_hand(loss)
         self._line = self._line or here({}).line
 
     def step(self) -> None:
@@ -44,17 +44,3 @@ def _scaled_by_hand(loss: torch.Tensor) -> bool:
     if node is None or not node.name().startswith("MulBackward"):
         return False
     return any(torch.as_tensor(f).numel() == 1 and abs(float(f)) >= 64 for f in saved_factors(node))
-
-
-class StrayProbe(Probe):
-    facts = (Strays,)
-    needs = (Need.GRADIENTS,)
-
-    def update(self, optimizer: Any) -> None:
-        held = self.context.inventory.held
-        ours = {id(tensor) for _, tensor in held}
-        stepped = (p for group in optimizer.param_groups for p in group["params"])
-        orphans = [tuple(p.shape) for p in stepped if id(p) not in ours and p.requires_grad and p.grad is None]
-        if orphans:
-            unowned = [f for f, tensor in held if not f.is_buffer and not f.trained and tensor.grad is not None]
-            self.context.tell(Strays(type(optimizer).__name__, orphans, unowned))

@@ -1,16 +1,20 @@
 """Whether the loss is finite, and if not, which op first made the values that spoiled it."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from ...compat.tensors import plain, storage_id
 from ...facts import Losses, Site
 from ...policy.precision import HALF
+from ..inventory import parameters_of
+from ..samples import is_finite
+from ..tensors import LiveTensor
 from ..tracer import Op
-from .autocast import LOWERED_OPS
 from .base import Need, Probe, ProbeContext
+from .matmuls import LOWERED_OPS
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 _NEVER_MAKE_MASKS = LOWERED_OPS | {"log", "log2", "log10", "log1p", "div"}
@@ -24,6 +28,7 @@ class _Record(NamedTuple):
     lowest: torch.Tensor
     highest: torch.Tensor
     parents: list[int]
+    size: int
 
 
 class NonFiniteProbe(Probe):
@@ -36,7 +41,8 @@ class NonFiniteProbe(Probe):
         self._writers: dict[int, int] = {}  # storage: the record of the op that last wrote to it
         self._steps: list[bool] = []
         self._finite: bool | None = None
-        self._origin: tuple[Site | None, str] = (None, "")
+        self._origin: _Record | None = None
+        self._spoiled = False
 
     def op(self, op: Op) -> None:
         result = plain(op.result[0] if isinstance(op.result, tuple) and op.result else op.result)
@@ -51,26 +57,44 @@ class NonFiniteProbe(Probe):
                 if (tensor := plain(item)) is not None and (at := self._writers.get(storage_id(tensor))) is not None:
                     parents.append(at)
         self._writers[storage_id(result)] = len(self._records)
-        self._records.append(_Record(op.name, self.context.site(), *torch.aminmax(result), parents))
+        self._records.append(_Record(op.name, self.context.site(), *torch.aminmax(result), parents, result.numel()))
 
     def backward(self, loss: torch.Tensor) -> None:
-        if (values := plain(loss)) is not None and self.context.may_compute(values):
+        if (values := plain(loss)) is not None and values.numel() == 1 and self.context.may_compute(values):
             finite = bool(values.isfinite().all())
             self._finite = finite and self._finite is not False
-            if not finite and self._origin[0] is None and (origin := self._trace_back(values)):
-                self._origin = origin.site, origin.op
+            if not finite and self._origin is None:
+                self._origin = self._trace_back(values)
         self._records, self._writers = [], {}
 
+    def unscale(self) -> None:
+        """While a scale settles, gradients overflow in sound runs too. They count only if activations went bad."""
+        if self._origin and self._origin.size > 1:
+            self._look_at(held.tensor.grad for held in self._parameters())
+
+    def update(self, optimizer: Any) -> None:
+        if self.context.scaler is None:
+            self._look_at(parameter.grad for parameter in parameters_of(optimizer))
+
     def step(self) -> None:
+        self._look_at(getattr(held.tensor, "ds_tensor", held.tensor) for held in self._parameters())
         if self._finite is not None:
             self._steps.append(self._finite)
         self._finite, self._records, self._writers = None, [], {}
 
     def verdict(self) -> None:
         self.step()
-        self.context.tell(Losses(tuple(self._steps), *self._origin))
+        site, op = (self._origin.site, self._origin.op) if self._origin else (None, "")
+        self.context.tell(Losses(tuple(self._steps), site, op, self._spoiled))
         if self.context.steps and not self._steps:
-            self.cannot("no backward pass was seen in the watched steps")
+            self.cannot("no backward pass from a loss was seen in the watched steps")
+
+    def _parameters(self) -> Iterable[LiveTensor]:
+        return self.context.inventory.parameters() if self._finite is False else ()
+
+    def _look_at(self, tensors: Iterable[torch.Tensor | None]) -> None:
+        if self._finite is False and not self._spoiled:
+            self._spoiled = not all(map(is_finite, tensors))
 
     def _trace_back(self, loss: torch.Tensor) -> _Record | None:
         """Follow the bad values upstream. Minus infinity counts only if arithmetic made it, since masks hold it."""

@@ -13,7 +13,7 @@ from ...facts import TensorInfo, Updates
 from ...policy.precision import HALF
 from ..inventory import rate_of
 from ..samples import sample, size_for, spread
-from ..simulator import OptimizerSimulator, isolated, wraps_another
+from ..simulator import OptimizerSimulator, Simulations, innermost, isolated
 from ..tensors import LiveTensor
 from .base import Probe, ProbeContext
 
@@ -57,6 +57,7 @@ class UpdateProbe(Probe):
         super().__init__(context)
         self._groups: dict[tuple[int, int], _Group] = {}
         self._watching = True
+        self._candidates: dict[int, TensorInfo] | None = None  # by the tensor's id, read once a step
 
     def update(self, optimizer: Any) -> None:
         if not self._watching:
@@ -64,9 +65,12 @@ class UpdateProbe(Probe):
                 if waiting.optimizer() is optimizer and waiting.rate_is_on_host:
                     waiting.follow_rate()
             return
-        narrow = {id(held.tensor): held for held in spread(self._narrow(), _MOST_TENSORS) if held.is_whole}
-        for index, params in enumerate(optimizer.param_groups if narrow and not wraps_another(optimizer) else ()):
-            members = [narrow[id(p)] for p in params["params"] if id(p) in narrow and p.grad is not None]
+        if self._candidates is None:
+            whole = (held for held in spread(self._narrow(trained=False), _MOST_TENSORS) if held.is_whole)
+            self._candidates = {id(held.tensor): held.fact for held in whole}
+        narrow, scale = self._candidates, getattr(optimizer, "grad_scale", None)  # a fused one unscales by itself
+        for index, params in enumerate(optimizer.param_groups if narrow and innermost(optimizer) is optimizer else ()):
+            members = [LiveTensor(narrow[id(p)], p) for p in params["params"] if id(p) in narrow and p.grad is not None]
             if members and (id(optimizer), index) not in self._groups:
                 first_rates = self.context.inventory.optimizers[optimizer][index : index + 1]
                 simulator = OptimizerSimulator(optimizer, params, members[0].tensor.device)
@@ -74,8 +78,11 @@ class UpdateProbe(Probe):
             if group := self._groups.get((id(optimizer), index)):
                 group.follow_rate()
                 for held in members:
-                    if id(held.tensor) not in group.samples and (taken := _take(held, size_for(len(narrow)))):
+                    if id(held.tensor) not in group.samples and (taken := _take(held, size_for(len(narrow)), scale)):
                         group.samples[id(held.tensor)] = taken
+
+    def step(self) -> None:
+        self._candidates = None
 
     def verdict(self) -> None:
         self._watching = False
@@ -100,26 +107,29 @@ class UpdateProbe(Probe):
         if final and not self._watching:
             self.cannot("the learning rate was still rising when the run ended")
 
-    def _narrow(self) -> list[LiveTensor]:
+    def _narrow(self, *, trained: bool = True) -> list[LiveTensor]:
         engine = self.context.run.engine
         if engine and engine.master == torch.float32:
             return []
-        return [h for h in self.context.inventory.held if h.fact.trained and h.fact.dtype in HALF and h.fact.is_float]
+        halves = (h for h in self.context.inventory.held if h.fact.dtype in HALF and h.fact.is_float)
+        return [held for held in halves if (held.fact.trained if trained else held.fact.requires_grad)]
 
     def _judge(self) -> None:
         lost: dict[str, list[tuple[TensorInfo, float, float | None]]] = {}
-        known: dict[object, bool] = {}
-        for group in self._groups.values():
+        simulations, alike = Simulations(), dict[object, _Group]()
+        for group in self._groups.values():  # hundreds of groups may differ only in their names
+            first = alike.setdefault((group.simulator.kind, group.peak), group)
+            first.samples |= group.samples
+        for group in alike.values():
             try:
-                with isolated(group.simulator.device):
-                    lost.setdefault(group.simulator.name, []).extend(_shares(group, known))
+                lost.setdefault(group.simulator.name, []).extend(_shares(group, simulations))
             except CannotCheck as limit:
                 self.cannot(str(limit))
         for optimizer, shares in lost.items():
             self.context.tell(Updates(optimizer, shares))
 
 
-def _take(held: LiveTensor, size: int) -> _Sample | None:
+def _take(held: LiveTensor, size: int, scale: torch.Tensor | None) -> _Sample | None:
     """Weights and gradients from the same places, in a small tensor with as many dimensions."""
     weights, gradient = plain(held.tensor), held.tensor.grad
     if weights is None or gradient is None:
@@ -135,13 +145,14 @@ def _take(held: LiveTensor, size: int) -> _Sample | None:
     values = sample(weights, size)
     if values is None or slopes is None or not 0 < slopes.abs().max().item() < math.inf:
         return None
+    slopes = slopes if scale is None else slopes.float() / scale.to(slopes.device)
     side, dims = math.isqrt(len(values)), weights.dim()
     shape = (side, len(values) // side, *[1] * (dims - 2)) if dims > 1 else (len(values),)
     values, slopes = (flat[: math.prod(shape)].view(shape) for flat in (values, slopes.float()))
     return _Sample(held.fact, values, slopes.to_sparse(1) if is_sparse else slopes)
 
 
-def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[TensorInfo, float, float | None]]:
+def _shares(group: _Group, simulations: Simulations) -> list[tuple[TensorInfo, float, float | None]]:
     """For each tensor, the share of the update's size that falls on weights which stay as they were."""
     samples, rate = list(group.samples.values()), group.peak or None
     if not samples:
@@ -149,7 +160,8 @@ def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[Tensor
     # A gradient near zero comes from a zero initialisation upstream, as with LoRA. It will grow.
     sizes = [s.gradient.to_dense().square().mean().sqrt().item() for s in samples]
     gradients = [s.gradient * (max(sizes) / n if 0 < n < 1e-6 else 1) for s, n in zip(samples, sizes, strict=True)]
-    changes = next(group.simulator.changes([s.weights.float() for s in samples], gradients, rate))
+    with isolated(*(s.weights.device for s in samples)):
+        changes = next(group.simulator.changes([s.weights.float() for s in samples], gradients, rate))
     shares = []
     for (fact, weights, gradient), change in zip(samples, changes, strict=True):
         stays = (weights.float() + change).to(weights.dtype) == weights
@@ -157,9 +169,6 @@ def _shares(group: _Group, compensates: dict[object, bool]) -> list[tuple[Tensor
         if not 0 < (total := size.sum().item()) < math.inf:
             continue
         share = (size * stays).sum().item() / total
-        kind = (group.simulator.name, weights.dtype, repr({**group.simulator.settings, "lr": 0, "initial_lr": 0}))
-        if share > 0.5 and kind not in compensates:
-            compensates[kind] = group.simulator.compensates(weights.dtype, gradient, rate)
-        if not compensates.get(kind):
+        if share <= 0.5 or not simulations.compensates(group.simulator, gradient, weights.dtype, rate):
             shares.append((fact, share, rate))
     return shares

@@ -1,0 +1,72 @@
+"""Optimizers that step tensors which no model has, while the model's own parameters are left out."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from ...compat.tensors import version
+from ...facts import Key, Strays
+from ..inventory import rate_of
+from ..samples import sample
+from .base import Need, Probe, ProbeContext
+
+
+class _Followed:
+    """A tensor, and whether anything has given it a gradient or written to it since it was first seen."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.has_moved = tuple(tensor.shape), False
+        self._tensor, self._version, self._values = weakref.ref(tensor), version(tensor), sample(tensor, 16)
+
+    def look(self, *, gradient_counts: bool) -> None:
+        if self.has_moved or (tensor := self._tensor()) is None:
+            return
+        values = sample(tensor, 16)
+        differs = values is not None and self._values is not None and values.tolist() != self._values.tolist()
+        self.has_moved = differs or version(tensor) != self._version or (gradient_counts and tensor.grad is not None)
+
+
+class StrayProbe(Probe):
+    """Float32 masters lie outside the model too, and may get their gradients at any moment. But they move."""
+
+    facts = (Strays,)
+    needs = (Need.GRADIENTS,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._outside: dict[int, _Followed] = {}
+        self._orphans: dict[int, str] = {}  # those of them that want a gradient, with their optimizer's name
+        self._unowned: dict[Key, _Followed] = {}
+        self._looked_at = -1
+
+    def update(self, optimizer: Any) -> None:
+        ours = self.context.ownership.parameters
+        for group in optimizer.param_groups:
+            for tensor in (p for p in group["params"] if id(p) not in ours):
+                if id(tensor) not in self._outside:
+                    self._outside[id(tensor)] = _Followed(tensor)
+                self._outside[id(tensor)].has_moved |= tensor.grad is not None
+                if tensor.requires_grad and (group.get("lr") is None or rate_of(group)):
+                    self._orphans[id(tensor)] = type(optimizer).__name__
+        if self._outside and self._looked_at != self.context.steps:
+            self._looked_at = self.context.steps
+            for fact, tensor in self.context.inventory.parameters():
+                if not fact.trained and tensor.grad is not None and fact.key not in self._unowned:
+                    self._unowned[fact.key] = _Followed(tensor)
+
+    def step(self) -> None:
+        for outside in self._outside.values():
+            outside.look(gradient_counts=True)
+
+    def verdict(self) -> None:
+        orphans = {key: name for key, name in self._orphans.items() if not self._outside[key].has_moved}
+        if not orphans:
+            return
+        for parameter in self._unowned.values():
+            parameter.look(gradient_counts=False)
+        still = {key for key, parameter in self._unowned.items() if not parameter.has_moved}
+        unowned = [fact for fact, _ in self.context.inventory.parameters() if fact.key in still and not fact.trained]
+        shapes = [self._outside[key].shape for key in orphans]
+        masters = [outside.shape for outside in self._outside.values() if outside.has_moved]
+        self.context.tell(Strays(next(iter(orphans.values())), shapes, unowned, masters))
