@@ -27,8 +27,9 @@ versions:
 	bash scripts/versions.sh $(ARGS)
 
 # This one installs nothing. It uses the torch that $(PYTHON) has, so it runs on a machine without a network.
+GPU_TESTS = $(shell grep -lE 'mark\.(gpu|also_on_cuda)' integration_tests/test_*.py)
 test-gpu:
-	$(PYTHON) -m pytest -m gpu integration_tests/test_gpu.py
+	$(PYTHON) -m pytest --real-gpu -m gpu --continue-on-collection-errors $(GPU_TESTS) $(ARGS)
 	$(PYTHON) -m benchmarks --device cuda later
 
 .venv/base: pyproject.toml requirements/pins.txt

@@ -12,6 +12,8 @@ import torch
 
 from tests.support import global_state, reset_accelerate
 
+pytest_plugins = ["integration_tests.simulated_cuda.plugin"]
+
 
 @pytest.fixture(autouse=True)
 def clean_state(tmp_path, monkeypatch):

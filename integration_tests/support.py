@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import lightning
 import torch
 from accelerate import Accelerator
+from accelerate.utils import send_to_device
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from precision_hooks import PrecisionGuard, guard_accelerator
-from tests.support import adamw, free_port, own_faults, python, reset_accelerate, squared_error
+from tests.support import adamw, device, free_port, own_faults, python, reset_accelerate, squared_error
 
 RUN = ("-m", "precision_hooks", "run")
 SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -51,14 +52,14 @@ def loader(batches):
 
 
 def trainer_with(*callbacks, package=lightning, **settings):
-    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0}
+    defaults = {"accelerator": device(), "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0}
     callbacks = [callback for callback in callbacks if callback is not None]
     return package.Trainer(**{**SILENT, **defaults, **settings}, callbacks=callbacks)
 
 
 def fp16_plugin():
     """On a CPU, the plain `16-mixed` flag would give bf16."""
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    return MixedPrecision("16-mixed", device(), torch.amp.GradScaler(device()))
 
 
 def fit(task, batches, *callbacks, options=None, ckpt_path=None, **settings):
@@ -75,7 +76,7 @@ def loop(net, batches, mode="no", *, loss=squared_error, optimizer=None, options
     """A plain Accelerate loop. `options=False` leaves the guard out."""
     reset_accelerate()
     around, before_step = more.pop("around", None), more.pop("before_step", None)
-    accelerator = Accelerator(cpu=True, mixed_precision=mode, **more)
+    accelerator = Accelerator(cpu=device() == "cpu", mixed_precision=mode, **more)
     run = SimpleNamespace(accelerator=accelerator, losses=[], report=None)
     guard = (
         nullcontext() if options is False else guard_accelerator(accelerator, **{"fail_on": "never", **(options or {})})
@@ -87,7 +88,7 @@ def loop(net, batches, mode="no", *, loss=squared_error, optimizer=None, options
         with around(run) if around else nullcontext():
             for run.step, batch in enumerate(batches):
                 with accelerator.accumulate(run.net):
-                    value = loss(run.net, batch)
+                    value = loss(run.net, batch if device() == "cpu" else send_to_device(batch, device()))
                     accelerator.backward(value)
                     if before_step:
                         before_step(run)

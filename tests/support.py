@@ -13,6 +13,12 @@ from torch import nn
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROOT = Path(__file__).resolve().parent.parent
+_device = "cpu"
+
+
+def device():
+    """Where the helpers train: "cuda" in a test marked `gpu`, and in the second run of one marked `also_on_cuda`."""
+    return _device
 
 
 class Net(nn.Module):
@@ -71,8 +77,14 @@ def weights(module):
 
 def unmoved(before, module, part=""):
     """The share of the weights that still have their first value."""
-    flags = [(p == before[name].to(p.dtype)).flatten() for name, p in module.named_parameters() if part in name]
+    flags = [(p == before[name].to(p)).flatten() for name, p in module.named_parameters() if part in name]
     return torch.cat(flags).float().mean().item()
+
+
+def random_states():
+    """torch's, on the CPU and on every card that the test may use."""
+    cards = torch.cuda.get_rng_state_all() if device() == "cuda" else []
+    return [state.tolist() for state in (torch.get_rng_state(), *cards)]
 
 
 def rules(report):
