@@ -49,6 +49,7 @@ def dtypes_out_of(layer):
     return seen
 
 
+@pytest.mark.also_on_cuda
 def test_param_dtype():
     def run(net):
         before = weights(net)
@@ -70,6 +71,7 @@ def test_weight_dtype_declares_16_bit_weights_and_the_other_rules_still_judge():
 
 
 @pytest.mark.parametrize(("dtype", "severity"), [(BF16, "warning"), (FP16, "error")])
+@pytest.mark.also_on_cuda
 def test_a_few_16_bit_adapters_only_warn_unless_a_scaler_refuses_them(dtype, severity):
     net = Net(width=256).to(dtype).requires_grad_(False)
     net.head.requires_grad_()
@@ -91,6 +93,7 @@ def test_precision_ignored_by_a_plugin_for_another_device():
     assert (rules(report), computed) == ([], BF16)
 
 
+@pytest.mark.also_on_cuda
 def test_precision_ignored_by_a_call_that_skips_forward():
     def run(fixed):
         net, holder = Net(), []
@@ -144,6 +147,7 @@ def test_unused_pattern():
     assert dtype == FP32 and rules(report) == []
 
 
+@pytest.mark.also_on_cuda
 def test_lost_updates_and_buffer_rounded_on_a_llama():
     def run(**options):
         torch.manual_seed(0)
@@ -184,6 +188,7 @@ class Compensated(torch.optim.Optimizer):
 
 
 @pytest.mark.parametrize("how", ["carry", "random", "neither"])
+@pytest.mark.also_on_cuda
 def test_lost_updates_goes_by_what_the_optimizer_does(how):
     optimizer = lambda params: Compensated(params, 1e-4, how)  # noqa: E731
     report = loop(Net().to(BF16), points(4, BF16), optimizer=optimizer).report
@@ -200,6 +205,7 @@ def test_lost_updates_goes_by_what_the_optimizer_does(how):
     ],
     ids=["sgd", "fused", "rmsprop", "adafactor"],
 )
+@pytest.mark.also_on_cuda
 def test_lost_updates_with_other_optimizers(optimizer):
     assert (
         "up.weight" in finding(loop(Net().to(BF16), points(4, BF16), optimizer=optimizer).report, "lost-updates").names
@@ -235,6 +241,7 @@ class HandWrittenAverage(Callback):
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [(BF16, ["stalled-average"]), (FP32, [])])
+@pytest.mark.also_on_cuda
 def test_stalled_average_in_a_callback(dtype, expected):
     average = HandWrittenAverage(dtype)
     report = fit(Task(Net(), optimizer=adamw(2e-3)), points(60), average, precision="bf16-mixed")
@@ -258,6 +265,7 @@ def test_stalled_average_inside_the_model(share, expected):
     assert all(name.startswith("teacher.") for found in report.findings for name in found.names)
 
 
+@pytest.mark.also_on_cuda
 def test_running_statistics_in_16_bits():
     def run(**options):
         net = Waves()
@@ -272,12 +280,13 @@ def test_running_statistics_in_16_bits():
 
 
 @pytest.mark.parametrize("values", [torch.arange(1000.0), torch.tensor([301.0, 555, 777, 12, 903])], ids=["all", "few"])
+@pytest.mark.also_on_cuda
 def test_input_rounded(values):
     def run(steps):
         seen = []
 
         def loss(net, batch):
-            seen.append(batch[2]["t"].float())
+            seen.append(batch[2]["t"].float().cpu())
             return squared_error(net, batch)
 
         batch = (*points(1)[0], {"t": steps, "price": torch.rand(64) * 1e4, "pixels": torch.arange(256.0)})
@@ -341,6 +350,7 @@ def test_low_precision_loss(way, dtype):
 
 
 @pytest.mark.parametrize(("settings", "fails"), [({}, True), ({"eps": 1e-4}, False), ({"fused": True}, False)])
+@pytest.mark.also_on_cuda
 def test_eps_underflow(settings, fails):
     net = nn.Embedding(48, 4).half()
     optimizer = adamw(1e-2, **settings)
@@ -349,6 +359,7 @@ def test_eps_underflow(settings, fails):
 
 
 @pytest.mark.parametrize("early", [True, False])
+@pytest.mark.also_on_cuda
 def test_stale_optimizer(early):
     net = Net()
     made_early = adamw()(net.parameters())
@@ -369,6 +380,7 @@ def test_stale_optimizer(early):
     ],
     ids=["open block", "disabled block", "cleared by hand", "fixed"],
 )
+@pytest.mark.also_on_cuda
 def test_step_under_autocast(around, clear, stale):
     net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
     run = loop(net, points(5), "bf16", around=around, each_step=lambda _: clear and torch.clear_autocast_cache())
@@ -381,6 +393,7 @@ def test_a_step_under_autocast_without_its_cache_is_sound():
     assert len(set(run.losses)) == 5 and rules(run.report) == []
 
 
+@pytest.mark.also_on_cuda
 def test_missing_loss_scale():
     def run(factor=1, **settings):
         net, zeros = Net(), []
@@ -426,6 +439,7 @@ def test_scaled_clip_with_the_users_own_scaler(how):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.also_on_cuda
 def test_non_finite_and_loss_scale_collapse(fused):
     def run(**settings):
         net = Net()
@@ -459,6 +473,7 @@ def test_non_finite_blames_the_cause_and_not_a_harmless_infinity_before_it():
     )
 
 
+@pytest.mark.also_on_cuda
 def test_non_finite_in_only_some_steps_is_a_warning():
     (x, y), good = points(1)[0], points(2)
     found = finding(loop(Net(), [*good, (x * torch.inf, y)]).report, "non-finite")
@@ -467,6 +482,7 @@ def test_non_finite_in_only_some_steps_is_a_warning():
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("on_a_copy", [False, True])
+@pytest.mark.also_on_cuda
 def test_drift_by_a_cast_down_and_back(dtype, on_a_copy):
     net = Net()
     before = weights(net)
@@ -517,6 +533,7 @@ def test_drift_of_a_dtype_but_not_of_an_export():
 
 
 @pytest.mark.parametrize("restores", [False, True])
+@pytest.mark.also_on_cuda
 def test_drift_of_the_matmul_level(restores):
     def library(run):
         if run.step == 7:
@@ -536,6 +553,7 @@ def test_drift_of_autocast(keep):
     assert (seen[-1], rules(report)) == ((BF16, []) if keep else (FP32, ["precision-drift"]))
 
 
+@pytest.mark.also_on_cuda
 def test_resume_mismatch_under_lightning():
     saving = LambdaCallback(on_train_end=lambda trainer, _: trainer.save_checkpoint("last.ckpt"))
     fit(Task(Net()), points(2), saving, precision="bf16-mixed")
@@ -546,6 +564,7 @@ def test_resume_mismatch_under_lightning():
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("no", ["resume-mismatch"]), ("bf16", [])])
+@pytest.mark.also_on_cuda
 def test_resume_mismatch_under_accelerate(mode, expected):
     loop(Net(), points(1), "bf16", each_step=lambda run: run.accelerator.save_state("state"))
     resume = lambda run: run.accelerator.load_state("state") or torch.enable_grad()  # noqa: E731
@@ -565,6 +584,7 @@ def test_low_precision_sum():
     assert total == 1 and rules(report) == []
 
 
+@pytest.mark.also_on_cuda
 def test_low_precision_sum_in_a_loop_that_accumulates_by_itself():
     def loss(net, batch):
         for _ in range(63):

@@ -24,6 +24,7 @@ from tests.support import (
     llama,
     own_faults,
     points,
+    random_states,
     rules,
     sentences,
     squared_error,
@@ -195,7 +196,7 @@ CASES = {
 
 
 def outcome(module, losses):
-    randomness = torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()
+    randomness = random_states(), random.getstate(), numpy.random.get_state()[1].tolist()
     return losses, {name: value.flatten().tolist() for name, value in weights(module).items()}, randomness
 
 
@@ -205,7 +206,12 @@ def seed():
     numpy.random.seed(0)
 
 
+# The simulated card has no kernels for the first three, and the last makes its own batch on the CPU.
+CPU_ONLY = {"sparse gradients", "recurrent", "jacobian", "batches without tensors"}
+
+
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.also_on_cuda(case=CASES.keys() - CPU_ONLY)
 def test_under_lightning(case):
     def run(guard):
         seed()
@@ -224,6 +230,7 @@ def test_under_lightning(case):
 @pytest.mark.parametrize(
     "case", ["dropout and accumulation", "reentrant checkpoint", "checkpoint", "generation", "lazy"]
 )
+@pytest.mark.also_on_cuda
 def test_under_accelerate(case):
     def run(options):
         seed()
