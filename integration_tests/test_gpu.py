@@ -1,6 +1,7 @@
 """Where a run on one CUDA card differs from one on a CPU. These need torch, pytest and Accelerate, and no network."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.support import (
     Net,
     adamw,
     finding,
+    free_port,
     own_faults,
     points,
     python,
@@ -187,7 +189,8 @@ def one_rank():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    yield
+    with mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()):  # Lightning adds more
+        yield
     dist.destroy_process_group()
 
 
@@ -219,6 +222,24 @@ def test_fsdp_with_its_own_scaler(loss_dtype, one_rank):
             losses.append(loss.item())
     assert losses[-1] < 0.9 * losses[0] and guard.report.models
     assert (rules(guard.report), own_faults(guard.report)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "precision",
+    [
+        "bf16-mixed",
+        "bf16-true",
+        pytest.param("16-mixed", marks=pytest.mark.xfail(strict=True, reason="the scaled loss is taken for the loss")),
+    ],
+)
+def test_fsdp_under_lightning(precision, one_rank):
+    strategies = pytest.importorskip("lightning.pytorch.strategies")
+    from integration_tests.support import Task, fit
+
+    task = Task(Net(), lambda net, batch: (net(batch[0]) - 20).abs().mean().to(FP16), adamw(3e-2))
+    report = fit(task, points(12), precision=precision, strategy=strategies.FSDPStrategy())
+    assert task.losses[-1] < 0.9 * task.losses[0]
+    assert (report.precision, report.policy["engine"], rules(report)) == (precision, "FSDP1", [])
 
 
 class Fp8Matmul(torch.autograd.Function):

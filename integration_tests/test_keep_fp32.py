@@ -50,7 +50,7 @@ class Mixed(nn.Module):
         self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
 
     def forward(self, x):
-        x = (x + self.embed(torch.arange(len(x)) % 4)) @ self.projection * self.gains[0] * self.scale
+        x = (x + self.embed(torch.arange(len(x), device=x.device) % 4)) @ self.projection * self.gains[0] * self.scale
         return self.waves(self.normed(self.layer(x[None])[0]))
 
 
@@ -73,6 +73,7 @@ class Mixed(nn.Module):
     ],
     ids=str,
 )
+@pytest.mark.also_on_cuda(keep=["embed", "running_", "net.layer", nn.LayerNorm])
 def test_the_model_still_runs_whatever_is_kept(keep):
     task = Task(Mixed())
     report = fit(task, points(4), options={"keep_fp32": keep}, **TRUE)

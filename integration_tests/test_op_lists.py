@@ -131,6 +131,7 @@ def test_the_loss_rules_own_fix_works():
     assert (run(), run(fp32_ops="cross_entropy")) == (["low-precision-loss"], [])
 
 
+@pytest.mark.also_on_cuda
 def test_listing_every_matmul_is_not_an_ignored_precision():
     assert rules(loop(Net(), points(4), "bf16", options={"fp32_ops": "linear"}).report) == []
 

@@ -311,10 +311,12 @@ POSITIONS = {
 
 @pytest.mark.parametrize("way", POSITIONS)
 @pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.also_on_cuda(way=["arange", "cast", "promotion"])
 def test_integers_rounded(way, dtype):
     class Positions(nn.Module):
         def forward(self, x):
-            self.distinct = POSITIONS[way](dtype).unique().numel()
+            with x.device:
+                self.distinct = POSITIONS[way](dtype).unique().numel()
             return x
 
     net = nn.Sequential(Net(), Positions())
@@ -336,11 +338,12 @@ LOSSES = {
 
 @pytest.mark.parametrize("way", LOSSES)
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_low_precision_loss(way, dtype):
+@pytest.mark.also_on_cuda
+def test_low_precision_loss(way, dtype, device):
     errors = []
 
     def loss(net, batch):
-        logits, labels = net(batch[0]), torch.arange(32)
+        logits, labels = net(batch[0]), torch.arange(32, device=device)
         each = LOSSES[way](logits.to(dtype), labels)
         errors.append((each - LOSSES[way](logits.double(), labels)).abs().max().item())
         return each.mean()

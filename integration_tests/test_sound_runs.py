@@ -246,6 +246,29 @@ def test_under_accelerate(case):
     assert (rules(report), report.not_checked) == ([], [])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
+@pytest.mark.parametrize("case", ["dropout and accumulation", "checkpoint", "gradient penalty", "tied weights"])
+def test_in_fp16_with_the_frameworks_own_scaler(case, framework):
+    """Only on a GPU do the frameworks give fp16 for the plain setting."""
+
+    def run(guarded):
+        seed()
+        task, batches, settings = CASES[case]()
+        if framework == "accelerate":
+            done = loop(task.net, batches * 3, "fp16", loss=task.loss, options={} if guarded else False)
+            return outcome(task, done.losses), done.report
+        guard = PrecisionGuard() if guarded else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            trainer_with(guard, precision="16-mixed", **settings).fit(task, loader(batches * 3))
+        return outcome(task, task.losses), guard and guard.report
+
+    guarded, report = run(True)
+    assert guarded == run(False)[0]
+    assert (report.precision, report.device, rules(report), report.not_checked) == ("16-mixed", "cuda:0", [], [])
+
+
 class WithHelper(Net):
     def __init__(self, helper):
         super().__init__(dropout=0.1)
