@@ -3,10 +3,16 @@ import platform
 
 import torch
 
-from . import later, start, validate, watched
+from . import later, many, start, validate, watched
 from .timing import settle_down
 
-BENCHMARKS = {"watched": watched.run, "later": later.run, "validate": validate.run, "start": start.run}
+BENCHMARKS = {
+    "watched": watched.run,
+    "later": later.run,
+    "validate": validate.run,
+    "start": start.run,
+    "many": many.run,
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(BENCHMARKS)}; all by default")

@@ -119,9 +119,7 @@ def test_later_steps_never_wait_for_the_device(mode, monkeypatch):
     [
         ("highest", True, "high"),
         ("high", False, "highest"),
-        pytest.param(
-            "medium", False, "highest", marks=pytest.mark.xfail(strict=True, reason="the CPU's flag is read first")
-        ),
+        ("medium", False, "highest"),
     ],
 )
 def test_the_cards_own_tf32_flag_is_reported(level, allow_tf32, expected):
@@ -130,7 +128,6 @@ def test_the_cards_own_tf32_flag_is_reported(level, allow_tf32, expected):
     assert train(Net(), "no", 4)[1].matmul_precision == expected
 
 
-@pytest.mark.xfail(strict=True, reason="the CPU's flag is read first")
 def test_drift_of_the_cards_tf32_flag_alone():
     def library(step):
         if step == 6:
@@ -172,7 +169,7 @@ def test_clipping_for_a_fused_optimizer_under_a_scaler(clip, expected):
     "scale",
     [
         1.0,
-        pytest.param(2.0**12, marks=pytest.mark.xfail(strict=True, reason="scaled gradients are taken for real ones")),
+        2.0**12,
     ],
 )
 def test_lost_updates_with_a_fused_optimizer_under_a_scaler(scale):
@@ -199,7 +196,7 @@ def one_rank():
     "loss_dtype",
     [
         torch.float32,
-        pytest.param(FP16, marks=pytest.mark.xfail(strict=True, reason="the scaled loss is taken for the loss")),
+        FP16,
     ],
     ids=["float32", "float16"],
 )
@@ -229,7 +226,7 @@ def test_fsdp_with_its_own_scaler(loss_dtype, one_rank):
     [
         "bf16-mixed",
         "bf16-true",
-        pytest.param("16-mixed", marks=pytest.mark.xfail(strict=True, reason="the scaled loss is taken for the loss")),
+        "16-mixed",
     ],
 )
 def test_fsdp_under_lightning(precision, one_rank):
@@ -268,7 +265,6 @@ class Fp8Layer(nn.Module):
 
 
 @pytest.mark.parametrize("has_gate", [False, True], ids=["alone", "beside a float32 gate"])
-@pytest.mark.xfail(strict=True, reason="_scaled_mm is not known as a matmul")
 def test_scaled_mm_counts_as_a_matmul(has_gate):
     if torch.cuda.get_device_capability(0) < (8, 9):
         pytest.skip("needs the fp8 units of compute capability 8.9")

@@ -1,6 +1,5 @@
 """CUDA graphs. A wait or an event query spoils a capture, and what is computed in one has no value until a replay."""
 
-import itertools
 from contextlib import nullcontext
 
 import pytest
@@ -82,17 +81,7 @@ def test_a_capture_without_the_update(parts, when, precision):
     check_capture(parts, when, precision)
 
 
-SPOILED = {(when, "fp16") for when in STEPS} | {
-    ("last watched", "bf16"),
-    ("light check", "bf16"),
-    ("last watched", "bf16-true"),
-}
-spoiled = pytest.mark.xfail(strict=True, reason="the guard reads values or queries an event at the end of a step")
-
-
-@pytest.mark.parametrize(
-    ("when", "precision"),
-    [pytest.param(*case, marks=[spoiled] * (case in SPOILED)) for case in itertools.product(STEPS, PRECISIONS)],
-)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("when", STEPS)
 def test_a_capture_of_a_whole_step(when, precision):
     check_capture(["forward", "backward", "update"], when, precision)

@@ -62,7 +62,6 @@ def test_a_sound_data_parallel_run_is_quiet(mode, dtype):
     assert seen == {(0, dtype), (1, dtype)} and rules(report) == []
 
 
-@pytest.mark.xfail(strict=True, reason="the ops on the replicas' threads are not seen, nor missed")
 def test_a_float32_head_after_data_parallel_is_no_error():
     """The head's matmul is then the only one on the main thread."""
 
@@ -77,7 +76,6 @@ def test_a_float32_head_after_data_parallel_is_no_error():
     assert seen == {(0, FP16), (1, FP16)} and [found for found in report.findings if found.severity == "error"] == []
 
 
-@pytest.mark.xfail(strict=True, reason="the ops on the replicas' threads are not seen")
 def test_data_parallel_computes_in_float16_under_bf16():
     report, seen = train_in_parallel("bf16")
     if seen != {(0, FP16), (1, FP16)}:
@@ -100,19 +98,16 @@ def train_with_transformers(net, **settings):
     return guard.report, {dtype for _, dtype in seen}
 
 
-@pytest.mark.xfail(strict=True, reason="the model is never prepared, and so never guarded")
 def test_transformers_trainer_guards_its_model():
     report, _ = train_with_transformers(llama())
     assert report.models and (report.precision, rules(report)) == ("32-true", [])
 
 
-@pytest.mark.xfail(strict=True, reason="the model is never prepared, and so never guarded")
 def test_transformers_trainer_with_bf16_weights():
     report, _ = train_with_transformers(llama().to(BF16), bf16=True)
     assert "lm_head.weight" in finding(report, "param-dtype").names
 
 
-@pytest.mark.xfail(strict=True, reason="the model is never prepared, and so never guarded")
 def test_transformers_trainer_computes_in_float32_under_bf16():
     report, computed = train_with_transformers(llama(), bf16=True)
     if computed != {FP32}:
@@ -143,10 +138,7 @@ class NoisySGD(torch.optim.SGD):
     "optimizer",
     [
         adamw(3e-2),
-        pytest.param(
-            lambda params: NoisySGD(params, 1e-3),
-            marks=pytest.mark.xfail(strict=True, reason="only the first card's state is forked"),
-        ),
+        lambda params: NoisySGD(params, 1e-3),
     ],
     ids=["adamw", "random"],
 )

@@ -5,6 +5,7 @@ import json
 import pickle
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -16,7 +17,7 @@ from lightning.pytorch.tuner import Tuner
 
 from integration_tests.support import SILENT, Steps, Task, fit, fp16_plugin, loader, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, PrecisionWarning, Report, resolve_precision
-from tests.support import BF16, FP32, Net, adamw, finding, points, rules, unmoved, weights
+from tests.support import BF16, FP32, Net, adamw, finding, points, python, rules, unmoved, weights
 
 NO_EMULATION = {"severity": {"emulated-precision": "off"}}
 
@@ -309,3 +310,47 @@ def test_fabric():
     with pytest.warns(PrecisionWarning, match="lost-updates"):
         assert run(PrecisionGuard(), Net, precision="bf16-true")[1] == 1
     assert run(PrecisionGuard(keep_fp32="norm", severity={"lost-updates": "off"}), Net, precision="bf16-true")[1] == 0
+
+
+def test_a_learning_rate_finder_inside_fit_is_no_resume():
+    task = Task(Net())
+    task.lr = 0.1
+    report = fit(task, points(30), lightning.pytorch.callbacks.LearningRateFinder(num_training_steps=20))
+    assert (report.findings, report.not_checked) == ([], [])
+
+
+def test_a_fabric_loop_may_announce_any_hook_at_any_time():
+    def announce():
+        for name in ("on_train_epoch_start", "setup", "close", "report", "state_dict", "on_after_optimizer_step"):
+            fabric.call(name)
+            fabric.call(name, 1, 2, 3, loss=4)
+        fabric.call("on_own_hook")
+
+    guard, heard = PrecisionGuard(), []
+    fabric = lightning.Fabric(
+        accelerator="cpu", callbacks=[guard, SimpleNamespace(on_own_hook=lambda: heard.append(1))]
+    )
+    announce()
+    net, optimizer = fabric.setup(net := Net(), adamw()(net.parameters()))
+    announce()
+    with pytest.raises(PrecisionError, match="3 of 3 watched steps"):
+        for x, _ in points(3):
+            fabric.backward(net(x).sum() / 0)
+            optimizer.step()
+    guard.close()
+    announce()
+    assert len(heard) == 3
+
+
+@pytest.mark.parametrize(("used", "other"), [("lightning", "pytorch_lightning"), ("pytorch_lightning", "lightning")])
+def test_the_other_package_is_never_imported(used, other):
+    script = f"""
+import sys
+from precision_hooks import PrecisionGuard
+guard = PrecisionGuard()
+import {used} as package
+package.Trainer(callbacks=[guard], logger=False)
+print(isinstance(guard, package.Callback), {other!r} in sys.modules)
+"""
+    result = python("-c", script)
+    assert result.stdout == "True False\n", result.stderr

@@ -39,7 +39,7 @@ def test_a_later_layer_wins_rule_by_rule():
     options = parse_options(
         first, {"exclude": ["b"], "watch_steps": None, "severity": {"scaled-clip": "error"}}, rules=RULES
     )
-    assert (options.watch_steps, options.exclude.given) == (5, ("b",))
+    assert (options.watch_steps, options.exclude) == (5, ("b",))
     assert options.severity == {"non-finite": "off", "scaled-clip": "error"}
 
 

@@ -85,8 +85,8 @@ class OptimizerSimulator:
             copy = cls([{**settings, "params": params}], **{name: known[name] for name in names if name in known})
         except Exception:  # a constructor that wants a model, say: then set up what any optimizer has
             copy = object.__new__(cls)
-            vars(copy).update(attributes)
             torch.optim.Optimizer.__init__(copy, [{**settings, "params": params}], defaults)
+        vars(copy).update({name: value for name, value in attributes.items() if name not in vars(copy)})
         for group in copy.param_groups:
             group.update(settings)
         setattr(copy, SIMULATED, True)

@@ -22,6 +22,9 @@ from tests.support import ROOT, python
         ("run --severity lost-updates train.py", "RULE=LEVEL"),
         ("run --config missing.yaml train.py", "cannot read 'missing.yaml'"),
         ("run --report-path train.py/report.json train.py", "cannot write"),
+        ("run --report-path loop train.py", "Too many levels of symbolic links"),
+        ("run --report-path loop/report.json train.py", "Too many levels of symbolic links"),
+        ("run --report-path a\0b train.py", "report_path: expected a file's path"),
         ("run --fp32-ops softmx train.py", "Did you mean 'softmax'"),
         ("run --exclude", "--exclude needs a value"),
         ("run", "needs a script"),
@@ -31,6 +34,7 @@ from tests.support import ROOT, python
 )
 def test_bad_usage_exits_with_two_before_the_script_starts(arguments, message, capsys):
     Path("train.py").write_text("print('started')")
+    Path("loop").symlink_to("loop")
     assert main(arguments.split()) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err and len(err.splitlines()) == 1

@@ -75,6 +75,8 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("severity:\n  non-finite: off\n  non-finit: off", "line 3: .*Did you mean 'non-finite'"),
         ("presicion: bf16", "line 1: unknown option 'presicion'. Did you mean 'precision'"),
         ("exclude: !!python/object/apply:os.getcwd []", "tag .* is not allowed"),
+        ("fail_on: never\nprecision:\u00a0bf16", "line 2: a no-break space"),
+        ("severity:  # a\u00a0comment\n\u00a0\u00a0non-finite: off", "line 2: a no-break space"),
         ("- precision", "expected options"),
         pytest.param(BOMB, "over 100,000 values", id="aliases"),
         ("exclude: &a [*a]", "an alias contains itself"),

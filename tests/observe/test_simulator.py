@@ -61,3 +61,19 @@ def test_an_optimizer_that_needs_a_real_closure_cannot_be_checked():
     optimizer = torch.optim.LBFGS([torch.ones(1, requires_grad=True)])
     with pytest.raises(CannotCheck, match="a copy of LBFGS"), isolated(CPU):
         OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU).compensates(BF16, torch.ones(1), 1.0)
+
+
+def test_a_simulation_shares_nothing_mutable():
+    class Keeper(torch.optim.SGD):
+        of_the_class = []  # noqa: RUF012
+
+        def step(self):
+            for notes in (self.param_groups[0]["of_the_group"], self.of_the_object["steps"], self.of_the_class):
+                notes.append(1)
+            super().step()
+
+    optimizer = Keeper([{"params": [torch.ones(1, requires_grad=True)], "of_the_group": []}], lr=0.1)
+    optimizer.of_the_object = {"steps": []}
+    with isolated(CPU):
+        assert not OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU).compensates(BF16, torch.ones(1), 0.1)
+    assert optimizer.param_groups[0]["of_the_group"] == optimizer.of_the_object["steps"] == Keeper.of_the_class == []
