@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test lint docs bench versions test-gpu
+.PHONY: demo test lint docs bench versions test-ops test-gpu
 
 demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
@@ -25,6 +25,9 @@ bench: .venv/test
 
 versions:
 	bash scripts/versions.sh $(ARGS)
+
+test-ops: .venv/test
+	$(BIN)/python -m integration_tests.op_sweep $(ARGS)
 
 # This one installs nothing. It uses the torch that $(PYTHON) has, so it runs on a machine without a network.
 GPU_TESTS = $(shell grep -lE 'mark\.(gpu|also_on_cuda)' integration_tests/test_*.py)

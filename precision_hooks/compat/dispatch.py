@@ -1,23 +1,20 @@
 """A dispatch mode that changes no result."""
 
 import functools
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
+
+from . import composites
+from .capture import RECORDINGS, is_capturing
+from .composites import COMPOSITE_HOOKS, arrived_whole, autocast_keys, callers_excluded_keys, has_kernel, is_composite
 
 _core: Any = torch._C
 
-# A mode's handler runs with autocast and lazy conjugation switched off. That is right for most ops, but these call
-# further ops that count on them, and would give other bits.
-_USE_AUTOCAST_INSIDE = frozenset(
-    {"_transformer_encoder_layer_fwd", "_native_multi_head_attention", "_trilinear", "linalg_pinv"}
-    | {"affine_grid_generator"}
-)
 
-
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A base for modes that leave compiled code compiled. Subclasses define `__torch_dispatch__`."""
 
     supports_higher_order_operators = True
@@ -42,15 +39,40 @@ def op_name(func: Any) -> str | None:
 
 
 def redispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """From a mode's handler: run the op as it would have run without the mode."""
-    if (name := op_name(func)) is None:
+    """From a mode's handler: run the op as it would have run without the mode.
+
+    A handler runs with autocast, lazy conjugation and the like switched off. A kernel that calls further ops counts on
+    them, so they go back to how the caller had them.
+    """
+    if arrived_whole(func):
+        return _call_excluding(callers_excluded_keys(), func, args, kwargs)
+    spent = _spent_keys(func, torch.is_inference_mode_enabled())
+    if spent is None or _python_dispatch.is_in_torch_dispatch_mode():  # another mode switches them off in any case
         return func(*args, **kwargs)
-    keys = []
-    if name in _USE_AUTOCAST_INSIDE or "::" in name or torch.is_inference_mode_enabled():  # composite ops arrive whole
-        keys = _autocast_keys_without_kernel(func)
-    if args and isinstance(args[0], torch.Tensor) and args[0].is_complex():
-        keys = [*keys, _core.DispatchKey.Conjugate, _core.DispatchKey.Negative]
-    return _call_with(keys, func, args, kwargs) if keys else func(*args, **kwargs)
+    return _call_excluding(callers_excluded_keys() | spent, func, args, kwargs)
+
+
+def _call_excluding(keys: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with _core._ForceDispatchKeyGuard(_core._dispatch_tls_local_include_set(), keys):
+        return func(*args, **kwargs)
+
+
+@functools.cache
+def _spent_keys(func: Any, in_inference_mode: bool) -> Any:
+    """The dispatch keys that have done their work on an op when a mode sees it. None if it calls no further ops."""
+    if not hasattr(func, "_schema") or not _core._dispatch_has_kernel(name := func.name()):
+        return None
+    key = _core.DispatchKey
+    is_elementwise = torch.Tag.pointwise in func.tags and has_kernel(name, key.CPU)
+    if (func.is_view or is_elementwise) and not is_composite(name):
+        return None
+    skipped = list(autocast_keys())
+    if in_inference_mode:  # no autograd kernel has run, so the op's parts still mark views and count writes
+        skipped.append(key.ADInplaceOrView)
+    unspent = [each for each in skipped if not has_kernel(name, each)]
+    unspent += [key.Conjugate, key.Negative, key.ZeroTensor, key.Python, key.PythonTLSSnapshot]
+    above_the_mode = _core._dispatch_keyset_full() - _core._dispatch_keyset_full_after(key.Python)
+    return functools.reduce(_core.DispatchKeySet.remove, unspent, above_the_mode)
 
 
 def callers_autocast(device_type: str) -> tuple[bool, bool]:
@@ -58,26 +80,6 @@ def callers_autocast(device_type: str) -> tuple[bool, bool]:
     with _core._RestorePythonTLSSnapshot():
         enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     return enabled, enabled and torch.is_autocast_cache_enabled()
-
-
-@functools.cache
-def _autocast_keys_without_kernel(func: Any) -> list[Any]:
-    """Where an op has an autocast kernel, that has run already, and has switched autocast off itself."""
-    if not _core._dispatch_has_kernel(name := func.name()):
-        return []
-    keys = [key for label, key in _core.DispatchKey.__members__.items() if label.startswith("Autocast")]
-    return [key for key in keys if not _core._dispatch_has_kernel_for_dispatch_key(name, key)]
-
-
-def _call_with(keys: list[Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call with those of the keys back on that were on for the caller."""
-    with _core._RestorePythonTLSSnapshot():
-        excluded = _core._dispatch_tls_local_exclude_set()
-    with ExitStack() as stack:
-        for key in keys:
-            if not excluded.has(key):
-                stack.enter_context(_core._SetExcludeDispatchKeyGuard(key, False))
-        return func(*args, **kwargs)
 
 
 def place_mode(mode: Any, *, on: bool) -> bool:
@@ -105,7 +107,12 @@ def place_mode(mode: Any, *, on: bool) -> bool:
 
 
 def self_test() -> None:
-    """Look up each name that tracing needs, so that a missing one raises here and not inside the user's op."""
+    """Use each name that tracing needs, so that a missing one raises here and not inside the user's op."""
     place_mode(None, on=False)
-    _ = _core._RestorePythonTLSSnapshot, _core._dispatch_tls_local_exclude_set, _core._SetExcludeDispatchKeyGuard
-    _ = _core._dispatch_has_kernel, _core._dispatch_has_kernel_for_dispatch_key, _core._is_fwd_grad_enabled
+    _ = _core._is_fwd_grad_enabled, _core._get_dispatch_mode, _core._TorchDispatchModeKey, is_capturing()
+    _ = op_name(torch.ops.aten.mm.default), _python_dispatch.is_in_torch_dispatch_mode()
+    with ExitStack() as stack:
+        stack.callback(RECORDINGS.add(nullcontext))
+        stack.callback(COMPOSITE_HOOKS.add(object()))
+        composites.self_test()
+        _call_excluding(_spent_keys(torch.ops.aten.matmul.default, True), lambda: None, (), {})

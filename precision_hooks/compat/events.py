@@ -1,13 +1,14 @@
 """torch's process-wide events. Each has one hook, however many guards listen, and none while nobody does."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .capture import RECORDINGS, is_capturing
 from .frames import compiled_calls
 from .patching import Shared, intercept
 
@@ -28,7 +29,7 @@ def _hook_steps(undo: ExitStack) -> None:
         return loss
 
     def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or SIMULATED in optimizer.__dict__:
+        if is_capturing() or SIMULATED in optimizer.__dict__:
             return None
         if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
             return announce(optimizer)
@@ -41,7 +42,7 @@ def _hook_steps(undo: ExitStack) -> None:
         return (args[0], run_closure, *args[2:]), kwargs
 
     def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling() and SIMULATED not in optimizer.__dict__:
+        if not is_capturing() and SIMULATED not in optimizer.__dict__:
             for listener in STEPS.listeners:
                 listener.after_update(optimizer)
 
@@ -52,7 +53,7 @@ def _hook_steps(undo: ExitStack) -> None:
 def _hook_backward(undo: ExitStack) -> None:
     def run(proceed: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for around in BACKWARD.listeners:
+            for around in () if is_capturing() else BACKWARD.listeners:
                 stack.enter_context(around(outputs, kwargs.get("accumulate_grad", True)))
             return proceed(outputs, *args, **kwargs)
 
@@ -61,7 +62,7 @@ def _hook_backward(undo: ExitStack) -> None:
 
 def _hook_scaling(undo: ExitStack) -> None:
     def scale(proceed: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        for listener in () if torch.compiler.is_compiling() else SCALING.listeners:
+        for listener in () if is_capturing() else SCALING.listeners:
             listener(scaler, outputs)
         return proceed(scaler, outputs)
 
@@ -85,34 +86,49 @@ class CallListener(Protocol):
 
 def _hook_modules(undo: ExitStack) -> None:
     def before(module: torch.nn.Module, args: Any) -> None:
-        for listener in MODULE_CALLS.listeners:
+        for listener in () if is_capturing() else MODULE_CALLS.listeners:
             listener.before_module(module)
 
     def after(module: torch.nn.Module, args: Any, result: Any) -> None:
-        for listener in MODULE_CALLS.listeners:
+        for listener in () if is_capturing() else MODULE_CALLS.listeners:
             listener.after_module(module, args, result)
 
     def compiled_module(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        for listener in MODULE_CALLS.listeners:
+        for listener in () if is_capturing() else MODULE_CALLS.listeners:
             listener.before_compiled_module()
         return proceed(*args, **kwargs)
 
     def compiled_call(proceed: Callable[[Any], Any], callback: Any) -> Any:
-        for listener in MODULE_CALLS.listeners if callback else ():  # None is `torch.compiler.disable`
+        for listener in MODULE_CALLS.listeners if callback and not is_capturing() else ():  # None is `disable`
             listener.before_compiled_call(0)
         return proceed(callback)
 
+    def register() -> None:
+        hooks.enter_context(register_module_forward_pre_hook(before))
+        hooks.enter_context(register_module_forward_hook(after, always_call=True))
+
+    @contextmanager
+    def without_hooks() -> Iterator[None]:
+        hooks.close()
+        try:
+            yield
+        finally:
+            hooks.close()  # an inner recording has put them back
+            if without_hooks in RECORDINGS.listeners:
+                register()
+
+    hooks = undo.enter_context(ExitStack())
     if torch.__version__ < "2.8":
         undo.callback(intercept(_dynamo(), "_callback_from_stance", compiled_call))
     undo.callback(intercept(_dynamo().OptimizedModule, "__call__", compiled_module))
-    undo.callback(register_module_forward_pre_hook(before).remove)
-    undo.callback(register_module_forward_hook(after, always_call=True).remove)
+    undo.callback(RECORDINGS.add(without_hooks))
+    register()
 
 
 def _hook_compiled_calls(undo: ExitStack) -> None:
     def compiled_call(proceed: Callable[[], bool]) -> bool:
         """Dynamo asks this just before it notes the dispatch keys: the last chance to change a mode."""
-        for listener in COMPILED_CALLS.listeners if compiled_calls() else ():
+        for listener in COMPILED_CALLS.listeners if compiled_calls() and not is_capturing() else ():
             listener.before_compiled_call(1)
         return proceed()
 

@@ -2,14 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ..compat.capture import RECORDINGS, is_capturing
+from ..compat.composites import COMPOSITE_HOOKS
 from ..compat.dispatch import DispatchMode, op_name, place_mode, redispatch, self_test
 from ..compat.frames import compiled_calls
-from ..compat.patching import Undo, intercept
+from ..compat.patching import intercept
 
 SUITS_COMPILE = torch.__version__ >= "2.13"  # on 2.9, a mode that comes and goes makes dynamo compile again
 _local = threading.local()
@@ -41,7 +43,7 @@ class Tracer(DispatchMode):
         self._listeners: tuple[OpListener, ...] = ()
         self._thread = threading.get_ident()
         self._is_placed = self._is_hidden = False
-        self._unhook: Undo = lambda: None
+        self._hooks = ExitStack()
 
     @classmethod
     def current(cls) -> "Tracer":
@@ -80,7 +82,7 @@ class Tracer(DispatchMode):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
-        if name is None:
+        if name is None or is_capturing():
             return redispatch(func, args, kwargs)
         listeners, op = self._listeners, Op(name, func, args, kwargs, None)
         for listener in listeners:
@@ -94,9 +96,11 @@ class Tracer(DispatchMode):
         if on != self._is_placed and threading.get_ident() == self._thread:
             self._is_placed = on
             place_mode(self, on=on)
-            self._unhook()
+            self._hooks.close()
             if on:
-                self._unhook = intercept(torch.inference_mode, "__exit__", self._leave_inference_mode)
+                self._hooks.callback(intercept(torch.inference_mode, "__exit__", self._leave_inference_mode))
+                self._hooks.callback(COMPOSITE_HOOKS.add(self))
+                self._hooks.callback(RECORDINGS.add(lambda: self.aside(from_all=True)))
 
     def _leave_inference_mode(self, proceed: Callable[..., None], *args: Any) -> None:
         proceed(*args)

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from ..compat.composites import COMPOSITE_HOOKS
 from ..compat.events import COMPILED_CALLS, MODULE_CALLS
 from ..compat.frames import is_training
 from .tracer import SUITS_COMPILE, Op, Tracer
@@ -35,6 +36,7 @@ class Window:
         self.next_step()
         _open_windows.add(self)
         try:
+            COMPOSITE_HOOKS.add(self)  # the tracer would install them anew at each opening
             COMPILED_CALLS.add(self)
             MODULE_CALLS.add(self)
         except BaseException:
@@ -81,6 +83,7 @@ class Window:
         _open_windows.discard(self)
         MODULE_CALLS.remove(self)
         COMPILED_CALLS.remove(self)
+        COMPOSITE_HOOKS.remove(self)
         self.modules = ()
         self.set_open(False)
 

@@ -11,8 +11,20 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from precision_hooks.compat import backends, dispatch, distributed, events, frames, graph, tensors, walk
+from precision_hooks.compat import (
+    backends,
+    capture,
+    composites,
+    dispatch,
+    distributed,
+    events,
+    frames,
+    graph,
+    tensors,
+    walk,
+)
 from tests.support import BF16, FP32, ROOT, Net
 
 
@@ -85,15 +97,63 @@ def test_a_dispatch_mode():
 
 @relies_on(
     "_dispatch_has_kernel, _dispatch_has_kernel_for_dispatch_key, _dispatch_tls_local_exclude_set, "
-    "_SetExcludeDispatchKeyGuard, _trilinear, _transformer_encoder_layer_fwd, _native_multi_head_attention"
+    "_dispatch_tls_local_include_set, _ForceDispatchKeyGuard, _dispatch_keyset_full, _dispatch_keyset_full_after"
 )
 def test_redispatch():
     """A mode's handler can switch its caller's autocast back on, for ops that call further ops."""
     x = torch.randn(4, 4)
     with torch.autocast("cpu"):
         expected = nn.functional.bilinear(x, x, x[None])
-        with Names():
+        dispatch.place_mode(mode := Names(), on=True)
+        try:
             assert torch.equal(nn.functional.bilinear(x, x, x[None]), expected)
+        finally:
+            dispatch.place_mode(mode, on=False)
+
+
+@relies_on(
+    "_dispatch_get_registrations_for_dispatch_key, _get_dispatch_stack_at, _are_functorch_transforms_active, "
+    "_ExcludeDispatchKeyGuard, _destroy"
+)
+def test_hooks_on_composite_ops():
+    """A kernel for PythonTLSSnapshot sees a composite op before a mode sees its parts, and can pass it on whole."""
+    x, mode = torch.eye(2), Names()
+    undo = composites.COMPOSITE_HOOKS.add(mode)
+    try:
+        with mode:
+            torch.linalg.svdvals(x)
+            torch.vmap(torch.linalg.svdvals)(x[None])
+    finally:
+        undo()
+    with mode:
+        torch.linalg.svdvals(x)
+    assert [name for name, _ in mode.seen if name] == ["linalg_svdvals", "_linalg_svd", "_linalg_svd"]
+
+
+class Capturing(nn.Module):
+    def forward(self, x):
+        return x + (1 if capture.is_capturing() else 0)
+
+
+@relies_on("_is_tracing, _dispatch_tls_is_dispatch_key_included, _get_dispatch_mode, _TorchDispatchModeKey")
+def test_graph_capture():
+    """These tell a tool that records a graph from an ordinary run."""
+    x, module = torch.zeros(1), Capturing()
+    graphs = torch.jit.trace(module, x, check_trace=False), make_fx(module)(x), make_fx(module, pre_dispatch=True)(x)
+    assert module(x) == 0 and [graph(x) for graph in graphs] == [1, 1, 1]
+
+
+@relies_on("torch.jit._trace._trace_impl, torch.export._trace._export_to_torch_ir")
+def test_recordings():
+    """Every jit.trace and every strict export goes through one of these."""
+    heard, x = [], torch.zeros(1)
+    undo = capture.RECORDINGS.add(lambda: heard.append(True) or torch.enable_grad())
+    try:
+        torch.jit.trace(torch.neg, x, check_trace=False)
+        torch.export.export(nn.Identity(), (x,), strict=True)
+    finally:
+        undo()
+    assert len(heard) == 2
 
 
 @pytest.mark.parametrize("make", [Names, torch.overrides.BaseTorchFunctionMode])

@@ -12,7 +12,7 @@ from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
 _WITH_BIAS = {"addmm", "baddbmm", "addbmm"}
-_PRODUCTS = {"mm", "bmm", "linear", "_grouped_mm"} | {
+_PRODUCTS = {"mm", "bmm", "linear", "matmul", "_grouped_mm"} | {
     f"_scaled{g}_mm{v}" for g in ("", "_grouped") for v in ("", "_v2")
 }
 _CONVOLUTIONS = {"convolution", "_convolution"}

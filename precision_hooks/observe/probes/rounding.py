@@ -18,6 +18,7 @@ _MOST_VALUES = 1 << 18
 _FACTORIES = frozenset({"arange", "linspace", "range"})
 _CASTS = {"_to_copy": 0, "copy_": 1}  # and where their source is
 _PROMOTING = frozenset({"mul", "div", "add", "sub", "rsub"})
+_LOGARITHMS = frozenset({"_log_softmax", "logsumexp", "log", "cross_entropy_loss"})
 
 
 class InputProbe(Probe):
@@ -75,7 +76,7 @@ class RangeProbe(Probe):
 class LogProbabilityProbe(Probe):
     facts = (LogProbabilities,)
     needs = (Need.OPS,)
-    ops = frozenset({"_log_softmax", "logsumexp", "_softmax", "log", "add", "clamp", "clamp_min", "gather", "index"})
+    ops = _LOGARITHMS | {"_softmax", "add", "clamp", "clamp_min", "gather", "index"}
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -87,11 +88,13 @@ class LogProbabilityProbe(Probe):
             return
         if op.name in ("_log_softmax", "logsumexp", "_softmax"):
             classes = source.numel() // max(1, result.numel()) if op.name == "logsumexp" else _along(source, op.args[1])
+        elif op.name == "cross_entropy_loss":  # with class weights and label smoothing, it arrives in one piece
+            classes = _along(source, min(1, source.dim() - 1))
         else:
             shape, classes = self._probabilities.pop(id(source), (None, 0))
             if shape != source.shape:
                 return
-        if op.name not in ("_log_softmax", "logsumexp", "log"):
+        if op.name not in _LOGARITHMS:
             self._probabilities[id(result)] = result.shape, classes
         elif result.device.type == "cpu" or not callers_autocast(result.device.type)[0]:
             self.context.tell(LogProbabilities(self.context.site(), result.dtype, classes))

@@ -1,0 +1,50 @@
+"""Tools that record a graph, or run on fake tensors. What they run is not training, and they must see no op of ours."""
+
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+
+from .patching import Shared, intercept, when_imported
+
+_core: Any = torch._C
+_recording_threads: list[int] = []
+
+
+def is_capturing() -> bool:
+    """Inside dynamo, `torch.export`, `make_fx`, `jit.trace` or a `FakeTensorMode`. Dynamo can trace this function."""
+    if torch.compiler.is_compiling() or _core._is_tracing() or threading.get_ident() in _recording_threads:
+        return True
+    if _core._dispatch_tls_is_dispatch_key_included(_core.DispatchKey.PreDispatch):
+        return True
+    return _core._len_torch_dispatch_stack() > 0 and any(map(_core._get_dispatch_mode, _kinds_of_torchs_own_modes()))
+
+
+@functools.cache
+def _kinds_of_torchs_own_modes() -> tuple[Any, ...]:
+    return tuple(_core._TorchDispatchModeKey.__members__.values())
+
+
+def _hook_recordings(undo: ExitStack) -> None:
+    def record(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for around in RECORDINGS.listeners:
+                stack.enter_context(around())
+            _recording_threads.append(threading.get_ident())
+            stack.callback(_recording_threads.remove, threading.get_ident())
+            return proceed(*args, **kwargs)
+
+    def hook_export(module: object) -> None:
+        undo.callback(intercept(module, "_export_to_torch_ir", record))
+
+    undo.callback(intercept(torch.jit._trace, "_trace_impl", record))
+    undo.callback(intercept(torch.jit, "trace_module", record))
+    undo.callback(when_imported("torch.export._trace", hook_export))  # which takes half a second to import
+
+
+# Around the two tools for which an idle hook is one too many. `jit.trace` takes its nodes' names and source lines from
+# the innermost frame, and strict `torch.export` fails if there is any global module hook.
+RECORDINGS: Shared[Callable[[], AbstractContextManager[object]]] = Shared(_hook_recordings)
