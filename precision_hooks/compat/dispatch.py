@@ -88,8 +88,6 @@ def place_mode(mode: Any, *, on: bool) -> bool:
     Our modes start and stop in hooks, not in `with` blocks. At the top of the stack, the end of a user's own
     block would pop ours in place of theirs.
     """
-    from torch.utils._device import DeviceContext
-
     if isinstance(mode, torch.overrides.TorchFunctionMode):
         size, push = _core._len_torch_function_stack, _core._push_on_torch_function_stack
         pop = _core._pop_torch_function_stack
@@ -99,8 +97,9 @@ def place_mode(mode: Any, *, on: bool) -> bool:
     before = [pop() for _ in range(size())][::-1]
     stack = [other for other in before if other is not mode]
     was_on = len(stack) < len(before)
-    if on:  # `torch.device(...)` and `set_default_device` insist on the very bottom
-        stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, mode)
+    if on:  # the mode of `set_default_device` insists on the very bottom
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        stack.insert(int(bool(stack) and stack[0] is default), mode)
     for other in stack:
         push(other)
     return was_on

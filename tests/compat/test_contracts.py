@@ -159,13 +159,15 @@ def test_recordings():
 @pytest.mark.parametrize("make", [Names, torch.overrides.BaseTorchFunctionMode])
 @relies_on(
     "_len_torch_dispatch_stack, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack, _len_torch_function_stack, "
-    "_pop_torch_function_stack, _push_on_torch_function_stack, torch.utils._device"
+    "_pop_torch_function_stack, _push_on_torch_function_stack, _GLOBAL_DEVICE_CONTEXT"
 )
 def test_the_stacks_of_modes(make):
     """A mode can be put under the user's own, and taken out again."""
     ours = make()
-    with make():
+    torch.set_default_device("cpu")
+    with torch.device("cpu"), make():
         assert not dispatch.place_mode(ours, on=True)
+    torch.set_default_device(None)
     assert dispatch.place_mode(ours, on=False) and not dispatch.place_mode(ours, on=False)
 
 
