@@ -207,6 +207,7 @@ OUT_OF_REACH = (
     "LossScale",
     "Average",
     "Replicas",
+    "InputCollapse",
 )
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)

@@ -298,6 +298,35 @@ def test_input_rounded(values):
     assert is_exact and rules(report) == []
 
 
+FEATURES = {
+    "a series": (lambda: 5000 + 10 * torch.rand(32, 24), "distinct values became 2"),
+    "one column": (lambda: torch.randn(64, 3) * torch.tensor([1, 0.02, 1]) + torch.tensor([0, 48.85, 0]), "column 1"),
+    "series at many levels": (lambda: 2e3 * torch.arange(1, 9)[:, None] + torch.rand(8, 96), "a typical sample"),
+    "centred": (lambda: 10 * torch.rand(32, 24) - 5, None),
+    "pixels": (lambda: 255 * torch.rand(2, 3, 32, 32), None),
+    "slow cosines": (lambda: (torch.arange(64.0)[:, None] * torch.logspace(0, -4, 16)).cos(), None),
+    "a constant": (lambda: torch.full((32, 24), 1234.567), None),
+}
+
+
+@pytest.mark.parametrize("kind", FEATURES)
+def test_input_rounded_for_real_values(kind):
+    make, text = FEATURES[kind]
+    report = fit(Task(Net()), [(*points(1)[0], make())] * 2, precision="bf16-true")
+    assert rules(report) == ["input-rounded"] * bool(text)
+    assert not text or text in finding(report, "input-rounded").message
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+def test_a_complex_buffer_that_loses_its_imaginary_part(precision):
+    net = Net()
+    net.register_buffer("turn", torch.polar(torch.ones(8), torch.arange(8.0)))
+    report = fit(Task(net), points(1), precision=precision)
+    assert rules(report) == ["buffer-rounded"] * (not net.turn.is_complex()) and net.turn.is_complex() == (
+        "mixed" in precision
+    )
+
+
 POSITIONS = {
     "arange": lambda dtype: torch.arange(4096, dtype=dtype),
     "cast": lambda dtype: torch.arange(4096).to(dtype),

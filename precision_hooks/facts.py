@@ -205,6 +205,7 @@ class BufferCasts(NamedTuple):
     """Buffers that a cast narrowed: each with its new dtype and its largest relative change."""
 
     casts: list[tuple[TensorInfo, torch.dtype, float]]
+    made_real: Sequence[TensorInfo] = ()  # complex ones that had an imaginary part
 
 
 class ZeroGradientStep(NamedTuple):
@@ -271,6 +272,18 @@ class WholeNumbers(NamedTuple):
 class InputCast(NamedTuple):
     name: str
     numbers: WholeNumbers
+
+
+class InputCollapse(NamedTuple):
+    """Real values in a batch, whose spread is small beside their size, before and after they were put in `dtype`."""
+
+    name: str
+    part: str  # which of its values, if not all
+    dtype: torch.dtype
+    distinct: int
+    distinct_after: int
+    mean: float
+    error: float  # of the rounding, as a share of their standard deviation
 
 
 class RangeCast(NamedTuple):

@@ -2,7 +2,17 @@
 
 import torch
 
-from ..facts import BufferCasts, InputCast, LogProbabilities, Named, RangeCast, Run, RunningStatistics, TensorInfo
+from ..facts import (
+    BufferCasts,
+    InputCast,
+    InputCollapse,
+    LogProbabilities,
+    Named,
+    RangeCast,
+    Run,
+    RunningStatistics,
+    TensorInfo,
+)
 from ..policy.precision import dtype_name
 from ..util.names import count
 from .base import Findings, Rule, by_model
@@ -10,7 +20,8 @@ from .wording import are, dtypes, either, mixed, option_for
 
 BUFFER_ROUNDED = Rule(
     "buffer-rounded",
-    what="The framework's cast changed the values of a buffer, or left running statistics in 16 bits.",
+    what="""The framework's cast changed the values of a buffer, dropped its imaginary part, or left running statistics
+        in 16 bits.""",
     why="""Buffers hold constants that later math magnifies: rotary frequencies rounded to bfloat16 give cosines that
         are off by up to 2 at position 8,192. Running statistics stop following the data.""",
     example='Trainer(precision="bf16-true").fit(llama)  # casts rotary_emb.inv_freq',
@@ -21,12 +32,15 @@ BUFFER_ROUNDED = Rule(
 
 INPUT_ROUNDED = Rule(
     "input-rounded",
-    what="The framework's cast of the batch merged distinct whole numbers, such as timesteps, ids or labels.",
+    what="""The framework's cast of the batch merged distinct whole numbers, such as timesteps, ids or labels; or it
+        flattened real values that lie close together and far from zero, such as prices or coordinates.""",
     why="bfloat16 holds whole numbers only up to 256, and float16 up to 2,048. 1,000 timesteps become 507.",
     example='batch = {"t": torch.arange(1000.0)}  # a float tensor, which bf16-true casts',
-    fix="Put whole numbers in the batch as integer tensors, which no framework casts.",
-    limits="""Only tensors that hold nothing but whole numbers count, so ordinary features pass. The casts that FSDP and
-        DeepSpeed make by themselves are not seen.""",
+    fix="""Put whole numbers in the batch as integer tensors, which no framework casts. Centre real values in the data
+        set.""",
+    limits="""Real values count if they lie beyond 4 and rounding takes over a quarter of their spread: in the whole
+        tensor, in one column, or in most samples. The casts that FSDP and DeepSpeed make by themselves are not
+        seen.""",
 )
 
 INTEGERS_ROUNDED = Rule(
@@ -55,6 +69,17 @@ _MANY_CLASSES = 1024
 
 @BUFFER_ROUNDED.check
 def cast_changed_values(fact: BufferCasts, run: Run) -> Findings:
+    for buffers in by_model(buffer for buffer in fact.made_real if not run.excludes(buffer)):
+        yield BUFFER_ROUNDED.finding(
+            f"the cast to {dtypes(b.dtype for b in buffers)} dropped the imaginary part of "
+            f"{count(len(buffers), 'complex buffer')}",
+            why="Module.to casts complex tensors too, and keeps only their real part",
+            fix=either(
+                mixed(run.precision.compute_dtype, run),
+                "hold them as plain attributes, not buffers, and move them to the device in forward",
+            ),
+            about=buffers,
+        )
     changed = {id(buffer): (dtype, error) for buffer, dtype, error in fact.casts if error and not run.excludes(buffer)}
     for buffers in by_model(buffer for buffer, _, _ in fact.casts if id(buffer) in changed):
         yield BUFFER_ROUNDED.finding(
@@ -95,6 +120,19 @@ def batch_merged(fact: InputCast, run: Run) -> Findings:
         fix="put them in the batch as an integer tensor (.long()), and convert inside the step with .float()",
         about=[item],
     )
+
+
+@INPUT_ROUNDED.check
+def batch_collapsed(fact: InputCollapse, run: Run) -> Findings:
+    item = Named(None, (fact.name,), ())
+    if fact.error > 0.25 and fact.distinct >= max(8, 2 * fact.distinct_after) and not run.excludes(item):
+        yield INPUT_ROUNDED.finding(
+            f"in the cast of the batch to {dtype_name(fact.dtype)}, {fact.distinct:,} distinct values"
+            f"{f' in {fact.part}' if fact.part else ''} became {fact.distinct_after:,}",
+            why=f"they lie near {fact.mean:,.4g}, where rounding takes {min(1, fact.error):.0%} of their spread",
+            fix="subtract their mean in the data set, before the framework casts the batch",
+            about=[item],
+        )
 
 
 @INTEGERS_ROUNDED.check

@@ -95,11 +95,18 @@ CASES = {
     ),
     "step-under-autocast": ([(f.StaleCache([WEIGHT], "train.py:20"), MIXED)], (f.StaleCache([], ""), MIXED)),
     "buffer-rounded": (
-        [(f.BufferCasts([(BUFFER, BF16, 0.003)]), TRUE), (f.RunningStatistics([BUFFER]), TRUE)],
+        [
+            (f.BufferCasts([(BUFFER, BF16, 0.003)]), TRUE),
+            (f.BufferCasts([], [BUFFER]), TRUE),
+            (f.RunningStatistics([BUFFER]), TRUE),
+        ],
         (f.BufferCasts([(BUFFER, BF16, 0.0)]), TRUE),
     ),
     "input-rounded": (
-        [(f.InputCast("batch['t']", POSITIONS), TRUE)],
+        [
+            (f.InputCast("batch['t']", POSITIONS), TRUE),
+            (f.InputCollapse("batch[0]", "column 2", BF16, 377, 1, 5004.2, 1.0), TRUE),
+        ],
         (f.InputCast("batch['t']", POSITIONS._replace(distinct_after=1000, changed=0)), TRUE),
     ),
     "integers-rounded": (

@@ -9,8 +9,9 @@ from torch import nn
 
 from ...compat.dispatch import callers_autocast
 from ...compat.tensors import plain
-from ...facts import InputCast, LogProbabilities, RangeCast, WholeNumbers
+from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
+from ..collapse import last_block, worst_collapse
 from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
@@ -22,7 +23,7 @@ _LOGARITHMS = frozenset({"_log_softmax", "logsumexp", "log", "cross_entropy_loss
 
 
 class InputProbe(Probe):
-    facts = (InputCast,)
+    facts = (InputCast, InputCollapse)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -37,6 +38,8 @@ class InputProbe(Probe):
             narrowed = name in cast and cast[name].dtype in HALF and tensor.dtype != cast[name].dtype
             if narrowed and (values := _large_whole_numbers(tensor, cast[name].dtype)) is not None:
                 self.context.tell(InputCast(name, _measure(values, cast[name].dtype)))
+            elif narrowed and (collapse := worst_collapse(name, tensor, cast[name].dtype)):
+                self.context.tell(collapse)
 
     def step(self) -> None:
         self._batches = 0
@@ -127,12 +130,7 @@ def _large_whole_numbers(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     """The last values, as float32 on the CPU, if all are whole and some are beyond what the dtype holds exactly."""
     if tensor.is_complex() or tensor.dtype.itemsize == 1 or not tensor.dim():
         return None
-    tensor = tensor.detach().as_subclass(torch.Tensor)
-    for dim in range(tensor.dim()):
-        rows = 1 if not tensor.stride(dim) else max(1, _MOST_VALUES * tensor.size(dim) // tensor.numel())
-        if rows < tensor.size(dim):
-            tensor = tensor.narrow(dim, tensor.size(dim) - rows, rows)
-    values = tensor.flatten().float()
+    values = last_block(tensor, _MOST_VALUES).flatten().float()
     magnitudes = values.abs()
     if not magnitudes.max() > 2 / torch.finfo(dtype).eps:
         return None
