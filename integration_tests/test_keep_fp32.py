@@ -118,5 +118,5 @@ def test_a_bf16_checkpoint_under_accelerate_is_cast_up_and_said_to_be():
 
 def test_in_a_mixed_run_there_is_nothing_to_do():
     net = Net()
-    fit(Task(net), points(2), precision="bf16-mixed", options={"keep_fp32": "norm"})
-    assert not net.norm._forward_pre_hooks
+    report = fit(Task(net), points(2), precision="bf16-mixed", options={"keep_fp32": "norm"})
+    assert not net.norm._forward_pre_hooks and report.changes == [] and "keeps" not in report.headline

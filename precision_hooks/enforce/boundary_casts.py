@@ -1,140 +1,144 @@
-"""Casts at the borders between float32 and 16-bit modules, so that a model with both still runs.
+"""Which modules get casts, so that a model with both float32 and 16-bit tensors still runs.
 
 A module that owns a kept tensor computes in float32: its inputs are cast up, and its outputs back down. A 16-bit
-module inside it gets the opposite casts. The hooks are plain objects, which pickle and deep-copy with the model.
+module inside it gets the opposite casts.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from ..compat.distributed import FLAT_PARAMETER, shards
-from ..compat.tensors import map_tensors
-from ..compat.walk import Entry, is_quantized, places, registered, registry, remove_forward_hooks, unwrap
+from ..compat.walk import Entry, is_quantized, places, registered, unwrap
+from ..errors import PrecisionValueError
 from ..policy.precision import HALF
-
-
-@dataclass(eq=False)
-class Slot:
-    """Where a tensor is registered. Reading dtypes through slots keeps the casts right after a later `model.to`."""
-
-    module: nn.Module
-    key: str
-
-    def get(self) -> torch.Tensor:
-        return getattr(self.module, self.key)  # type: ignore[no-any-return]
-
-
-Like = Slot | torch.dtype
-
-
-@dataclass(eq=False)
-class Edge:
-    """`siblings` are the module's own 16-bit weights. For the length of a call, float32 copies stand in for them."""
-
-    inside: Like
-    outside: Like | None
-    siblings: list[Slot]
-    _covered: list[tuple[Slot, Any]] = field(default_factory=list)
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        dtype = _dtype(self.inside)
-        for slot in self.siblings:
-            self._covered.append((slot, slot.module.__dict__.get(slot.key)))  # FSDP1 keeps its views there
-            slot.module.__dict__[slot.key] = slot.get().to(dtype)
-        return _cast((args, kwargs), dtype)
-
-    def leave(self, module: nn.Module, args: Any, result: Any) -> Any:
-        while self._covered:
-            slot, view = self._covered.pop()
-            if slot.key in (buffers := registry(slot.module, True)):  # running statistics, which the call has updated
-                buffers[slot.key].data.copy_(slot.get())
-            if view is None:
-                del slot.module.__dict__[slot.key]
-            else:
-                slot.module.__dict__[slot.key] = view
-        return result if self.outside is None else _cast(result, _dtype(self.outside))
+from .boundary import Boundary, DtypeSource, attach, detach
+from .own_tensors import TensorRef
 
 
 def add_boundary_casts(model: nn.Module, kept: list[Entry], *, engine_dtype: torch.dtype | None = None) -> None:
     """With `engine_dtype`, every parameter computes in that dtype, however it is stored."""
     root = unwrap(model)
-    for place in places(root):
-        remove_forward_hooks(place.module, lambda hook: isinstance(getattr(hook, "__self__", None), Edge))
     plan = _Plan(model, kept, engine_dtype)
     plan.visit(root, outside=plan.narrow(root), in_float32=False)
+    for prefix, module, _ in places(root):
+        if module in plan.boundaries and isinstance(module, torch.jit.ScriptModule):
+            raise _refusal(prefix, module)
+    for place in places(root):
+        if not isinstance(place.module, torch.jit.ScriptModule):
+            detach(place.module)
+    for module, boundary in plan.boundaries.items():
+        attach(module, boundary)
+
+
+def _refusal(prefix: str, module: torch.jit.ScriptModule) -> PrecisionValueError:
+    name = f"{prefix.removesuffix('.') or 'the model'} ({getattr(module, 'original_name', type(module).__name__)})"
+    return PrecisionValueError(
+        f"keep_fp32 needs casts around {name}, but that is a TorchScript module, which cannot take them. "
+        "Leave it unscripted (torch.compile works), or change the patterns so that it has the dtype of the module "
+        "that calls it."
+    )
 
 
 class _Plan:
     def __init__(self, model: nn.Module, kept: list[Entry], engine_dtype: torch.dtype | None) -> None:
+        self.boundaries: dict[nn.Module, Boundary] = {}
         self._root, self._engine_dtype = unwrap(model), engine_dtype
         self._kept = {(id(module), key) for entry in kept for module, key in entry.slots}
         self._sharded: dict[int, list[str]] = {}
         for shard in shards([place.module for place in places(model)]):
             self._sharded.setdefault(id(shard.module), []).append(shard.key)
-        self._narrow: dict[int, Like | None] = {}
+        self._narrow: dict[int, DtypeSource | None] = {}
         self._seen: set[int] = set()
+        self._names_in_forward: Callable[[type], set[str]] = functools.cache(_names_in_forward)
 
-    def narrow(self, module: nn.Module) -> Like | None:
+    def narrow(self, module: nn.Module) -> DtypeSource | None:
         """The dtype of a 16-bit parameter in or below the module."""
         if id(module) not in self._narrow:
             self._narrow[id(module)] = None
-            found = (*self._own_narrow(module), *filter(None, map(self.narrow, module.children())))
+            own = [ref for ref in self._narrow_tensors(_parts(module)) if not ref.is_buffer]
+            found = (*own, *filter(None, map(self.narrow, module.children())))
             self._narrow[id(module)] = (self._engine_dtype or found[0]) if found else None
         return self._narrow[id(module)]
 
-    def visit(self, module: nn.Module, outside: Like | None, *, in_float32: bool) -> None:
+    def visit(self, module: nn.Module, outside: DtypeSource | None, *, in_float32: bool) -> None:
         """`outside` is what the caller computes in."""
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
         narrow, own_kept = self.narrow(module), self._first_kept(_parts(module))
         inside = outside if in_float32 else narrow or outside
-        if type(module).forward is not nn.Module.forward and (own_kept or module is not self._root):
-            if wide := own_kept or (None if narrow else self._first_kept(module.modules())):
-                if own_kept or not in_float32:  # inside float32 too, since only `forward` has the outer edge
-                    siblings = self._own_narrow(module) + _narrow_statistics(module)
-                    _attach(module, Edge(wide, None if in_float32 else outside, siblings))
+        if _has_forward(module):
+            wide = own_kept or (None if narrow or module is self._root else self._first_kept(module.modules()))
+            if in_float32 and not narrow and any(self._narrow_tensors(_parts(module))):  # it has 16-bit buffers only
+                self._widen(module, wide or outside or torch.float32, None)
+            elif wide:
+                # Inside float32 too, since it may be called from elsewhere than its parent's `forward`.
+                if not in_float32 or (own_kept and (narrow or not isinstance(module, torch.jit.ScriptModule))):
+                    self._widen(module, wide, None if in_float32 else outside)
                 inside, in_float32 = wide, True
-            elif narrow and in_float32:
-                _attach(module, Edge(narrow, outside, []))
+            elif narrow:
+                reads = self._reads(module, self._kept_tensors(module.modules()))
+                if in_float32 or reads:
+                    self.boundaries[module] = Boundary(narrow, outside, casts_arguments=in_float32, promotes=reads)
                 inside, in_float32 = narrow, False
         for key, child in module.named_children():
             if not _is_part(module, key, child):
                 self.visit(child, inside, in_float32=in_float32)
 
-    def _first_kept(self, modules: Iterable[nn.Module]) -> Slot | None:
+    def _widen(self, module: nn.Module, inside: DtypeSource, outside: DtypeSource | None) -> None:
+        own = list(self._narrow_tensors(_parts(module)))
+        promotes = bool(own) or self._reads(module, self._narrow_tensors(module.modules()))
+        stand_ins = isinstance(module, nn.RNNBase) or "apply" in self._names_in_forward(type(module))
+        self.boundaries[module] = Boundary(inside, outside, promotes=promotes, narrow=own, stand_ins=stand_ins)
+        for part in _parts(module)[1:]:  # anybody may read a parametrized weight, and that computes it
+            if isinstance(part, ParametrizationList) and own and self._first_kept(part.modules()):
+                self.boundaries[part] = Boundary(inside, casts_arguments=False, promotes=True, narrow=own)
+
+    def _reads(self, module: nn.Module, tensors: Iterable[TensorRef]) -> bool:
+        """Whether the module's code may use one of these itself, as in `F.linear(x, self.embedding.weight)`.
+
+        A wrong yes costs only time, since `Promotion` then touches only ops that would fail without it.
+        """
+        names = self._names_in_forward(type(module))
+        return any(ref.key in names or _computed_from(ref) in names for ref in tensors)
+
+    def _first_kept(self, modules: Iterable[nn.Module]) -> TensorRef | None:
+        return next(self._kept_tensors(modules), None)
+
+    def _kept_tensors(self, modules: Iterable[nn.Module]) -> Iterator[TensorRef]:
         """A tensor without dimensions does not count, since it takes the dtype of whatever it meets."""
         for module in modules:
-            for key, tensor, _ in registered(module):
+            for key, tensor, is_buffer in registered(module):
                 if (id(module), key) in self._kept and (nn.parameter.is_lazy(tensor) or tensor.dim()):
-                    return Slot(module, key)
-        return None
+                    yield TensorRef(module, key, is_buffer, tensor.dtype)
 
-    def _own_narrow(self, module: nn.Module) -> list[Slot]:
-        found = []
-        for part in _parts(module):
-            keys = [
-                key
-                for key, tensor, is_buffer in registered(part)
-                if not is_buffer and key != FLAT_PARAMETER and not is_quantized(tensor)
-                if tensor.dtype in HALF or (self._engine_dtype and tensor.is_floating_point())
-            ]
-            found += [Slot(part, key) for key in dict.fromkeys((*keys, *self._sharded.get(id(part), ())))]
-        return found
+    def _narrow_tensors(self, modules: Iterable[nn.Module]) -> Iterator[TensorRef]:
+        for module in modules:
+            for key, tensor, is_buffer in registered(module):
+                is_cast = self._engine_dtype and tensor.is_floating_point() and not is_buffer
+                if (tensor.dtype in HALF or is_cast) and key != FLAT_PARAMETER and not is_quantized(tensor):
+                    yield TensorRef(module, key, is_buffer, tensor.dtype)
+            for key in self._sharded.get(id(module), ()):
+                yield TensorRef(module, key, False, self._engine_dtype or torch.float32)
 
 
-def _narrow_statistics(module: nn.Module) -> list[Slot]:
-    """A norm's kernel wants them in the dtype of its weights."""
-    tensors = registered(module) if getattr(module, "track_running_stats", False) else ()
-    return [Slot(module, key) for key, tensor, is_buffer in tensors if is_buffer and tensor.dtype in HALF]
+def _computed_from(ref: TensorRef) -> str:
+    """The attribute that a reparametrization makes of this tensor: `weight` for `weight_g` and `weight_orig`."""
+    return "weight" if isinstance(ref.module, ParametrizationList) else ref.key.rpartition("_")[0]
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def _is_part(parent: nn.Module, key: str, child: nn.Module) -> bool:
-    """Whether the parent uses the child's tensors itself, without calling it."""
+    """Whether the child only holds tensors for its parent, which never calls it."""
     holds_only = isinstance(child, nn.ParameterList | nn.ParameterDict) or key == "parametrizations"
     return holds_only or isinstance(parent, nn.MultiheadAttention)
 
@@ -144,20 +148,27 @@ def _parts(module: nn.Module) -> list[nn.Module]:
     return [module, *(part for child in children for part in child.modules())]
 
 
-def _attach(module: nn.Module, edge: Edge) -> None:
-    module.register_forward_pre_hook(edge.enter, with_kwargs=True)
-    module.register_forward_hook(edge.leave, prepend=True, always_call=bool(edge.siblings))
+def _names_in_forward(cls: type[nn.Module]) -> set[str]:
+    """The attributes and globals that `forward` mentions, and those of the methods and helpers that it names."""
+    names: set[str] = set()
+    seen, pending = set(), [vars(base).get("forward") for base in cls.__mro__]
+    while pending:
+        function = pending.pop()
+        function = function.fget if isinstance(function, property) else function
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        pending.append(getattr(function, "__wrapped__", None))
+        found = set(_names(function.__code__))
+        names |= found
+        pending += [inspect.getattr_static(cls, name, None) for name in found if not hasattr(nn.Module, name)]
+        nearby = filter(inspect.isfunction, map(function.__globals__.get, found))
+        pending += [other for other in nearby if other.__module__ == function.__module__]
+    return names
 
 
-def _dtype(like: Like) -> torch.dtype:
-    return like if isinstance(like, torch.dtype) else like.get().dtype
-
-
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    """Tensors without dimensions stay, so that a loss keeps its precision."""
-
-    def cast(leaf: Any) -> Any:
-        fits = isinstance(leaf, torch.Tensor) and leaf.dim() > 0 and leaf.dtype in (*HALF, torch.float32)
-        return leaf.to(dtype) if fits else leaf
-
-    return map_tensors(cast, tree)
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)

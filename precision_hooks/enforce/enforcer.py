@@ -100,11 +100,9 @@ class Enforcer:
         stash.restore()
         if engine_owns_weights:
             self._stashes.append(stash)
-        if kept:
+        if kept and (engine_owns_weights or self._has_16_bits(model)):  # or else all is float32 anyway
             self._note(f"keeps {count(len(kept), 'tensor')} in float32")
-            has_16_bits = any(entry.tensor.dtype in HALF for entry in entries(model))
-            casts_batches = any(r.precision.weight_dtype in HALF for r in self._run().settings.requests[-1:])
-            if not engine_owns_weights and (has_16_bits or casts_batches):
+            if not engine_owns_weights:
                 add_boundary_casts(model, kept)
 
     def wrapped(self, model: nn.Module) -> None:
@@ -139,6 +137,11 @@ class Enforcer:
             return []
         is_sharded = has_fsdp(place.module for place in places(model))
         return keep_fp32.matching(model, patterns, buffers_only=engine_owns_weights or is_sharded)
+
+    def _has_16_bits(self, model: nn.Module) -> bool:
+        """In the model's tensors, or in the batches that the framework will cast."""
+        casts_batches = any(r.precision.weight_dtype in HALF for r in self._run().settings.requests[-1:])
+        return casts_batches or any(entry.tensor.dtype in HALF for entry in entries(model))
 
     def _note(self, change: str) -> None:
         if change not in self.changes:

@@ -42,10 +42,11 @@ class Stash:
     def restore(self) -> None:
         for entry, data in self._saved:
             module, key = entry.slots[0]
-            now = registry(module, entry.is_buffer).get(key)
+            now = dict(registry(module, entry.is_buffer).items()).get(key)  # TorchScript's table has no `get`
             if now is not None and now.dtype in HALF:
                 entry.tensor = now
-                _put(entry, now.data.float() if data.is_meta or data.shape != now.shape else data.to(now.device))
+                has_values = not (data.is_meta or nn.parameter.is_lazy(now)) and data.shape == now.shape
+                _put(entry, data.to(now.device) if has_values else now.data.float())
 
 
 def spare_buffers_from_fsdp1(model: nn.Module, kept: list[Entry]) -> None:

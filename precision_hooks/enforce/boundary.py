@@ -1,0 +1,119 @@
+"""The casts around one module's `forward`. They are plain objects, which pickle and deep-copy with the model.
+
+`forward` is wrapped, and not hooked, so that a call's state lives in its own frame and ends in a `with` block. That
+holds through exceptions, recursion, threads and graph breaks.
+"""
+
+import functools
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat.casts import weight_hooks
+from ..compat.walk import remove_forward_hooks
+from .arguments import CastArguments
+from .edges import Edge
+from .own_tensors import OwnTensors, TensorRef
+from .promotion import Promotion
+
+_BOUNDARY, _INNER = "_precision_hooks_boundary", "_precision_hooks_forward"  # keys in a module's `__dict__`
+_REPLICA = "_precision_hooks_replica"  # a keyword argument
+
+DtypeSource = TensorRef | torch.dtype
+
+
+@dataclass(eq=False)
+class Boundary:
+    """A module computes in the dtype of `inside`, and its results go back to that of `outside`, if there is one."""
+
+    inside: DtypeSource
+    outside: DtypeSource | None = None
+    casts_arguments: bool = True
+    promotes: bool = False  # whether its code meets tensors of the other width
+    narrow: list[TensorRef] = field(default_factory=list)  # a float32 module's own 16-bit tensors
+    stand_ins: bool = False  # for those
+
+    def promotion(self) -> Promotion:
+        parameters = [ref.get() for ref in self.narrow if not ref.is_buffer]
+        return Promotion(_dtype(self.inside), [tensor for tensor in parameters if tensor is not None])
+
+
+def attach(module: nn.Module, boundary: Boundary) -> None:
+    state = vars(module)
+    state[_BOUNDARY] = boundary
+    if _INNER not in state:
+        state[_INNER] = state.get("forward")
+        state["forward"] = functools.update_wrapper(functools.partial(_forward, module), module.forward)
+        module.register_forward_pre_hook(functools.partial(_name_replica, module), with_kwargs=True)
+    for hook in weight_hooks(module):
+        hook.compute_weight = functools.partial(_compute_weight, hook)
+
+
+def detach(module: nn.Module) -> None:
+    """If something else has wrapped `forward` since, our wrapper stays as a plain pass-through."""
+    state = vars(module)
+    remove_forward_hooks(module, lambda hook: isinstance(getattr(hook, "__self__", None), Edge))
+    if state.pop(_BOUNDARY, None) is None:
+        return
+    for hook in weight_hooks(module):
+        vars(hook).pop("compute_weight", None)
+    if getattr(state.get("forward"), "func", None) is _forward:
+        remove_forward_hooks(module, lambda hook: getattr(hook, "func", None) is _name_replica)
+        state["forward"] = state.pop(_INNER)
+        if state["forward"] is None:
+            del state["forward"]
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    module = kwargs.pop(_REPLICA, module)
+    forward = getattr(module, _INNER, None) or functools.partial(type(module).forward, module)
+    boundary = getattr(module, _BOUNDARY, None)
+    if boundary is None:
+        return forward(*args, **kwargs)
+    if not boundary.casts_arguments:
+        with boundary.promotion():
+            return forward(*args, **kwargs)
+    # After a graph break this frame runs eagerly, and dynamo must not compile the helpers apart from it.
+    begin, end = (_begin, _end) if torch.compiler.is_compiling() else (_begin_eagerly, _end_eagerly)
+    call, own, promotion = begin(boundary, args, kwargs)
+    result = None
+    try:
+        with promotion:
+            result = forward(*call.args, **call.kwargs)
+    finally:
+        result = end(boundary, call, own, result)
+    return result
+
+
+def _begin(boundary: Boundary, args: Any, kwargs: Any) -> tuple[CastArguments, OwnTensors, Any]:
+    call = CastArguments(args, kwargs, _dtype(boundary.inside), scalars=False)
+    own = OwnTensors(boundary.narrow, stand_ins=boundary.stand_ins)
+    return call, own, boundary.promotion() if boundary.promotes or call.has_other_objects else nullcontext()
+
+
+def _end(boundary: Boundary, call: CastArguments, own: OwnTensors, result: Any) -> Any:
+    own.finish()
+    return call.finish(result, None if boundary.outside is None else _dtype(boundary.outside))
+
+
+_begin_eagerly, _end_eagerly = torch.compiler.disable(_begin), torch.compiler.disable(_end)
+
+
+def _name_replica(owner: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """`nn.DataParallel` copies a module's `__dict__`, so a replica's `forward` is bound to the original.
+
+    Having a hook also keeps `nn.TransformerEncoderLayer` off its fused path, which does not call its children.
+    """
+    return None if module is owner else (args, {**kwargs, _REPLICA: module})
+
+
+def _compute_weight(hook: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with getattr(module, _BOUNDARY).promotion():
+        return type(hook).compute_weight(hook, module, *args, **kwargs)
+
+
+def _dtype(source: DtypeSource) -> torch.dtype:
+    return source if isinstance(source, torch.dtype) else source.dtype()
