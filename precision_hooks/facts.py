@@ -96,7 +96,8 @@ class Run:
         return self.options.exclude.match(item.names, item.classes)
 
     def keeps(self, item: "Named") -> bool:
-        return self.options.keep_fp32.match_within(item.names, item.classes)
+        in_fp32_module = self.options.fp32_modules.match_owner(item.names, item.classes)
+        return in_fp32_module or self.options.keep_fp32.match_within(item.names, item.classes)
 
 
 # What a model holds

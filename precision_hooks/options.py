@@ -90,6 +90,7 @@ class Options:
     watch_steps: int = _option(3, _parse_count, int, "first optimizer steps to watch closely")
     check_every: int = _option(100, _parse_count, int, "optimizer steps between later light checks")
     report_path: Path | None = _option(None, _parse_path, str, "where to write the report as JSON")
+    fp32_modules: Patterns = _option((), Patterns, _TEXTS, "modules that compute in float32", changes=True)
 
     @property
     def has_op_lists(self) -> bool:

@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
+from integration_tests.by_hand import Spy, cast_by_hand
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
 from integration_tests.support import Task, loader, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, fsdp_policy, validate_param_dtypes
@@ -213,6 +214,41 @@ def scenario_fsdp1_buffers_follow_the_option():
 def scenario_keeping_parameters_is_refused_with_a_way_out(kind):
     with pytest.raises(PrecisionError, match=r"keep_fp32 cannot be honoured for 2 parameters(.|\n)*fix: "):
         train(kind, PrecisionGuard(keep_fp32="norm"), precision="bf16-true")
+
+
+@variants("bf16-mixed", "bf16-true")
+def scenario_fp32_modules_under_ddp_equal_casts_by_hand(precision):
+    batches = points(3, seed=dist.get_rank())
+    guard = PrecisionGuard(fp32_modules="up")
+    guarded = train("ddp", guard, Net, batches=batches, precision=precision)
+    by_hand = train("ddp", None, lambda: cast_by_hand(Net(), "up"), batches=batches, precision=precision)
+    assert guarded.losses == by_hand.losses and "precision-ignored" not in rules(guard.report)
+    assert all(map(torch.equal, guarded.parameters(), by_hand.parameters()))
+
+
+@variants("fsdp1", "fsdp2", "deepspeed")
+def scenario_fp32_modules_under_an_engine_work_only_without_parameters(kind):
+    with pytest.raises(PrecisionError, match=r"fp32_modules cannot be honoured for 2 parameters(.|\n)*fix: "):
+        train(kind, PrecisionGuard(fp32_modules="norm"), precision="bf16-true")
+    guard, net = PrecisionGuard(fp32_modules="dropout"), Net()
+    net.dropout = Spy()
+    train(kind, guard, lambda: net, precision="bf16-true")
+    assert net.dropout.seen == {(FP32, False)} and "precision-ignored" not in rules(guard.report)
+
+
+def scenario_fp32_modules_that_fsdp_casts_for_each_pass_warn_and_the_fix_works():
+    def with_its_own_unit():
+        net = Net()
+        fully_shard(net.up, mp_policy=fsdp_policy("32-true", version=2))
+        return net
+
+    guard = PrecisionGuard(fp32_modules="up")
+    task = train("fsdp1", guard, Net, policy=fsdp_policy("bf16", version=1))
+    assert finding(guard.report, "precision-ignored").severity == "warning" and task.losses[-1] < task.losses[0]
+    if torch.__version__ >= "2.7":  # see `Sharded`
+        guard = PrecisionGuard(fp32_modules="up")
+        task = train("fsdp2", guard, with_its_own_unit, policy=fsdp_policy("bf16", version=2))
+        assert "precision-ignored" not in rules(guard.report) and task.losses[-1] < task.losses[0]
 
 
 def scenario_ddp_keeps_exact_values():

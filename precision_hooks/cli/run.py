@@ -26,7 +26,7 @@ _COMMANDS = {
     "explain": "print a rule's page, or list the rules",
 }
 _OP_LISTS = ("fp32_ops", "low_precision_ops")
-_REPEATABLE = ("exclude", "keep_fp32", "severity", *_OP_LISTS)
+_REPEATABLE = ("exclude", "keep_fp32", "fp32_modules", "severity", *_OP_LISTS)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -21,6 +21,7 @@ from .promotion import Promotion
 
 _BOUNDARY, _INNER = "_precision_hooks_boundary", "_precision_hooks_forward"  # keys in a module's `__dict__`
 _REPLICA = "_precision_hooks_replica"  # a keyword argument
+_DEVICE_TYPES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps", "hpu", "xla")))
 
 DtypeSource = TensorRef | torch.dtype
 
@@ -35,19 +36,25 @@ class Boundary:
     promotes: bool = False  # whether its code meets tensors of the other width
     narrow: list[TensorRef] = field(default_factory=list)  # a float32 module's own 16-bit tensors
     stand_ins: bool = False  # for those
+    without_autocast: bool = False  # one of `fp32_modules`
 
     def promotion(self) -> Promotion:
         parameters = [ref.get() for ref in self.narrow if not ref.is_buffer]
         return Promotion(_dtype(self.inside), [tensor for tensor in parameters if tensor is not None])
 
 
-def attach(module: nn.Module, boundary: Boundary) -> None:
+def wrap_forward(module: nn.Module) -> None:
+    """Until a boundary is attached, the wrapper passes calls through."""
     state = vars(module)
-    state[_BOUNDARY] = boundary
     if _INNER not in state:
         state[_INNER] = state.get("forward")
         state["forward"] = functools.update_wrapper(functools.partial(_forward, module), module.forward)
         module.register_forward_pre_hook(functools.partial(_name_replica, module), with_kwargs=True)
+
+
+def attach(module: nn.Module, boundary: Boundary) -> None:
+    wrap_forward(module)
+    vars(module)[_BOUNDARY] = boundary
     for hook in weight_hooks(module):
         hook.compute_weight = functools.partial(_compute_weight, hook)
 
@@ -67,6 +74,11 @@ def detach(module: nn.Module) -> None:
             del state["forward"]
 
 
+def is_fp32_module(module: nn.Module) -> bool:
+    boundary = vars(module).get(_BOUNDARY)
+    return boundary is not None and boundary.without_autocast and _dtype(boundary.inside) == torch.float32
+
+
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     module = kwargs.pop(_REPLICA, module)
     forward = getattr(module, _INNER, None) or functools.partial(type(module).forward, module)
@@ -79,27 +91,36 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # After a graph break this frame runs eagerly, and dynamo must not compile the helpers apart from it.
     begin, end = (_begin, _end) if torch.compiler.is_compiling() else (_begin_eagerly, _end_eagerly)
     call, own, promotion = begin(boundary, args, kwargs)
+    devices = [kind for kind in _DEVICE_TYPES if boundary.without_autocast and torch.is_autocast_enabled(kind)]
     result = None
     try:
-        with promotion:
+        with _autocast_off(devices[:1]), _autocast_off(devices[1:]), promotion:  # the CPU and an accelerator
             result = forward(*call.args, **call.kwargs)
     finally:
-        result = end(boundary, call, own, result)
+        result = end(boundary, call, own, result, under_autocast=bool(devices))
     return result
 
 
 def _begin(boundary: Boundary, args: Any, kwargs: Any) -> tuple[CastArguments, OwnTensors, Any]:
-    call = CastArguments(args, kwargs, _dtype(boundary.inside), scalars=False)
+    call = CastArguments(args, kwargs, _dtype(boundary.inside), scalars=boundary.without_autocast)
     own = OwnTensors(boundary.narrow, stand_ins=boundary.stand_ins)
     return call, own, boundary.promotion() if boundary.promotes or call.has_other_objects else nullcontext()
 
 
-def _end(boundary: Boundary, call: CastArguments, own: OwnTensors, result: Any) -> Any:
+def _end(boundary: Boundary, call: CastArguments, own: OwnTensors, result: Any, *, under_autocast: bool) -> Any:
     own.finish()
-    return call.finish(result, None if boundary.outside is None else _dtype(boundary.outside))
+    if under_autocast:  # which casts the result where it needs to
+        return call.finish(result, None)
+    if boundary.outside is None:  # its parent is float32, but others may call it too
+        return call.finish(result, call.came_in() if boundary.without_autocast else None)
+    return call.finish(result, _dtype(boundary.outside))
 
 
 _begin_eagerly, _end_eagerly = torch.compiler.disable(_begin), torch.compiler.disable(_end)
+
+
+def _autocast_off(devices: list[str]) -> Any:
+    return torch.autocast(devices[0], enabled=False) if devices else nullcontext()
 
 
 def _name_replica(owner: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> Any:

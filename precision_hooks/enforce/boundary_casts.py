@@ -1,7 +1,7 @@
 """Which modules get casts, so that a model with both float32 and 16-bit tensors still runs.
 
 A module that owns a kept tensor computes in float32: its inputs are cast up, and its outputs back down. A 16-bit
-module inside it gets the opposite casts.
+module inside it gets the opposite casts. Each of `fp32_modules` gets the same casts, with autocast off.
 """
 
 import functools
@@ -17,38 +17,64 @@ from ..compat.distributed import FLAT_PARAMETER, shards
 from ..compat.walk import Entry, is_quantized, places, registered, unwrap
 from ..errors import PrecisionValueError
 from ..policy.precision import HALF
-from .boundary import Boundary, DtypeSource, attach, detach
+from ..util.patterns import Patterns
+from .boundary import Boundary, DtypeSource, attach, detach, is_fp32_module, wrap_forward
 from .own_tensors import TensorRef
 
 
-def add_boundary_casts(model: nn.Module, kept: list[Entry], *, engine_dtype: torch.dtype | None = None) -> None:
-    """With `engine_dtype`, every parameter computes in that dtype, however it is stored."""
+def add_boundary_casts(
+    model: nn.Module, kept: list[Entry], fp32_modules: Patterns, dtype: torch.dtype | None, *, engine_casts: bool
+) -> None:
+    """`dtype` is the 16-bit one of the rest of the model. Without one, only `fp32_modules` need casts.
+
+    With `engine_casts`, every parameter computes in that dtype, however it is stored.
+    """
     root = unwrap(model)
-    plan = _Plan(model, kept, engine_dtype)
+    plan = _Plan(model, kept, fp32_modules, dtype, engine_casts)
     plan.visit(root, outside=plan.narrow(root), in_float32=False)
+    boundaries = {module: casts for module, casts in plan.boundaries.items() if dtype or module in plan.chosen}
     for prefix, module, _ in places(root):
-        if module in plan.boundaries and isinstance(module, torch.jit.ScriptModule):
-            raise _refusal(prefix, module)
+        if module in boundaries and _is_script(module):
+            raise _refusal("fp32_modules" if module in plan.chosen else "keep_fp32", prefix, module)
     for place in places(root):
-        if not isinstance(place.module, torch.jit.ScriptModule):
+        if not _is_script(place.module):
             detach(place.module)
-    for module, boundary in plan.boundaries.items():
+    for module, boundary in boundaries.items():
         attach(module, boundary)
 
 
-def _refusal(prefix: str, module: torch.jit.ScriptModule) -> PrecisionValueError:
+def wrap_root_early(model: nn.Module, fp32_modules: Patterns) -> None:
+    """Accelerate puts its autocast around the root's `forward`, and switching it off must come inside that."""
+    root = unwrap(model)
+    if fp32_modules.match_module([], [type(root)]) and _has_forward(root) and not _is_script(root):
+        wrap_forward(root)
+
+
+def fp32_module_names(model: nn.Module) -> list[str]:
+    """The outermost modules that compute in float32 with autocast off."""
+    found: list[str] = []
+    for prefix, module, _ in places(model):
+        if is_fp32_module(module) and not (found and prefix.startswith(found[-1])):
+            found.append(prefix)
+    return [prefix[:-1] or "the model" for prefix in found]
+
+
+def _refusal(option: str, prefix: str, module: nn.Module) -> PrecisionValueError:
     name = f"{prefix.removesuffix('.') or 'the model'} ({getattr(module, 'original_name', type(module).__name__)})"
     return PrecisionValueError(
-        f"keep_fp32 needs casts around {name}, but that is a TorchScript module, which cannot take them. "
-        "Leave it unscripted (torch.compile works), or change the patterns so that it has the dtype of the module "
-        "that calls it."
+        f"{option} needs casts around {name}, but that is a TorchScript module, which cannot take them. "
+        "Leave it unscripted (torch.compile works), or change the patterns so that they match all of the "
+        "module that calls it, or none of it."
     )
 
 
 class _Plan:
-    def __init__(self, model: nn.Module, kept: list[Entry], engine_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, model: nn.Module, kept: list[Entry], fp32_modules: Patterns, dtype: torch.dtype | None, engine_casts: bool
+    ) -> None:
         self.boundaries: dict[nn.Module, Boundary] = {}
-        self._root, self._engine_dtype = unwrap(model), engine_dtype
+        self.chosen = {p.module for p in places(model) if fp32_modules.match_module([p.prefix[:-1]], p.classes)}
+        self._root, self._dtype, self._engine_dtype = unwrap(model), dtype, dtype if engine_casts else None
         self._kept = {(id(module), key) for entry in kept for module, key in entry.slots}
         self._sharded: dict[int, list[str]] = {}
         for shard in shards([place.module for place in places(model)]):
@@ -73,13 +99,20 @@ class _Plan:
         self._seen.add(id(module))
         narrow, own_kept = self.narrow(module), self._first_kept(_parts(module))
         inside = outside if in_float32 else narrow or outside
-        if _has_forward(module):
-            wide = own_kept or (None if narrow or module is self._root else self._first_kept(module.modules()))
+        if module in self.chosen:
+            if _has_forward(module) and unwrap(module) is module:
+                if narrow or not (in_float32 and _is_script(module)):
+                    kept = self._first_kept(module.modules())
+                    self._widen(module, kept or torch.float32, None if in_float32 else outside or self._dtype)
+                in_float32 = True
+        elif _has_forward(module):
+            below = (other for other in module.modules() if other not in self.chosen)
+            wide = own_kept or (None if narrow or module is self._root else self._first_kept(below))
             if in_float32 and not narrow and any(self._narrow_tensors(_parts(module))):  # it has 16-bit buffers only
                 self._widen(module, wide or outside or torch.float32, None)
             elif wide:
                 # Inside float32 too, since it may be called from elsewhere than its parent's `forward`.
-                if not in_float32 or (own_kept and (narrow or not isinstance(module, torch.jit.ScriptModule))):
+                if not in_float32 or (own_kept and (narrow or not _is_script(module))):
                     self._widen(module, wide, None if in_float32 else outside)
                 inside, in_float32 = wide, True
             elif narrow:
@@ -87,6 +120,8 @@ class _Plan:
                 if in_float32 or reads:
                     self.boundaries[module] = Boundary(narrow, outside, casts_arguments=in_float32, promotes=reads)
                 inside, in_float32 = narrow, False
+            elif self._dtype and not in_float32 and self._reads(module, self._kept_tensors(module.modules())):
+                self.boundaries[module] = Boundary(outside or self._dtype, casts_arguments=False, promotes=True)
         for key, child in module.named_children():
             if not _is_part(module, key, child):
                 self.visit(child, inside, in_float32=in_float32)
@@ -95,7 +130,9 @@ class _Plan:
         own = list(self._narrow_tensors(_parts(module)))
         promotes = bool(own) or self._reads(module, self._narrow_tensors(module.modules()))
         stand_ins = isinstance(module, nn.RNNBase) or "apply" in self._names_in_forward(type(module))
-        self.boundaries[module] = Boundary(inside, outside, promotes=promotes, narrow=own, stand_ins=stand_ins)
+        self.boundaries[module] = Boundary(
+            inside, outside, promotes=promotes, narrow=own, stand_ins=stand_ins, without_autocast=module in self.chosen
+        )
         for part in _parts(module)[1:]:  # anybody may read a parametrized weight, and that computes it
             if isinstance(part, ParametrizationList) and own and self._first_kept(part.modules()):
                 self.boundaries[part] = Boundary(inside, casts_arguments=False, promotes=True, narrow=own)
@@ -131,6 +168,10 @@ class _Plan:
 def _computed_from(ref: TensorRef) -> str:
     """The attribute that a reparametrization makes of this tensor: `weight` for `weight_g` and `weight_orig`."""
     return "weight" if isinstance(ref.module, ParametrizationList) else ref.key.rpartition("_")[0]
+
+
+def _is_script(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from ..policy.matmul import SavedLevel, set_float32_matmul_precision
 from ..policy.precision import FP8, FP32, HALF, dtype_name
 from ..util.names import count, summarize
 from . import keep_fp32
-from .boundary_casts import add_boundary_casts
+from .boundary_casts import add_boundary_casts, fp32_module_names, wrap_root_early
 from .gaudi import hand_over
 from .op_lists import OpLists
 
@@ -96,14 +96,15 @@ class Enforcer:
         self.widen(model, engine_owns_weights=engine_owns_weights)
         kept = self._kept(model, engine_owns_weights)
         stash = keep_fp32.Stash(kept)
+        wrap_root_early(model, self._options.fp32_modules)
         yield
         stash.restore()
         if engine_owns_weights:
             self._stashes.append(stash)
-        if kept and (engine_owns_weights or self._has_16_bits(model)):  # or else all is float32 anyway
+        if kept and (engine_owns_weights or self._narrow_dtype(model)):  # or else all is float32 anyway
             self._note(f"keeps {count(len(kept), 'tensor')} in float32")
-            if not engine_owns_weights:
-                add_boundary_casts(model, kept)
+        if not engine_owns_weights:
+            self._add_casts(model, kept, self._narrow_dtype(model) if kept or self._options.fp32_modules else None)
 
     def wrapped(self, model: nn.Module) -> None:
         """Before anybody looks at the wrapped model."""
@@ -126,22 +127,31 @@ class Enforcer:
         for model, engine in models:
             if lists and not run.settings.runs_loop:
                 lists.follow(model)
-            if engine and engine.owns_weights and (kept := self._kept(model, engine_owns_weights=True)):
+            if engine and engine.owns_weights:
+                kept, computed = self._kept(model, engine_owns_weights=True), engine.computed[0] or run.weight_dtype
                 keep_fp32.spare_buffers_from_fsdp1(model, kept)
-                if (computed := engine.computed[0] or run.weight_dtype) in HALF:
-                    add_boundary_casts(model, kept, engine_dtype=computed)
+                self._add_casts(model, kept, computed if computed in HALF else None, engine_casts=True)
+            if names := fp32_module_names(model):  # an earlier run may have left some, too
+                self._note(f"computes {count(len(names), 'module')} in float32 ({summarize(names, 80)})")
+
+    def _add_casts(
+        self, model: nn.Module, kept: list[Entry], dtype: torch.dtype | None, *, engine_casts: bool = False
+    ) -> None:
+        if (kept and dtype) or self._options.fp32_modules:
+            add_boundary_casts(model, kept, self._options.fp32_modules, dtype, engine_casts=engine_casts)
 
     def _kept(self, model: nn.Module, engine_owns_weights: bool) -> list[Entry]:
         """An engine that owns the weights leaves us only the buffers."""
-        if not (patterns := self._options.keep_fp32):
+        if not (self._options.keep_fp32 or self._options.fp32_modules):
             return []
         is_sharded = has_fsdp(place.module for place in places(model))
-        return keep_fp32.matching(model, patterns, buffers_only=engine_owns_weights or is_sharded)
+        return keep_fp32.matching(model, self._options, buffers_only=engine_owns_weights or is_sharded)
 
-    def _has_16_bits(self, model: nn.Module) -> bool:
-        """In the model's tensors, or in the batches that the framework will cast."""
-        casts_batches = any(r.precision.weight_dtype in HALF for r in self._run().settings.requests[-1:])
-        return casts_batches or any(entry.tensor.dtype in HALF for entry in entries(model))
+    def _narrow_dtype(self, model: nn.Module) -> torch.dtype | None:
+        """The 16-bit dtype of the batches that the framework will cast, or of the model's tensors, if there is one."""
+        dtypes = [request.precision.weight_dtype for request in self._run().settings.requests[-1:]]
+        dtypes += [entry.tensor.dtype for entry in entries(model)]
+        return next((dtype for dtype in dtypes if dtype in HALF), None)
 
     def _note(self, change: str) -> None:
         if change not in self.changes:

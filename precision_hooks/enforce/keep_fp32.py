@@ -8,16 +8,18 @@ from torch import nn
 
 from ..compat.distributed import ignored_buffers, units
 from ..compat.walk import Entry, entries, is_quantized, places, registry
+from ..options import Options
 from ..policy.precision import HALF
-from ..util.patterns import Patterns
 
 
-def matching(model: nn.Module, patterns: Patterns, *, buffers_only: bool = False) -> list[Entry]:
+def matching(model: nn.Module, options: Options, *, buffers_only: bool = False) -> list[Entry]:
     return [
         entry
         for entry in entries(model)
         if entry.tensor.dtype in (*HALF, torch.float32) and (entry.is_buffer or not buffers_only)
-        if patterns.match_within(entry.names, entry.classes) and not is_quantized(entry.tensor)
+        if options.keep_fp32.match_within(entry.names, entry.classes)
+        or options.fp32_modules.match_owner(entry.names, entry.classes)
+        if not is_quantized(entry.tensor)
     ]
 
 

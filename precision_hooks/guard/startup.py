@@ -16,6 +16,7 @@ from ..facts import (
     Key,
     Matmuls,
     Model,
+    Named,
     PatternUse,
     Requests,
     Run,
@@ -29,12 +30,18 @@ from ..policy.resolve import support_for, supported_precisions
 from ..util.patterns import Patterns, describe
 from .queue import FindingQueue
 
+_MATCHERS: dict[str, Callable[..., bool]] = {
+    "exclude": Patterns.match,
+    "keep_fp32": Patterns.match_within,
+    "fp32_modules": Patterns.match_module,
+}
+
 
 class StartupChecks:
     def __init__(self, run: Callable[[], Run], inventory: Inventory, queue: FindingQueue) -> None:
         self._run, self._inventory, self._queue = run, inventory, queue
         self._buffer_errors: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
-        self._unmatched = {name: list(getattr(run().options, name)) for name in ("exclude", "keep_fp32")}
+        self._unmatched = {name: list(getattr(run().options, name)) for name in _MATCHERS}
         self._simulations = Simulations()
         self._has_unproven = False
 
@@ -115,11 +122,15 @@ class StartupChecks:
     def _check_patterns(self, models: list[Model]) -> None:
         tensors = [tensor for model in models for tensor in model.tensors]
         for option, patterns in self._unmatched.items():
-            match = Patterns.match_within if option == "keep_fp32" else Patterns.match
+            match, named = _MATCHERS[option], self._modules() if option == "fp32_modules" and patterns else tensors
             alone = {pattern: Patterns([pattern]) for pattern in patterns}
-            patterns[:] = [p for p in patterns if not any(match(alone[p], t.names, t.classes) for t in tensors)]
+            patterns[:] = [p for p in patterns if not any(match(alone[p], t.names, t.classes) for t in named)]
         if all(model.settled for model in models):
             self._tell_unmatched()
+
+    def _modules(self) -> list[Named]:
+        paths = self._inventory.paths.items()
+        return [Named(label, (place.prefix[:-1],), place.classes) for label, places in paths for place in places]
 
     def _tell_unmatched(self) -> None:
         for option in list(self._unmatched):

@@ -14,7 +14,7 @@ IGNORED = Rule(
     what="""What runs is not what was asked. Either another setting wins (a strategy's own plugin, an FSDP policy,
         DeepSpeed's JSON, the script over the launcher), or no matmul or convolution of the watched steps ran in the
         16-bit compute dtype, or most of their work did not run in a wider one that you asked for, or an engine cannot
-        honour `keep_fp32`.""",
+        honour `keep_fp32` or `fp32_modules`.""",
     why="The run is slower, larger or less exact than you believe, and its logs name the wrong precision.",
     example="""
         model = accelerator.prepare(model)  # autocast wraps model.forward, and nothing else
@@ -30,8 +30,8 @@ IGNORED = Rule(
 
 UNUSED = Rule(
     "unused-pattern",
-    what="""By step 1, a pattern in `exclude` or `keep_fp32` has matched no tensor of any guarded model, or an op in
-        `fp32_ops` or `low_precision_ops` has not run in the watched steps.""",
+    what="""By step 1, a pattern in `exclude` or `keep_fp32` has matched no tensor of any guarded model, or one in
+        `fp32_modules` no module; or an op in `fp32_ops` or `low_precision_ops` has not run in the watched steps.""",
     why="A misspelt pattern does nothing, and you go on believing that it does.",
     example='PrecisionGuard(keep_fp32=["LayerNorm"])  # the names say "layernorm"',
     fix="Correct or remove it. Names are relative to the LightningModule, or to the module given to `prepare`.",
@@ -108,13 +108,17 @@ def lost_in_replicas(fact: Replicas, run: Run) -> Findings:
 
 @IGNORED.check
 def not_kept(model: Model, run: Run) -> Findings:
-    if not run.options.keep_fp32 or model.engine is None or not model.engine.owns_weights:
+    if model.engine is None or not model.engine.owns_weights:
         return
     kept = [t for t in model.tensors if t.is_float and not t.is_buffer and run.keeps(t)]
+    matchers = {"keep_fp32": run.options.keep_fp32.match_within, "fp32_modules": run.options.fp32_modules.match_owner}
+    option = " and ".join(name for name, match in matchers.items() if any(match(t.names, t.classes) for t in kept))
     narrow = [tensor for tensor in kept if tensor.dtype in HALF]
     engine, lowers = model.engine.name, all(dtype in HALF for dtype in model.engine.computed)
     if engine == "DeepSpeed":
-        fix = "take them out of keep_fp32: DeepSpeed updates float32 masters; fp32_ops runs chosen ops in float32"
+        fix = f"take them out of {option}: DeepSpeed updates float32 masters; fp32_ops runs chosen ops in float32"
+    elif "fp32_modules" in option:
+        fix = 'under a mixed precision, make their modules FSDP units of their own with fsdp_policy("32-true")'
     else:
         fix = (
             "use a mixed precision, which stores every weight in float32, and take them out of keep_fp32; "
@@ -122,7 +126,7 @@ def not_kept(model: Model, run: Run) -> Findings:
         )
     if affected := narrow or (kept if lowers else []):
         yield IGNORED.finding(
-            f"keep_fp32 cannot be honoured for {count(len(affected), 'parameter')}: {engine} "
+            f"{option} cannot be honoured for {count(len(affected), 'parameter')}: {engine} "
             + (f"stores them in {dtypes(t.dtype for t in narrow)}" if narrow else "casts them down for each pass"),
             why=f"{engine} gives all parameters of a unit one dtype",
             fix=fix,
@@ -140,5 +144,8 @@ def unused(fact: PatternUse, run: Run) -> Findings:
         problem, fix = "never ran", "remove it, or list the function that your code calls, such as cross_entropy"
     else:
         names = [name for name, _ in zip(run.all_names(), range(2), strict=False)]
-        problem, fix = "matched no tensor", f"correct or remove it; names here look like {', '.join(names) or 'none'}"
+        problem = "matched no tensor"
+        if fact.option == "fp32_modules":
+            problem, names = "matched no module", sorted({name.rpartition(".")[0] for name in names} - {""})
+        fix = f"correct or remove it; names here look like {', '.join(names) or 'none'}"
     yield UNUSED.finding(f"in {fact.option}, {listed} {problem}", why="it has no effect", fix=fix)

@@ -1,4 +1,4 @@
-"""The patterns of `exclude` and `keep_fp32`: substrings, globs, regexes and module classes."""
+"""The patterns of `exclude`, `keep_fp32` and `fp32_modules`: substrings, globs, regexes and module classes."""
 
 import fnmatch
 import os
@@ -37,6 +37,16 @@ class Patterns(tuple[Pattern, ...]):
         """Like `match`, where the name of any module above the tensor counts too."""
         above = (name[:at] for name in names for at, letter in enumerate(name) if letter == ".")
         return self.match(names, classes) or (bool(self._regexes) and self.match(above))
+
+    def match_module(self, names: Iterable[str], classes: Iterable[type] = ()) -> bool:
+        """For a module's names: whether it matches, or one above it. A substring may end in the dot after the name."""
+        named = [name for name in names if name]  # the root has no name, and matches only by its class
+        is_part = any(text.search(f"{name}.") for name in named for text in self._substrings)
+        return is_part or self.match_within(named, classes)
+
+    def match_owner(self, names: Iterable[str], classes: Iterable[type] = ()) -> bool:
+        """For a tensor's names: whether it is in a module that matches."""
+        return bool(self) and self.match_module([name.rpartition(".")[0] for name in names], classes)
 
 
 def describe(pattern: Pattern) -> str:

@@ -87,13 +87,17 @@ class MatmulProbe(Probe):
             self.context.work[result.dtype] += _work(op, result)
 
     def _is_kept(self, module: Named | None) -> bool:
-        return module is not None and module.key in self._owners_of_kept
+        if module is None:
+            return False
+        is_fp32_module = self.context.run.options.fp32_modules.match_module(module.names, module.classes)
+        return is_fp32_module or module.key in self._owners_of_kept
 
     @cached_property
     def _owners_of_kept(self) -> set[tuple[str | None, str]]:
         """Under a 16-bit `-true` precision they compute in float32."""
         run = self.context.run
-        held = self.context.inventory.held if run.options.keep_fp32 and run.weight_dtype in HALF else []
+        keeps_any = run.options.keep_fp32 or run.options.fp32_modules
+        held = self.context.inventory.held if keeps_any and run.weight_dtype in HALF else []
         owners = ((fact.model, name.split(".")[:-1]) for fact, _ in held if run.keeps(fact) for name in fact.names)
         return {(model, ".".join(path[:depth])) for model, path in owners for depth in (-2, -1, len(path))}
 
