@@ -416,6 +416,18 @@ def test_forward_keeps_its_signature_and_follows_copies_and_replicas():
         assert twin(x).dtype == BF16 and twin(x).abs().max() < 1e-9 < net.norm(x).abs().max()
 
 
+def test_equal_layers_share_their_compiled_code():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, x = [], points(1, BF16)[0][0]
+    torch._dynamo.reset()
+    for net in kept(nn.ModuleList(Net() for _ in range(3)), "norm"):
+        assert torch.equal(torch.compile(net, backend=backend)(x), net(x))
+    assert len(graphs) == 1
+
+
 def test_the_model_exports():
     net, x = kept(Net(), "norm.weight").eval(), points(1, BF16)[0][0]
     for strict in (True, False):

@@ -5,8 +5,10 @@ holds through exceptions, recursion, threads and graph breaks.
 """
 
 import functools
+import inspect
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ from .own_tensors import OwnTensors, TensorRef
 from .promotion import Promotion
 
 _BOUNDARY, _INNER = "_precision_hooks_boundary", "_precision_hooks_forward"  # keys in a module's `__dict__`
-_REPLICA = "_precision_hooks_replica"  # a keyword argument
+_MODULE = "_precision_hooks_module"  # a keyword argument
+_DYNAMO_LOSES_OWNERS = torch.__version__ < "2.13"  # it cannot read from the object that a method is bound to
 _DEVICE_TYPES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps", "hpu", "xla")))
 
 DtypeSource = TensorRef | torch.dtype
@@ -43,13 +46,33 @@ class Boundary:
         return Promotion(_dtype(self.inside), [tensor for tensor in parameters if tensor is not None])
 
 
+@dataclass(eq=False)
+class Wrapper:
+    """What a wrapped `forward` is bound to.
+
+    Dynamo shares compiled code between equal layers only if `forward` is a bound method. Pickle stores such a method
+    as its owner's attribute, so the owner cannot be the module, whose class has the plain `forward`.
+    """
+
+    module: nn.Module
+
+    @property
+    def forward(self) -> MethodType:
+        function: Any = FunctionType(_forward.__code__, globals(), "forward")
+        function.__signature__ = inspect.signature(type(self.module).forward)  # transformers reads it
+        return MethodType(function, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrapper, (self.module,)
+
+
 def wrap_forward(module: nn.Module) -> None:
     """Until a boundary is attached, the wrapper passes calls through."""
     state = vars(module)
     if _INNER not in state:
         state[_INNER] = state.get("forward")
-        state["forward"] = functools.update_wrapper(functools.partial(_forward, module), module.forward)
-        module.register_forward_pre_hook(functools.partial(_name_replica, module), with_kwargs=True)
+        state["forward"] = Wrapper(module).forward
+        module.register_forward_pre_hook(functools.partial(_pass_module, module), with_kwargs=True)
 
 
 def attach(module: nn.Module, boundary: Boundary) -> None:
@@ -67,8 +90,8 @@ def detach(module: nn.Module) -> None:
         return
     for hook in weight_hooks(module):
         vars(hook).pop("compute_weight", None)
-    if getattr(state.get("forward"), "func", None) is _forward:
-        remove_forward_hooks(module, lambda hook: getattr(hook, "func", None) is _name_replica)
+    if isinstance(getattr(state.get("forward"), "__self__", None), Wrapper):
+        remove_forward_hooks(module, lambda hook: getattr(hook, "func", None) is _pass_module)
         state["forward"] = state.pop(_INNER)
         if state["forward"] is None:
             del state["forward"]
@@ -79,8 +102,10 @@ def is_fp32_module(module: nn.Module) -> bool:
     return boundary is not None and boundary.without_autocast and _dtype(boundary.inside) == torch.float32
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    module = kwargs.pop(_REPLICA, module)
+def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate binds this function anew, to the module itself."""
+    if (module := kwargs.pop(_MODULE, None)) is None:
+        module = owner.module if isinstance(owner, Wrapper) else owner
     forward = getattr(module, _INNER, None) or functools.partial(type(module).forward, module)
     boundary = getattr(module, _BOUNDARY, None)
     if boundary is None:
@@ -123,12 +148,16 @@ def _autocast_off(devices: list[str]) -> Any:
     return torch.autocast(devices[0], enabled=False) if devices else nullcontext()
 
 
-def _name_replica(owner: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """`nn.DataParallel` copies a module's `__dict__`, so a replica's `forward` is bound to the original.
+def _pass_module(owner: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Tell `forward` which module was called, where its wrapper cannot.
 
-    Having a hook also keeps `nn.TransformerEncoderLayer` off its fused path, which does not call its children.
+    `nn.DataParallel` copies a module's `__dict__`, so a replica's wrapper is the original's. Having a hook also keeps
+    `nn.TransformerEncoderLayer` off its fused path, which does not call its children.
     """
-    return None if module is owner else (args, {**kwargs, _REPLICA: module})
+    is_traced = _DYNAMO_LOSES_OWNERS and torch.compiler.is_compiling()
+    if (is_traced and isinstance(module.forward, MethodType)) or module is not owner:  # Lightning may swap it out
+        return args, {**kwargs, _MODULE: module}
+    return None
 
 
 def _compute_weight(hook: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
