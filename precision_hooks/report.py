@@ -1,13 +1,14 @@
 """What the guard found, as values, as text and as JSON."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .errors import PrecisionValueError
+from .table import Table
 from .util.names import printable, spans, summarize
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds `comparison`. A report without one is written as version 1, which every release reads.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Report:
     op_casts: dict[str, int] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    comparison: Table | None = None
 
     @property
     def headline(self) -> str:
@@ -86,6 +88,8 @@ class Report:
 
     def __str__(self) -> str:
         blocks = [self.headline, *map(self.render, self.findings)]
+        if self.comparison:
+            blocks.append(f"{self.comparison.render()}\n\n{self.comparison.verdict()}")
         if self.op_casts:
             blocks.append("casts: " + ", ".join(f"{op} {number:,}" for op, number in self.op_casts.items()))
         if self.not_checked:
@@ -94,18 +98,25 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, in the format that docs/report.md describes."""
-        plain = asdict(Report(**{**vars(self), "findings": []}))
-        return {"version": FORMAT_VERSION, **plain, "findings": [finding.to_dict() for finding in self.findings]}
+        plain = asdict(replace(self, findings=[], comparison=None))
+        del plain["comparison"]
+        plain = {"version": 1, **plain, "findings": [finding.to_dict() for finding in self.findings]}
+        return (
+            plain | {"version": FORMAT_VERSION, "comparison": self.comparison.to_dict()} if self.comparison else plain
+        )
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Report":
         """The report that `to_dict` wrote, in this release or an earlier one."""
         values = dict(data)
-        if (version := values.pop("version", None)) != FORMAT_VERSION:
-            raise PrecisionValueError(f"the report has format version {version!r}; this release reads {FORMAT_VERSION}")
+        if (version := values.pop("version", None)) != (FORMAT_VERSION if "comparison" in values else 1):
+            known = f"this release reads 1, and {FORMAT_VERSION} with a comparison"
+            raise PrecisionValueError(f"the report has format version {version!r}; {known}")
         try:
+            if "comparison" in values:
+                values["comparison"] = Table.from_dict(values["comparison"])
             return cls(**{**values, "findings": [Finding.from_dict(finding) for finding in values["findings"]]})
-        except (TypeError, KeyError, AttributeError) as error:
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise PrecisionValueError(f"this is not a precision_hooks report: {error}") from None
 
 
