@@ -3,12 +3,14 @@
 import gc
 import logging
 import os
+import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support import global_state, reset_accelerate
 
@@ -32,3 +34,11 @@ def clean_state(tmp_path, monkeypatch):
     if global_state() != before:
         gc.collect()  # a guard that nobody closed goes with its Accelerator or Fabric
     assert global_state() == before
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -38,6 +38,14 @@ def op_name(func: Any) -> str | None:
     return None if "::" not in name and (func.is_view or name == "_unsafe_view") else name
 
 
+def copy_by_view_op(func: Any, args: tuple[Any, ...], result: object) -> str:
+    """Under inference mode `to` and `reshape` arrive whole, and count as views. Their name if they made a copy."""
+    if not torch.is_inference_mode_enabled() or not hasattr(func, "_schema") or type(result) is not torch.Tensor:
+        return ""
+    is_copy = type(args[0]) in (torch.Tensor, torch.nn.Parameter) and not _core._is_alias_of(result, args[0])
+    return func._schema.name.removeprefix("aten::") if is_copy else ""
+
+
 def redispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """From a mode's handler: run the op as it would have run without the mode.
 
@@ -103,6 +111,11 @@ def place_mode(mode: Any, *, on: bool) -> bool:
     for other in stack:
         push(other)
     return was_on
+
+
+def hidden_from_modes() -> Any:
+    """A block whose ops no dispatch mode sees, ours or the user's."""
+    return _core._DisableTorchDispatch()
 
 
 def self_test() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .capture import RECORDINGS, is_capturing
 from .frames import compiled_calls
-from .patching import Shared, intercept
+from .patching import Shared, Undo, intercept
 
 SIMULATED = "_is_simulated_by_precision_hooks"  # an attribute of optimizers whose steps are no events
 
@@ -134,6 +135,28 @@ def _hook_compiled_calls(undo: ExitStack) -> None:
 
     if torch.__version__ >= "2.8":
         undo.callback(intercept(_dynamo(), "_is_skip_guard_eval_unsafe_stance", compiled_call))
+
+
+def after_first_pass(then: Callable[[], object]) -> Undo:
+    """Call `then` when a backward pass has ended, or, if none came first, before an optimizer changes the weights."""
+    depth = 0
+
+    @contextmanager
+    def around(outputs: Any, trains: bool) -> Iterator[None]:
+        nonlocal depth
+        depth += 1
+        try:
+            yield
+        finally:
+            depth -= 1
+        if trains and not depth:
+            then()
+
+    steps: Any = SimpleNamespace(before_update=lambda optimizer: depth or then(), after_update=lambda optimizer: None)
+    undo = ExitStack()
+    undo.callback(BACKWARD.add(around))
+    undo.callback(STEPS.add(steps))
+    return undo.close
 
 
 def _dynamo() -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.composites import COMPOSITE_HOOKS
-from ..compat.dispatch import DispatchMode, op_name, place_mode, redispatch, self_test
+from ..compat.dispatch import DispatchMode, copy_by_view_op, op_name, place_mode, redispatch, self_test
 from ..compat.frames import compiled_calls
 from ..compat.patching import intercept
 
@@ -40,6 +40,7 @@ class Tracer(DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.rescuers: list[Callable[[Exception], bool]] = []  # one that returns True has removed the error's cause
         self._listeners: tuple[OpListener, ...] = ()
         self._thread = threading.get_ident()
         self._is_placed = self._is_hidden = False
@@ -82,12 +83,23 @@ class Tracer(DispatchMode):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
-        if name is None or is_capturing():
+        if is_capturing():
             return redispatch(func, args, kwargs)
+        if name is None:
+            result = redispatch(func, args, kwargs)
+            for listener in self._listeners if (name := copy_by_view_op(func, args, result)) else ():
+                listener.after_op(Op(name, func, args, kwargs, result))
+            return result
         listeners, op = self._listeners, Op(name, func, args, kwargs, None)
         for listener in listeners:
             listener.before_op(op)
-        op = Op(name, func, args, kwargs, redispatch(func, args, kwargs))
+        try:
+            result = redispatch(func, args, kwargs)
+        except RuntimeError as error:
+            if not any(rescue(error) for rescue in self.rescuers):
+                raise
+            result = redispatch(func, args, kwargs)
+        op = Op(name, func, args, kwargs, result)
         for listener in listeners:
             listener.after_op(op)
         return op.result

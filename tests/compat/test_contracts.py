@@ -3,12 +3,10 @@
 import ast
 import functools
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -22,6 +20,7 @@ from precision_hooks.compat import (
     events,
     frames,
     graph,
+    schemas,
     tensors,
     walk,
 )
@@ -44,14 +43,6 @@ def relies_on(names):
         return run
 
     return decorate
-
-
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def test_every_private_name_has_a_contract():
@@ -301,6 +292,19 @@ def test_fsdp2(one_rank):
     assert (shard.module, shard.key, tensors.plain(shard.tensor).shape) == (layer, "weight", (3, 2))
     leaves = [node.variable for node in graph.nodes([layer(torch.ones(2))]) if hasattr(node, "variable")]
     assert id(leaves[0]) in map(id, distributed.gradient_holders([layer]))
+
+
+@relies_on("_DisableTorchDispatch, _is_alias_of, _base, _schema")
+def test_what_the_shadow_reads():
+    """Modes can be switched off, a view knows its base, and an op declares what it writes."""
+    x, add = torch.ones(2), torch.ops.aten.add_.Tensor
+    with Names() as mode, dispatch.hidden_from_modes():
+        x.add(1)
+    assert not mode.seen and tensors.base_of(x[:1]) is x
+    assert schemas.arguments_of(add) == [("self", True), ("other", False), ("alpha", False)]
+    with torch.inference_mode():
+        names = [dispatch.copy_by_view_op(torch.ops.aten.to.dtype, (x,), x.to(dtype)) for dtype in (FP32, BF16)]
+    assert names == ["", "to"]
 
 
 @relies_on("DDP's _comm_hooks, _get_default_store")

@@ -23,7 +23,7 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "ligh
 _applied: "weakref.WeakKeyDictionary[Any, Precision]" = weakref.WeakKeyDictionary()  # by plugin
 
 
-def wording(owner: str, **more: str) -> Wording:
+def wording(owner: str, **more: Any) -> Wording:
     return Wording(lambda precision: f'{owner}(precision="{precision.lightning}")', **more)
 
 
