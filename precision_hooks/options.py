@@ -32,6 +32,10 @@ def _parse_severity(value: object) -> dict[str, str]:
     }
 
 
+def _parse_compare(value: object) -> str:
+    return _choice("value", "off" if value is False else value, ("light", "full", "off"))  # YAML reads off as False
+
+
 def _parse_count(value: object) -> int:
     if not isinstance(value, int | str) or not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value)):
         raise PrecisionValueError(f"expected a whole number, 0 or more, not {value!r:.60}")
@@ -89,6 +93,7 @@ class Options:
     )
     watch_steps: int = _option(3, _parse_count, int, "first optimizer steps to watch closely")
     check_every: int = _option(100, _parse_count, int, "optimizer steps between later light checks")
+    compare: str = _option("light", _parse_compare, str | bool, "how much to shadow in float32: light, full or off")
     report_path: Path | None = _option(None, _parse_path, str, "where to write the report as JSON")
     fp32_modules: Patterns = _option((), Patterns, _TEXTS, "modules that compute in float32", changes=True)
 

@@ -9,6 +9,7 @@ from ..facts import Run, Unchecked
 from ..report import Finding
 from ..rules import RULES
 from ..rules.base import Candidate, same_tensors
+from ..table import Table
 
 Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that read them, or plain words
 
@@ -20,6 +21,7 @@ class FindingQueue:
         self.told = list(told)
         self.has_news = False
         self._run, self._is_early = run, is_early
+        self.comparison: Table | None = None
         self._findings: list[Finding] = []
         self._not_checked: list[str] = []
         self._bugs: list[str] = []
@@ -28,6 +30,8 @@ class FindingQueue:
     def judge(self, fact: object) -> None:
         if isinstance(fact, Unchecked):
             self.skip(fact.subjects, fact.reason)
+        elif isinstance(fact, Table):
+            self.comparison, self.has_news = fact, True
         for candidate in self._candidates(fact):
             self._add(*candidate)
 

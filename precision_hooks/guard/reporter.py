@@ -83,6 +83,7 @@ class Reporter:
         report, console = self.report, self._console
         self._queue.mark_told(news.findings)
         report.findings = list(self._queue.told)
+        report.comparison = self._queue.comparison or report.comparison
         report.not_checked = list(dict.fromkeys((*report.not_checked, *news.not_checked)))
         try:
             if news.findings:

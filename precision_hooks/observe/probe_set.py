@@ -61,7 +61,10 @@ class ProbeSet:
             self._context.tell(Unchecked(tuple(facts), hidden_ops))
 
     def keep(self, probes: Iterable[Probe]) -> None:
-        self.probes, self._listeners = [probe for probe in probes if not probe.done], {}
+        before, self.probes, self._listeners = self.probes, [probe for probe in probes if not probe.done], {}
+        for probe in before:
+            if probe not in self.probes:
+                probe.close()
 
     def listening(self, event: str, op: str = "") -> list[Probe]:
         if (found := self._listeners.get((event, op))) is None:

@@ -88,11 +88,13 @@ class Watcher:
     def batch_begins(self) -> None:
         if self._window:
             self._window.open_for_batch()
+            self._send("batch")
 
     def expect_batch(self) -> None:
         """In a loop that the user writes, nobody says when a batch begins."""
         if self._window and not self._context.run.settings.runs_loop:
             self._window.open_ahead()
+            self._send("batch")
 
     def batch_cast(self, before: object, after: object) -> None:
         if self._is_watching and not self._is_capturing():

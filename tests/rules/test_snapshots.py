@@ -17,6 +17,11 @@ BUFFER = tensor("rotary.inv_freq", is_buffer=True, trained=False)
 WIDE = FP32.weight_dtype
 FSDP, DEEPSPEED = f.Engine("FSDP2", 64, (BF16,), BF16, BF16), f.Engine("DeepSpeed", 64, (FP16,), FP16, master=WIDE)
 POSITIONS = f.WholeNumbers(BF16, distinct=1000, distinct_after=507, changed=493, largest=999, gap=1, spacing=4)
+COS, CAST = f.OpCall("cos", SITE, WIDE), f.OpCall("cast", f.Site(None, "train.py:9"), BF16)
+LINEAR, CLAMP = f.OpCall("linear", SITE, FP16), f.OpCall("clamp", f.Site(None, "train.py:20"), FP16)
+LAYER = f.Region(("layer",), ("layer",), ("", "layer", "head"))
+JUMP = f.Amplification(COS, 0.0017, 0.32, None, (CAST,), (CAST,), True, (SITE.module,), None)
+OVERFLOW = f.HiddenOverflow(LINEAR, 0.4, CLAMP, 0.9, False, (SITE.module,), LAYER)
 
 
 def ranks_with(*states):
@@ -124,7 +129,11 @@ CASES = {
     ),
     "loss-scale-collapse": ([(f.LossScale(2**16, 2**-10, 0.5), HALF)], (f.LossScale(2**16, 0.5, 0.5), HALF)),
     "non-finite": (
-        [(f.Losses((False, False), SITE, "addmm", spoiled=True), HALF), (f.Losses((True, False)), MIXED)],
+        [
+            (f.SpoiledLoss(LINEAR, (SITE.module,), LAYER), HALF),
+            (f.Losses((False, False), SITE, "addmm", spoiled=True), HALF),
+            (f.Losses((True, False)), MIXED),
+        ],
         (f.Losses((True, True)), MIXED),
     ),
     "precision-drift": (
@@ -136,6 +145,22 @@ CASES = {
             (f.Change("autocast", "bf16-mixed", "off", 20), MIXED),
         ],
         (f.Change("spawn", "high", "highest", 0), run_in("bf16-mixed", matmul_precision="highest")),
+    ),
+    "amplified-rounding": (
+        [
+            (JUMP, MIXED),
+            (JUMP._replace(region=LAYER), MIXED),
+            (
+                JUMP._replace(op=COS._replace(name="sub"), feeds=CLAMP._replace(name="div"), casts=(), region=LAYER),
+                TRUE,
+            ),
+            (JUMP._replace(roundings=(LINEAR,), casts=(), region=LAYER._replace(whole=())), TRUE),
+        ],
+        (JUMP, run_in("bf16-mixed", exclude="layer")),
+    ),
+    "hidden-overflow": (
+        [(OVERFLOW, HALF), (OVERFLOW._replace(op=LINEAR._replace(is_guarded=False), share=None, after=None), HALF)],
+        (OVERFLOW, run_in("16-mixed", exclude="layer")),
     ),
     "resume-mismatch": ([(f.Resumed("bf16-mixed"), TRUE)], (f.Resumed("bf16-true"), TRUE)),
 }

@@ -104,6 +104,9 @@ class Probe:
     def cannot(self, reason: str) -> None:
         self.context.tell(Unchecked(self.facts, reason))
 
+    def batch(self) -> None:
+        """A watched batch begins; in a loop that the user writes, the step before it has ended."""
+
     def batch_cast(self, before: object, after: object) -> None:
         """The framework has cast a training batch."""
 
@@ -136,3 +139,6 @@ class Probe:
 
     def check(self, final: bool) -> None:
         """A light check: every `check_every` steps, and at the end."""
+
+    def close(self) -> None:
+        """The probe is dropped, for whatever reason. Put back what it has changed."""

@@ -1,0 +1,146 @@
+"""Rules on what the float32 shadow measured."""
+
+from collections.abc import Iterable
+
+from ..facts import Amplification, HiddenOverflow, Named, OpCall, Region, Run, SpoiledLoss
+from ..policy.precision import HALF, dtype_name
+from ..report import Finding
+from ..table import percent
+from ..util.patterns import suggest
+from .base import Findings, Rule
+from .overflow import NON_FINITE
+from .wording import dtypes, either
+
+AMPLIFIED_ROUNDING = Rule(
+    "amplified-rounding",
+    what="An op turned ordinary 16-bit rounding into a large error, and it reaches the loss.",
+    why="""bfloat16 keeps under three digits. That is enough for a matmul, but the cosine of 1,000 needs more, and so
+        does a divisor that is the difference of two large numbers. The loss stays finite and looks normal. The guard
+        runs each op again on float32 shadows, and looks for a result that is over 10% off, and over 8 times as far off
+        as its inputs.""",
+    example="embedding = (timesteps.to(torch.bfloat16).float()[:, None] * frequencies).cos()",
+    fix="""Keep the value in float32 from where the rounding came in up to the op. Where both lie in one module, name
+        it in `fp32_modules`.""",
+    limits="""Differences and means are far off in sound runs too, so they count only if the result goes on into a
+        division, a logarithm or another op that needs its digits. Errors that build up slowly, compiled code and other
+        libraries' kernels are not judged. By default one forward pass is shadowed, and large tensors only in their last
+        rows; see [Comparing with float32](compare.md).""",
+)
+
+HIDDEN_OVERFLOW = Rule(
+    "hidden-overflow",
+    what="""A 16-bit op made inf or NaN from finite values, where float32 would not have, and a later op turned them
+        into wrong finite values that reach the loss.""",
+    why="""`nan_to_num`, a clamp or a division hides the overflow from the loss and from the loss scaler. The model then
+        trains on zeros or on clipped values.""",
+    example="latents = vae.half().encode(images.half()).nan_to_num(0.0)",
+    fix="Run that part in float32, or in bfloat16, which has float32's range.",
+    limits="""A mask that overflows to `-inf` does not count, nor an inf that does no harm, as in `tanh(inf)`. Compiled
+        code is not seen. By default one forward pass is shadowed, so an overflow that starts later is not.""",
+)
+
+
+@AMPLIFIED_ROUNDING.check
+def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
+    if _is_excluded(fact.modules, run):
+        return
+    op, kinds = fact.op, dtypes(call.dtype for call in fact.roundings if call.dtype in HALF) or "16-bit"
+    onward = f", and {fact.feeds.name} then needs its digits" if fact.feeds else ""
+    sources = [f"the rounding came in with {_describe(call)}" for call in fact.roundings[:3]]
+    lines = {f"at {call.site.line}" for call in (op, *fact.roundings)}
+
+    def is_same_cause(cause: Finding) -> bool:
+        if cause.rule == "input-rounded":
+            return fact.is_from_batch
+        if cause.rule == "integers-rounded":
+            return not lines.isdisjoint(cause.evidence)
+        return False
+
+    yield AMPLIFIED_ROUNDING.finding(
+        f"{op.name}{_inside(op)} turned an error of {percent(fact.before)} into {percent(fact.after)}{onward}",
+        why=f"{kinds} had rounded away the digits that the result depends on, and the error reaches the loss",
+        fix=_keep_the_digits(fact, run),
+        about=fact.modules,
+        evidence=[f"at {op.site.line}"] * bool(op.site.line) + sources,
+        explained_by=is_same_cause,
+    )
+
+
+@HIDDEN_OVERFLOW.check
+def overflow_was_hidden(fact: HiddenOverflow, run: Run) -> Findings:
+    if _is_excluded(fact.modules, run):
+        return
+    op, hider = fact.op, fact.hidden_by
+    share = "" if fact.share is None else f" in {percent(fact.share)} of its values"
+    result = "wrong" if fact.after is None else f"{percent(fact.after)} off"
+    yield HIDDEN_OVERFLOW.finding(
+        f"{op.name}{_inside(op)} gave inf or NaN in {dtype_name(op.dtype)}{share}, and {hider.name} hid it",
+        why=f"what reaches the loss is finite and {result}; float32 would not have overflowed",
+        fix=_widen(op, fact.region, fact.is_cast, run),
+        about=fact.modules,
+        evidence=[f"at {op.site.line}"] * bool(op.site.line) + [f"hidden by {_describe(hider)}"],
+    )
+
+
+@NON_FINITE.check
+def overflow_reached_the_loss(fact: SpoiledLoss, run: Run) -> Findings:
+    op = fact.op
+    yield NON_FINITE.finding(
+        f"{op.name}{_inside(op)} gave inf or NaN in {dtype_name(op.dtype)}, and it reaches the loss",
+        why="float32 would not have overflowed",
+        fix=_widen(op, fact.region, False, run),
+        at=op.site,
+    )
+
+
+def _is_excluded(modules: Iterable[Named], run: Run) -> bool:
+    return bool(modules) and all(map(run.excludes, modules))
+
+
+def _inside(call: OpCall) -> str:
+    if (module := call.site.module) is None:
+        return ""
+    if not module.name:
+        return f" in {module.model}"
+    return f" in {module.model}[{module.name}]" if module.name.isdigit() else f" in {module.name}"
+
+
+def _describe(call: OpCall) -> str:
+    what = f"the cast to {dtype_name(call.dtype)}" if call.name == "cast" else call.name
+    return what + _inside(call) + (f" at {call.site.line}" if call.site.line else "")
+
+
+def _autocast_off(run: Run) -> str:
+    return f'`with torch.autocast("{run.settings.device.type}", enabled=False):`'
+
+
+def _keep_the_digits(fact: Amplification, run: Run) -> str:
+    option, last = _option(fact.region, run), fact.op.name
+    if fact.casts:
+        lines = " and ".join(dict.fromkeys(call.site.line for call in fact.casts))
+        by_hand = f"keep the value in float32 from {lines} up to {last}, and cast only the result"
+        return either(by_hand, option and f"if the cast there only follows another tensor's dtype, {option}")
+    first = fact.roundings[0]
+    span = last if first == fact.op else f"everything from {first.name} at {first.site.line} up to {last}"
+    return either(option, f"compute {span} on .float() values, inside {_autocast_off(run)}")
+
+
+def _widen(op: OpCall, region: Region | None, is_cast: bool, run: Run) -> str:
+    other = "use bfloat16, which has float32's range" if dtype_name(op.dtype) == "float16" else None
+    module = op.site.module
+    if module and not op.is_guarded:
+        return either(f"keep {module.model} and its input in float32, and call it inside {_autocast_off(run)}", other)
+    by_hand = f"compute {op.name} at {op.site.line} on .float() values, inside {_autocast_off(run)}"
+    if is_cast:
+        by_hand = f"keep the value in float32 at {op.site.line}, inside {_autocast_off(run)}"
+    return either(_option(region, run), by_hand, other)
+
+
+def _option(region: Region | None, run: Run) -> str | None:
+    """Under a `-true` precision a module's output goes back to 16 bits, so one module must hold the whole stretch."""
+    if region is None:
+        return None
+    names = region.whole or (region.parts if run.weight_dtype not in HALF else ())
+    inside = tuple(f"{name}." for name in names)
+    patterns = suggest(names, [name for name in region.all_names if not name.startswith(inside)])
+    return run.settings.wording.pass_option("fp32_modules", patterns) if patterns else None
