@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from .adapters.accelerate.accelerator import guard_accelerator as guard_accelerator
     from .adapters.lightning.callback import PrecisionGuard as PrecisionGuard
+    from .compare import compare_to_float32 as compare_to_float32
     from .errors import PrecisionError as PrecisionError, PrecisionWarning as PrecisionWarning
     from .policy.devices import device_support as device_support, verify_bf16_support as verify_bf16_support
     from .policy.fsdp import fsdp_policy as fsdp_policy
@@ -24,6 +25,7 @@ else:
     _EXPORTS = {
         "adapters.accelerate.accelerator": ["guard_accelerator"],
         "adapters.lightning.callback": ["PrecisionGuard"],
+        "compare": ["compare_to_float32"],
         "errors": ["PrecisionError", "PrecisionWarning"],
         "policy.devices": ["device_support", "verify_bf16_support"],
         "policy.fsdp": ["fsdp_policy"],

@@ -4,7 +4,10 @@ Lightning imports this module for every Trainer, so it imports nothing heavy.
 """
 
 import json
+import multiprocessing
 import os
+import shlex
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +20,9 @@ _VARIABLE = "PRECISION_HOOKS_RUN"
 handles: list[Any] = []  # for `run` to close when the script ends
 
 
-def announce(layers: list[dict[str, Any]], marker: Path) -> None:
+def announce(layers: list[dict[str, Any]], marker: Path, *, compares: bool = False) -> None:
     """`layers` are raw options, the strongest last. A guard that gets a model creates `marker`."""
-    os.environ[_VARIABLE] = json.dumps({"layers": layers, "marker": str(marker)})
+    os.environ[_VARIABLE] = json.dumps({"layers": layers, "marker": str(marker), "comparer": compares and os.getpid()})
 
 
 def is_launched() -> bool:
@@ -37,6 +40,22 @@ def options_over(script: Mapping[str, object]) -> "Options":
 def note_guarded() -> None:
     with suppress(KeyError, OSError):  # on another node there is no such folder, and nobody to look
         Path(_announced()["marker"]).touch()
+    if _announced().get("comparer") not in (None, False, os.getpid()):
+        _follow_comparison()
+
+
+def as_flags(option: str, values: list[str]) -> str:
+    return "add " + " ".join(f"--{option.replace('_', '-')} {shlex.quote(value)}" for value in values)
+
+
+def _follow_comparison() -> None:
+    """This is a rank that the script has started under `precision-hooks compare`. It must end when rank 0 does."""
+    from ..compat.events import after_first_pass
+    from ..errors import PrecisionValueError
+
+    if multiprocessing.parent_process():
+        raise PrecisionValueError("`precision-hooks compare` cannot follow spawned processes; run it on one device")
+    after_first_pass(sys.exit)
 
 
 def _announced() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`precision-hooks run`, `doctor` and `explain`. Exit 1 for findings, 2 for bad usage, else the script's own status."""
+"""The commands. Exit 1 for findings, 2 for bad usage, else the script's own status."""
 
 import argparse
 import json
@@ -22,6 +22,7 @@ from .config import read_config
 
 _COMMANDS = {
     "run": "run an unchanged Accelerate, transformers or Lightning script under the guard",
+    "compare": "run an unchanged script through its first backward pass, and show how far that is from float32",
     "doctor": "show what this machine's devices can do",
     "explain": "print a rule's page, or list the rules",
 }
@@ -32,9 +33,9 @@ _REPEATABLE = ("exclude", "keep_fp32", "fp32_modules", "severity", *_OP_LISTS)
 def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     try:
-        if arguments[:1] != ["run"]:
+        if arguments[:1] not in (["run"], ["compare"]):
             return _inform(arguments)
-        start = _prepare_run(arguments[1:])
+        start = _prepare_run(arguments[0], arguments[1:])
     except PrecisionValueError as error:
         print(f"precision-hooks: error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -65,20 +66,29 @@ def _inform(arguments: list[str]) -> int:
     return 0
 
 
-def _prepare_run(arguments: list[str]) -> Callable[[], int]:
+def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
     flags, target = _split(arguments)
     if find_spec("habana_frameworks"):
         _hand_lists_to_gaudi(flags)
     if "help" in flags:
-        return _print_help
+        return lambda: _print_help(command)
+    html = Path(flags.pop("html")[-1]).expanduser().absolute() if command == "compare" and "html" in flags else None
+    if html and os.environ.get("RANK", "0") == "0":
+        check_writable(html)
     layers = _checked_layers(flags)
     is_module = target[:1] == ["-m"]
     if not (target := target[is_module:]):
-        raise PrecisionValueError("run needs a script, or -m and a module; see `precision-hooks run --help`")
+        raise PrecisionValueError(
+            f"{command} needs a script, or -m and a module; see `precision-hooks {command} --help`"
+        )
     from ..adapters.accelerate.autoguard import guard_every_accelerator
 
     guard_every_accelerator()
     run_script = script.prepare(target[0], target[1:], is_module=is_module)
+    if command == "compare":
+        from .compare import compare_script
+
+        return lambda: compare_script(run_script, layers, html)
     return lambda: _run(run_script, layers)
 
 
@@ -168,12 +178,14 @@ def _say_nothing_was_guarded() -> None:
     Console(Report(not_checked=[f"every rule: {reason}"]), launched.options_over({}).report_path, rank=0).save()
 
 
-def _print_help() -> int:
+def _print_help(command: str) -> int:
     from ..options import OPTIONS
 
     parser = argparse.ArgumentParser(
-        "precision-hooks run", "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS]", _COMMANDS["run"]
+        f"precision-hooks {command}", "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS]", _COMMANDS[command]
     )
+    if command == "compare":
+        parser.add_argument("--html", metavar="FILE", help="also write the comparison as one self-contained page")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags beat it")
     for name, option in OPTIONS.items():
         notes = ["may be repeated"] * (name in _REPEATABLE) + ["changes the run"] * option["changes"]

@@ -1,0 +1,73 @@
+"""`precision-hooks compare`: a script's first training pass under the full float32 shadow."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..adapters import launched
+from ..compare import Comparison
+from ..compat.events import after_first_pass
+from ..facts import Wording
+from ..guard.console import say
+from ..options import parse_options
+from ..rules import RULES
+from ..util.files import write_whole
+
+# The script's guards still apply the options that change the run, and tell what they find before the first step.
+_FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}
+
+
+def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]], html: Path | None) -> int:
+    options, comparison = parse_options(*layers, rules=RULES), Comparison({}, whole_script=True)
+    layers = [{name: value for name, value in layer.items() if name != "report_path"} for layer in layers]
+    launched.announce([*layers, _FOR_GUARDS], Path(os.devnull), compares=True)
+    ended = False
+
+    def end_script() -> None:
+        """Again at every later pass, should the script catch it."""
+        nonlocal ended
+        if not ended:
+            ended = True
+            comparison.finish(options, Wording(pass_option=launched.as_flags))
+        raise SystemExit(0)
+
+    with ExitStack() as stack:
+        stack.callback(_abandon_guards)
+        stack.callback(after_first_pass(end_script))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+        comparison.start()
+        stack.callback(comparison.cancel)
+        try:
+            run_script()
+        except SystemExit as end:
+            if not ended and end.code not in (None, 0):
+                raise
+        if not ended:
+            comparison.finish(options, Wording(pass_option=launched.as_flags))
+            say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")
+    if os.environ.get("RANK", "0") == "0":
+        print(comparison, flush=True)
+        _write(html, comparison.to_html())
+        _write(options.report_path, json.dumps(comparison.report.to_dict(), indent=2) + "\n")
+    return int(bool(comparison.findings))
+
+
+def _abandon_guards() -> None:
+    for handle in launched.handles:
+        handle.abandon(run_died=False)
+
+
+def _write(path: Path | None, text: str) -> None:
+    if path is not None:
+        try:
+            write_whole(path, text)
+            say(f"precision_hooks: wrote {path}")
+        except OSError as error:
+            say(f"precision_hooks: cannot write {path}: {error.strerror}")
