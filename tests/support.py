@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -41,6 +42,23 @@ class Waves(nn.Module):
 
     def forward(self, x):
         return self.head(self.stats(self.mix(x * self.frequencies)))
+
+
+class Moments(nn.Module):
+    """A norm that takes the variance from two moments, which cancel when the mean is large."""
+
+    def forward(self, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x * x).mean(-1, keepdim=True) - mean * mean
+        return (x - mean) / (variance.abs() + 1e-3).sqrt()
+
+
+def stack_of(depth, norm, offset=8.0):
+    """Equal layers, each a Linear whose outputs lie around `offset`, and a norm."""
+    layers = [nn.Sequential(OrderedDict(mix=nn.Linear(8, 8), norm=norm())) for _ in range(depth)]
+    for layer in layers:
+        nn.init.constant_(layer.mix.bias, offset)
+    return nn.Sequential(OrderedDict(layers=nn.Sequential(*layers), head=nn.Linear(8, 1)))
 
 
 def llama(**config):

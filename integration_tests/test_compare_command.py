@@ -1,0 +1,82 @@
+"""`precision-hooks compare` around unchanged scripts."""
+
+import json
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from precision_hooks.cli import main
+from tests.support import ROOT, free_port, python
+
+COMPARE = ("-m", "precision_hooks", "compare")
+
+
+def script(text):
+    Path("train.py").write_text("import sys, torch\nfrom tests.support import *\n" + textwrap.dedent(text))
+    return "train.py"
+
+
+def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_runs_eagerly():
+    train = script("""
+        def never(graph, inputs):
+            raise AssertionError
+        net = torch.compile(Net(), backend=never)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        with torch.no_grad(), torch.autocast("cpu"):
+            torch.nn.Conv1d(1, 1, 1)(torch.ones(1, 4))
+        print("arguments", sys.argv[1:])
+        for batch in points(3):
+            with torch.autocast("cpu"):
+                loss = squared_error(net, batch)
+            loss.backward()
+            print("went on")
+            optimizer.step()
+    """)
+    done = python(*COMPARE, "--html", "out/page.html", "--report-path", "report.json", train, "--html", "theirs")
+    assert done.returncode == 0 and "went on" not in done.stdout and "Warning" not in done.stderr, done.stderr
+    assert "arguments ['--html', 'theirs']" in done.stdout and "compiled code ran eagerly" in done.stdout
+    assert re.search(r"gradients +cosine", done.stdout) and re.search(r"\n  up +bfloat16", done.stdout)
+    assert done.stdout.splitlines()[-1].startswith("No op blew up") and "Conv1d" not in done.stdout
+    assert "<svg" in Path("out/page.html").read_text() and json.loads(Path("report.json").read_text())["comparison"]
+
+
+def test_the_example_fails_and_passes_with_the_printed_flag():
+    example = ROOT / "docs/examples/faulty.py"
+    faulty = python(*COMPARE, example)
+    assert faulty.returncode == 1 and "warning[amplified-rounding]" in faulty.stdout, faulty.stderr
+    fixed = python(*COMPARE, *shlex.split(re.search(r"fix: add (.*?);", faulty.stdout)[1]), example)
+    assert fixed.returncode == 0 and "warning[" not in fixed.stdout, fixed.stdout + fixed.stderr
+
+
+def test_ranks_that_lightning_starts_end_too():
+    train = script("""
+        from integration_tests.support import Task, loader, trainer_with
+        class Loud(Task):
+            def on_before_optimizer_step(self, optimizer):
+                print("went on", flush=True)
+        trainer_with(devices=2, strategy="ddp", precision="bf16-mixed").fit(Loud(Net()), loader(points(4)))
+    """)
+    done = python(*COMPARE, train, env={"MASTER_PORT": free_port()})
+    assert done.returncode == 0 and "went on" not in done.stdout, done.stderr
+    assert done.stdout.count("against float32") == 1 and "net.up" in done.stdout
+
+
+def test_a_script_without_a_backward_pass_is_judged_by_its_outputs():
+    done = python(*COMPARE, script("stack_of(1, Moments).bfloat16()(points(1, BF16)[0][0])"))
+    assert done.returncode == 1 and "sub in layers.0.norm" in done.stdout and "no backward pass" in done.stderr
+
+
+def test_a_script_that_fails_keeps_its_status():
+    done = python(*COMPARE, script("sys.exit(7)"))
+    assert (done.returncode, done.stdout) == (7, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "compare needs a script"), (["--html", ".", "train.py"], "it is a folder"), (["--htm", "x", "y"], "flag")],
+)
+def test_bad_usage(arguments, message, capsys):
+    assert main(["compare", *arguments]) == 2 and message in capsys.readouterr().err
