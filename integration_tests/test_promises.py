@@ -208,6 +208,9 @@ OUT_OF_REACH = (
     "Average",
     "Replicas",
     "InputCollapse",
+    "Amplification",
+    "HiddenOverflow",
+    "SpoiledLoss",
 )
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)
@@ -235,7 +238,7 @@ def test_a_check_on_a_rarer_fact_that_throws_is_listed_too(fact, monkeypatch):
     ((rule, kind),) = [(rule, kind) for rule in RULES.values() for kind in rule.checks if kind.__name__ == fact]
     monkeypatch.setitem(rule.checks, kind, explode)
     guard = PrecisionGuard()
-    slip_in = LambdaCallback(on_train_batch_start=lambda *_: guard._stage.guard.on_fact(object.__new__(kind)))
+    slip_in = LambdaCallback(on_train_batch_start=lambda *_: guard._stage.guard.on_fact(tuple.__new__(kind)))
     with pytest.warns(PrecisionWarning, match="planted"):
         trainer_with(guard, slip_in).fit(task := Task(Net()), loader(points(4)))
     assert len(task.losses) == 4 and own_faults(guard.report)[0].startswith(rule.name)

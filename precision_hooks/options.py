@@ -93,9 +93,9 @@ class Options:
     )
     watch_steps: int = _option(3, _parse_count, int, "first optimizer steps to watch closely")
     check_every: int = _option(100, _parse_count, int, "optimizer steps between later light checks")
-    compare: str = _option("light", _parse_compare, str | bool, "how much to shadow in float32: light, full or off")
     report_path: Path | None = _option(None, _parse_path, str, "where to write the report as JSON")
     fp32_modules: Patterns = _option((), Patterns, _TEXTS, "modules that compute in float32", changes=True)
+    compare: str = _option("light", _parse_compare, str | bool, "how much to shadow in float32: light, full or off")
 
     @property
     def has_op_lists(self) -> bool:

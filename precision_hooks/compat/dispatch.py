@@ -123,6 +123,7 @@ def self_test() -> None:
     place_mode(None, on=False)
     _ = _core._is_fwd_grad_enabled, _core._get_dispatch_mode, _core._TorchDispatchModeKey, is_capturing()
     _ = op_name(torch.ops.aten.mm.default), _python_dispatch.is_in_torch_dispatch_mode()
+    _ = _core._is_alias_of, _core._DisableTorchDispatch
     with ExitStack() as stack:
         stack.callback(RECORDINGS.add(nullcontext))
         stack.callback(COMPOSITE_HOOKS.add(object()))

@@ -132,7 +132,7 @@ LARGE = {
 def test_a_fault_in_large_tensors_is_found_in_a_sample(op, monkeypatch):
     sizes = Sizes(monkeypatch)
     assert found(record(LARGE[op])[0]) == [("Amplification", op)]
-    assert sizes.largest <= LIGHT.activation and sizes.held <= LIGHT.held
+    assert sizes.largest <= LIGHT.other and sizes.held <= LIGHT.held
 
 
 @pytest.mark.parametrize("hide", [lambda x: x.nan_to_num(0.0), lambda x: x.masked_fill(~x.isfinite(), 0)])

@@ -1,0 +1,71 @@
+"""What the float32 shadow costs in bf16-mixed: time, and peak memory at ten times the sequence length."""
+
+import functools
+import statistics
+from contextlib import ExitStack
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch.profiler import ProfilerActivity, profile
+
+from precision_hooks import compare_to_float32, guard_accelerator, verify_bf16_support
+
+from .timing import Rows, interleave, ratio, timed
+
+TOOLS = ("unguarded", "unguarded again", 'compare="off"', 'compare="light"', "compare_to_float32")
+
+
+def run(device: str) -> Rows:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    is_native = verify_bf16_support(device)
+    width, vocabulary = (256, 4096) if is_native else (128, 512)
+    sizes = {"hidden_size": width, "intermediate_size": width * 43 // 16, "num_hidden_layers": 4}
+    config = LlamaConfig(vocab_size=vocabulary, num_attention_heads=4, **sizes)
+
+    def measure(tool: str, tokens: int = 128, gauge=timed, steps: int = 3) -> float:
+        AcceleratorState._reset_state(True)
+        accelerator = Accelerator(cpu=device == "cpu", mixed_precision="bf16")
+        model, ids = LlamaForCausalLM(config).to(device), torch.randint(vocabulary, (2, tokens), device=device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(input_ids=ids[:, :8], labels=ids[:, :8]).loss.backward()
+        optimizer.step()  # so that its state exists
+        with ExitStack() as stack:
+            if tool.startswith("compare="):
+                stack.enter_context(guard_accelerator(accelerator, compare=tool.split('"')[1]))
+            model, optimizer = accelerator.prepare(model, optimizer)
+
+            def train() -> None:
+                for _ in range(steps):
+                    optimizer.zero_grad()
+                    with compare_to_float32(model) if tool == "compare_to_float32" else ExitStack():
+                        accelerator.backward(model(input_ids=ids, labels=ids).loss)
+                    optimizer.step()
+
+            return gauge(train)
+
+    times = interleave({tool: functools.partial(measure, tool) for tool in TOOLS}, rounds=9 if is_native else 3)
+    size, kind = LlamaForCausalLM(config).num_parameters(), "native" if is_native else "emulated, which hides our cost"
+    yield f"bf16 is {kind}", f"{size / 1e6:.1f}M parameters"
+    yield "three steps, unguarded", f"{statistics.median(times['unguarded']) * 1e3:.0f} ms"
+    for tool in TOOLS[1:]:
+        yield tool, f"{ratio(times[tool], times['unguarded']):.2f}x"
+    for tokens in (128, 1280):
+        gauge = functools.partial(peak_bytes, device=device)
+        base, light, full = (measure(TOOLS[at], tokens, gauge, steps=1) / 2**20 for at in (0, 3, 4))
+        yield f"peak memory of a step on 2 x {tokens:,} tokens, unguarded", f"{base:.0f} MB"
+        yield "  light, and full", f"{light - base:.0f} MB more, and {full - base:.0f} MB more"
+
+
+def peak_bytes(work, device: str) -> float:
+    """Of the tensors that the work allocates."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.nbytes())
+    return torch.tensor([size for _, size in changes]).cumsum(0).max().item()
