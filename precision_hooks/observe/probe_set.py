@@ -64,7 +64,10 @@ class ProbeSet:
         before, self.probes, self._listeners = self.probes, [probe for probe in probes if not probe.done], {}
         for probe in before:
             if probe not in self.probes:
-                probe.close()
+                try:
+                    probe.close()
+                except Exception as error:
+                    self._sink.failed(probe.facts, error)
 
     def listening(self, event: str, op: str = "") -> list[Probe]:
         if (found := self._listeners.get((event, op))) is None:

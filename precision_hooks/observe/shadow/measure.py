@@ -78,10 +78,10 @@ def measure(
     if real.is_complex():
         where, mended = measure(numbers, torch.view_as_real(real), torch.view_as_real(shadow), l1=l1)
         return where, torch.view_as_complex(mended)
-    gap, kept = shadow - real, shadow
+    gap, kept = real.to(shadow.dtype, copy=True).sub_(shadow), shadow
     counts: tuple[torch.Tensor | float, ...] = (0.0, 0.0)
-    norms = vector_norm(gap), vector_norm(kept)
-    if not real.is_cpu or not float(norms[0]) + float(norms[1]) < _HUGE or (without_masks and real.min() <= MASK):
+    norms = (_norm(gap), _norm(kept)) if real.is_cpu else (math.nan, math.nan)
+    if not sum(norms) < _HUGE or (without_masks and real.min() <= MASK):
         is_own = shadow.isfinite()
         if may_be_mask:  # one that overflows is as good as before
             is_own &= ~(real.isinf() & ((shadow <= MASK) | (shadow >= MASK * MASK)))
@@ -92,9 +92,15 @@ def measure(
         if without_masks:
             ordinary &= real > MASK
         gap, kept = gap.where(ordinary, 0), shadow.where(ordinary, 0)
-        norms = vector_norm(gap), vector_norm(kept)
+        norms = _norm(gap), _norm(kept)
     sums = (gap.abs().sum(), kept.abs().sum()) if l1 else ()
     return numbers.add(*norms, real.numel(), *counts, *sums), shadow
+
+
+def _norm(tensor: torch.Tensor) -> torch.Tensor | float:
+    if tensor.is_cpu and tensor.is_contiguous():  # several times as fast
+        return math.sqrt((flat := tensor.view(-1)).dot(flat))
+    return vector_norm(tensor)  # type: ignore[no-any-return]
 
 
 def extremes(numbers: Numbers, tensor: torch.Tensor) -> slice:

@@ -20,12 +20,13 @@ class Budget(NamedTuple):
 
     held: float
     activation: float
-    other: float  # weights, and what is computed from the batch alone: positions, timesteps, masks
+    other: float  # a matmul's weights, and what is computed from the batch alone: positions, timesteps, masks
+    weight: float  # the cast of a larger one is taken as it is
     sample: int
 
 
-LIGHT = Budget(held=10 << 20, activation=1 << 17, other=1 << 19, sample=1 << 15)
-FULL = Budget(math.inf, math.inf, math.inf, 0)
+LIGHT = Budget(held=10 << 20, activation=1 << 17, other=1 << 19, weight=1 << 14, sample=1 << 15)
+FULL = Budget(math.inf, math.inf, math.inf, math.inf, 0)
 
 
 def last_rows(

@@ -17,11 +17,12 @@ from ...table import Row, Table
 from .engine import Shadow
 from .graph import Graph
 from .jumps import FAR_OFF
-from .measure import MASK, measure
+from .measure import MASK, extremes, may_be, measure
 from .ops import Role
 from .store import can_shadow
 
-_NO_ACTIVATION = 1e30  # a mask
+_NO_ACTIVATION = -1e30  # but a mask
+_COUNTED = 1 << 14  # about this many values of each piece of a gradient tell how many underflow
 
 
 class _Output(NamedTuple):
@@ -30,7 +31,7 @@ class _Output(NamedTuple):
     dtype: torch.dtype
     writer: int | None
     reading: slice | None
-    largest: slice
+    extremes: slice
 
 
 @dataclass
@@ -43,14 +44,16 @@ class Tally:
 
     def add_output(self, module: Named, kind: str, real: torch.Tensor) -> None:
         store, numbers = self.shadow.store, self.shadow.numbers
-        writer, twin = store.writer(real), store.read(real)
-        if twin is not None:
-            reading: slice | None = measure(numbers, real, twin)[0]
-        else:  # beyond the budget, the op's sample stands for it
-            reading = None if writer is None else self.shadow.nodes[writer].reading
-        sizes = real.abs()
-        largest = numbers.add(sizes.masked_fill_(_is_mask(real), 0).amax())
-        self.outputs.append(_Output(module, kind, real.dtype, writer, reading, largest))
+        writer = store.writer(real)
+        node = None if writer is None else self.shadow.nodes[writer]
+        reading = node.reading if node else None  # beyond the budget, the op's sample stands for the whole
+        if (node is None or node.values != real.numel()) and (twin := store.read(real)) is not None:
+            reading = measure(numbers, real, twin)[0]
+        values = real.abs() if real.is_complex() else real
+        mask = max(_NO_ACTIVATION, torch.finfo(values.dtype).min)
+        if may_be(values.amin() <= mask):
+            values = values.masked_fill(values <= mask, 0)
+        self.outputs.append(_Output(module, kind, real.dtype, writer, reading, extremes(numbers, values)))
 
     def add_loss(self, real: torch.Tensor) -> None:
         if self.loss is None and real.numel() == 1 and real.is_floating_point():
@@ -65,11 +68,17 @@ class Tally:
             twin = real
         self.shadow.store.forget(real)
         for part, exact in zip(_pieces(real), _pieces(twin), strict=True):
-            finite = part.isfinite() & exact.isfinite()  # a loss scaler's first steps overflow
-            part, exact = part.float().where(finite, 0), exact.float().where(finite, 0)
-            products = [(part * exact).sum(), part.square().sum(), exact.square().sum()]
-            counts = [((part == 0) & (exact != 0)).sum(), (exact != 0).sum(), (~finite).sum()]
-            self.gradients.append(self.shadow.numbers.add(*products, *counts))
+            part, exact = part.float().flatten(), exact.float().flatten()
+            spoiled: torch.Tensor | float = 0.0
+            products = [part.dot(exact), part.dot(part), exact.dot(exact)]
+            if may_be(~products[0].isfinite()):  # a loss scaler's first steps overflow
+                finite = part.isfinite() & exact.isfinite()
+                part, exact, spoiled = part.where(finite, 0), exact.where(finite, 0), (~finite).sum()
+                products = [part.dot(exact), part.dot(part), exact.dot(exact)]
+            step = len(part) // _COUNTED | 1
+            wanted = exact[::step] != 0
+            counts = [step * (wanted & (part[::step] == 0)).sum(), step * wanted.sum()]
+            self.gradients.append(self.shadow.numbers.add(*products, *counts, spoiled))
 
     def table(self, graph: Graph, faults: Sequence[Fault], *, only_for_loss: bool) -> Table:
         """`only_for_loss` leaves out evaluation and the like."""
@@ -121,12 +130,6 @@ def _has_storage(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _is_mask(real: torch.Tensor) -> torch.Tensor:
-    if real.is_complex():
-        return real.new_zeros((), dtype=torch.bool)
-    return real <= max(-_NO_ACTIVATION, torch.finfo(real.dtype).min)
-
-
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     tensor = torch.atleast_1d(tensor)
     return tensor.split(max(1, (1 << 20) * len(tensor) // tensor.numel()))  # type: ignore[no-any-return]
@@ -136,7 +139,7 @@ def _row(graph: Graph, calls: list[_Output], added: float, has_finding: bool) ->
     readings = [graph.reading(call.reading) for call in calls]
     gap, size = math.hypot(*(each.gap for each in readings)), math.hypot(*(each.size for each in readings))
     error = math.inf if any(each.overflowed for each in readings) else gap / size if size else 0.0
-    sizes = [graph.values(call.largest)[0] for call in calls]
+    sizes = [abs(value) for call in calls for value in graph.values(call.extremes)]
     largest = math.nan if any(map(math.isnan, sizes)) else max(sizes)
     module, kind, dtype, *_ = calls[0]
     return Row(module.model or "", module.name, kind, dtype_name(dtype), error, added, largest, has_finding)
@@ -162,9 +165,9 @@ def _largest(graph: Graph, rows: list[Row]) -> tuple[float, str]:
     narrow = set(map(dtype_name, HALF))
     found = [(row.largest, row.name or row.model) for row in rows if row.dtype in narrow or not graph.nodes]
     for node in graph.nodes:
-        if node.dtype in HALF and node.role is Role.LAYER and (extremes := graph.values(node.extremes)):
-            is_mask = node.op == "baddbmm" and extremes[0] <= MASK
+        if node.dtype in HALF and node.role is Role.LAYER and (ends := graph.values(node.extremes)):
+            is_mask = node.op == "baddbmm" and ends[0] <= MASK
             module, line = node.site
             where = module.name or module.model or "" if module else os.path.basename(line)
-            found.append((max(extremes[1], 0.0 if is_mask else -extremes[0]), where))
+            found.append((max(ends[1], 0.0 if is_mask else -ends[0]), where))
     return max((each for each in found if not math.isnan(each[0])), key=lambda each: each[0], default=(0.0, ""))

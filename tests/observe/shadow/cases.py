@@ -283,7 +283,7 @@ def split_into_high_and_low_parts(dtype):
 @sound
 def recurrent_layers(dtype):
     x = features(12, 4)
-    for layer in (nn.GRU(16, 16), nn.RNN(16, 16), nn.RNN(16, 16, 2, dropout=0.2)):
+    for layer in (nn.GRU(16, 16), *[nn.LSTM(16, 16)] * (dtype == BF16), nn.RNN(16, 16, 2, dropout=0.2)):
         x = layer(x)[0]
     state = None
     for step in x:
