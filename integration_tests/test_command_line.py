@@ -150,7 +150,10 @@ def test_a_sound_spawned_run_is_quiet_and_bit_equal():
     result = python("train.py", env={"MASTER_PORT": free_port()})
     guarded, unguarded = [line for line in result.stdout.splitlines() if line.startswith("[[")]
     assert guarded == unguarded and "PrecisionWarning" not in result.stderr
-    assert our_lines(result) == ["precision_hooks: 32-true on cpu (native), float32 matmul: highest, 2 ranks"]
+    assert our_lines(result) == [
+        "precision_hooks: 32-true on cpu (native), float32 matmul: highest, 2 ranks",
+        "precision_hooks: 10 steps, no findings",
+    ]
 
 
 def test_the_entry_points_reach_every_package_and_do_nothing_otherwise():

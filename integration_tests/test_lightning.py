@@ -42,14 +42,17 @@ def test_bf16_weights_stop_a_mixed_run_before_step_one(package, task_class):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_a_healthy_run_prints_one_line(precision, capsys):
+def test_a_healthy_run_prints_a_first_and_a_last_line(precision, capsys):
     guard, task = PrecisionGuard(**NO_EMULATION), Task(Net())
     with warnings.catch_warnings():
         warnings.simplefilter("error", PrecisionWarning)
         trainer = trainer_with(guard, precision=precision, num_sanity_val_steps=1)
         trainer.fit(task, loader(points(5)), loader(points(2)))
         trainer.test(task, loader(points(1)), verbose=False)
-    assert [line for line in capsys.readouterr().err.splitlines() if "precision_hooks" in line] == [str(guard.report)]
+    assert [line for line in capsys.readouterr().err.splitlines() if "precision_hooks" in line] == [
+        str(guard.report),
+        "precision_hooks: 5 steps, no findings",
+    ]
     assert str(guard.report).startswith(f"precision_hooks: {precision} on cpu (")
 
 
@@ -213,7 +216,7 @@ def test_the_callback_pickles_in_mid_run_and_leaves_no_state_in_checkpoints():
 def test_only_one_of_two_guards_runs(capsys):
     first, second = PrecisionGuard(), PrecisionGuard()
     trainer_with(first, second).fit(Task(Net()), loader(points(4)))
-    assert capsys.readouterr().err.count("precision_hooks:") == 1 and second.report is first.report
+    assert capsys.readouterr().err.count("precision_hooks:") == 2 and second.report is first.report
 
 
 class FromYaml(Steps):
@@ -304,7 +307,7 @@ def test_fabric():
 
     guard = PrecisionGuard(precision="bf16")
     assert run(guard, Net) == run(None, Net, precision="bf16-mixed") and rules(guard.report) == []
-    assert guard.report.not_checked == ["resume-mismatch: Fabric does not show its checkpoints to callbacks"]
+    assert guard.report.not_checked == []
     with pytest.raises(PrecisionError, match=r'Fabric\(precision="bf16-true"\)'):
         run(PrecisionGuard(), lambda: Net().to(BF16), precision="bf16-mixed")
     with pytest.warns(PrecisionWarning, match="lost-updates"):

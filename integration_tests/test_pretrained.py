@@ -43,7 +43,7 @@ def test_the_default_load_is_stopped_and_the_printed_fix_trains(capsys):
     before = weights(net)
     report = fit(Task(net, language_loss, adamw(1e-5)), IDS * 2, precision="bf16-mixed")
     assert (rules(report), report.not_checked) == ([], []) and unmoved(before, net) < 0.01
-    assert capsys.readouterr().err.count("precision_hooks: ") == 1
+    assert capsys.readouterr().err.count("precision_hooks: ") == 2
 
 
 SCRIPTS = {
@@ -72,7 +72,7 @@ def test_under_accelerate_launch(kind):
     stopped, fixed = launch("train.py"), launch("train.py", "fixed")
     assert stopped.returncode == 1 and "272 trainable parameters are bfloat16" in stopped.stderr
     assert "dtype=torch.float32" in stopped.stderr and "trained" not in stopped.stdout
-    assert fixed.returncode == 0 and "trained" in fixed.stdout and len(our_lines(fixed)) == 1, fixed.stderr
+    assert fixed.returncode == 0 and "trained" in fixed.stdout and len(our_lines(fixed)) == 2, fixed.stderr
     assert set(re.findall(r"warning\[(.*?)\]", fixed.stderr)) <= {"emulated-precision"}
 
 

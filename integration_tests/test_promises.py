@@ -64,11 +64,11 @@ def test_nothing_is_left_behind(framework, where, error):
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in net.modules())
 
 
-def test_after_the_watched_steps_only_the_optimizer_hooks_remain():
+def test_after_the_watched_steps_no_mode_and_no_module_hook_remains():
     before, states = global_state(), []
     loop(Net(), points(5), each_step=lambda run: states.append(global_state()))
     assert states[0]["module hooks"] > before["module hooks"]
-    assert states[3] == {**before, "optimizer hooks": before["optimizer hooks"] + 2}
+    assert {name for name in before if states[3][name] != before[name]} == {"optimizer hooks", "backward", "scaler"}
 
 
 def test_a_model_that_is_copied_in_a_watched_step_carries_nothing_of_ours():
@@ -211,6 +211,8 @@ OUT_OF_REACH = (
     "Amplification",
     "HiddenOverflow",
     "SpoiledLoss",
+    "NonFinite",
+    "Halt",
 )
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)

@@ -8,7 +8,7 @@ import torch
 
 from .options import Options
 from .policy.devices import Device, Support
-from .policy.precision import FP32, Precision
+from .policy.precision import FP32, HALF, Precision
 
 Key = tuple[str | None, str]  # a tensor's model and name, which outlast a cast
 OPTION = "the guard's precision option"  # as the source of a request
@@ -47,6 +47,7 @@ class Settings(NamedTuple):
     rank: int = 0
     world_size: int = 1
     wording: Wording = Wording()
+    steps_before: int = 0  # those of the run that this one resumes, as the framework counts them
     applied: Precision | None = None  # what the adapter made of the `precision` option
     casts_model: bool = False  # under a `-true` precision it casts weights and batches, and its default is 32-true
     runs_loop: bool = False  # it builds all optimizers before it trains, and says where batches and steps end
@@ -79,6 +80,15 @@ class Run:
     requests: tuple[Request, ...] = ()  # from the user's wish to what wins; none if nobody asked for a precision
     engine: Engine | None = None
     all_names: Callable[[], Iterable[str]] = tuple
+    stored: Collection[torch.dtype] = ()  # the dtypes of the models' tensors
+
+    @property
+    def uses_16_bits(self) -> bool:
+        return self.precision.compute_dtype.itemsize <= 2 or any(dtype in HALF for dtype in self.stored)
+
+    @property
+    def computes_in_float16(self) -> bool:
+        return self.precision.compute_dtype == torch.float16
 
     @property
     def asked(self) -> Precision:
@@ -329,21 +339,38 @@ class ScaledGradients(NamedTuple):
     before: float
     after: float
     line: str
+    is_unscaled: bool = False  # then they are from when the scaler had unscaled it, and from just before the update
 
 
 class LossScale(NamedTuple):
     peak: float
     now: float
     backoff: float
+    origin: tuple[str, Site] | None = None  # the op whose backward pass makes the bad gradients
 
 
-class Losses(NamedTuple):
-    """Whether the loss was finite in each watched step, and where the first inf or NaN came from."""
+class NonFinite(NamedTuple):
+    """The first step with inf or NaN, what is known of their origin, and what they have spoiled."""
 
-    finite: tuple[bool, ...]
-    origin: Site | None = None
+    step: int
+    first: str  # what went first; rules/non_finite.py lists the answers
     op: str = ""
-    spoiled: bool = False  # gradients or weights were inf or NaN too
+    site: Site | None = None
+    in_activations: bool = False  # and not only in a single number, such as the mean of nothing
+    in_gradients: bool = False
+    watched: tuple[bool, ...] = ()  # whether the loss was finite in each watched step, if it began in those
+    weights: Sequence[TensorInfo] = ()
+    statistics: Sequence[TensorInfo] = ()
+    state: Sequence[TensorInfo] = ()  # the parameters whose optimizer state is bad
+
+
+class Halt(NamedTuple):
+    """What `stop_on_non_finite` stops for. There are no `tensors` if the bad values are on another rank."""
+
+    step: int
+    cause: Literal["gradients", "update"]
+    tensors: Sequence[TensorInfo] = ()
+    known: NonFinite | None = None
 
 
 class Change(NamedTuple):

@@ -36,6 +36,11 @@ def _parse_compare(value: object) -> str:
     return _choice("value", "off" if value is False else value, ("light", "full", "off"))  # YAML reads off as False
 
 
+def _parse_switch(value: object) -> bool:
+    on, off = ("true", "yes", "on"), ("false", "no", "off")
+    return _choice("value", str(value), (*on, *off)) in on
+
+
 def _parse_count(value: object) -> int:
     if not isinstance(value, int | str) or not re.fullmatch(r"\s*[0-9]{1,18}\s*", str(value)):
         raise PrecisionValueError(f"expected a whole number, 0 or more, not {value!r:.60}")
@@ -87,15 +92,16 @@ class Options:
     severity: Mapping[str, str] = _option({}, _parse_severity, dict[str, str | bool], "off, warning or error, by rule")
     fail_on: str = _option(
         "error",
-        partial(_choice, "value", valid=("error", "warning", "never")),
+        partial(_choice, "value", valid=("error", "warning", "unchecked", "never")),
         str,
-        "what stops the run: error, warning or never",
+        "what stops the run: error, warning, unchecked or never",
     )
     watch_steps: int = _option(3, _parse_count, int, "first optimizer steps to watch closely")
     check_every: int = _option(100, _parse_count, int, "optimizer steps between later light checks")
     report_path: Path | None = _option(None, _parse_path, str, "where to write the report as JSON")
     fp32_modules: Patterns = _option((), Patterns, _TEXTS, "modules that compute in float32", changes=True)
     compare: str = _option("light", _parse_compare, str | bool, "how much to shadow in float32: light, full or off")
+    stop_on_non_finite: bool = _option(False, _parse_switch, bool, "stop before an update with inf or NaN gradients")
 
     @property
     def has_op_lists(self) -> bool:

@@ -221,6 +221,40 @@ def scenario_deepspeeds_scaled_loss_is_not_the_loss(kind):
     assert (guard.report.precision, rules(guard.report), own_faults(guard.report)) == ("16-mixed", [], [])
 
 
+def steps_with_a_late_nan(accelerator, model, optimizer, dtype=FP32):
+    for step, (x, y) in enumerate(points(12, dtype), start=1):
+        accelerator.backward(squared_error(model, (x, y * (torch.nan if (step, dist.get_rank()) == (8, 1) else 1))))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@variants("ddp", "fsdp2", "zero2")
+def scenario_a_late_nan_on_one_rank_is_told_and_hangs_nothing(kind):
+    accelerator = accelerator_for(kind)
+    with guard_accelerator(accelerator) as guard:
+        steps_with_a_late_nan(accelerator, *prepare(accelerator, kind), BF16 if "zero" in kind else FP32)
+    if dist.get_rank() == 1 or kind != "zero2":  # DeepSpeed hides the gradients
+        assert finding(guard.report, "non-finite").message == "inf or NaN appeared in step 8"
+    assert not own_faults(guard.report)
+
+
+@variants("ddp", "fsdp1", "fsdp2")
+def scenario_all_ranks_stop_before_a_bad_update(kind):
+    accelerator = accelerator_for(kind)
+    with (
+        pytest.raises(PrecisionError, match="gradients of step 8"),
+        guard_accelerator(accelerator, stop_on_non_finite=True),
+    ):
+        steps_with_a_late_nan(accelerator, *(prepared := prepare(accelerator, kind)))
+    assert all(getattr(p, "_local_tensor", p).isfinite().all() for p in prepared[0].parameters())
+
+
+def scenario_deepspeed_cannot_stop_and_says_so_before_step_one():
+    accelerator = accelerator_for("zero2")
+    with guard_accelerator(accelerator, stop_on_non_finite=True), pytest.warns(UserWarning, match="cannot work"):
+        prepare(accelerator, "zero2")
+
+
 def scenario_a_rank_that_fails_is_not_waited_for():
     os.environ["PRECISION_HOOKS_TIMEOUT"] = "600"
     accelerator = accelerator_for("ddp")

@@ -28,6 +28,7 @@ _COMMANDS = {
 }
 _OP_LISTS = ("fp32_ops", "low_precision_ops")
 _REPEATABLE = ("exclude", "keep_fp32", "fp32_modules", "severity", *_OP_LISTS)
+_SWITCHES = ("stop_on_non_finite",)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -93,13 +94,15 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
 
 
 def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """Our flags, and the script with its own. Each flag takes one value, so this needs no table of them."""
+    """Our flags, and the script with its own. Each flag takes one value, which a switch may leave out."""
     flags: dict[str, list[str]] = {}
     rest = list(arguments)
     while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--"):
         flag, has_value, value = rest.pop(0).partition("=")
         if flag in ("-h", "--help"):
             return {"help": []}, []
+        if not has_value and flag.lstrip("-").replace("-", "_") in _SWITCHES:
+            has_value, value = ("=", rest.pop(0)) if rest[:1] in (["true"], ["false"]) else ("=", "true")
         if not has_value and (not rest or rest[0].startswith("--")):
             raise PrecisionValueError(f"{flag} needs a value; the script's own flags go after its name")
         flags.setdefault(flag.lstrip("-").replace("-", "_"), []).append(value if has_value else rest.pop(0))
@@ -166,6 +169,7 @@ def _run(run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
                 handle.abandon(run_died=True)  # only then is one still open
         if not marker.exists() and os.environ.get("RANK", "0") == "0":
             _say_nothing_was_guarded()
+            return int(launched.options_over({}).fail_on == "unchecked")
     return 0
 
 
@@ -190,7 +194,8 @@ def _print_help(command: str) -> int:
     for name, option in OPTIONS.items():
         notes = ["may be repeated"] * (name in _REPEATABLE) + ["changes the run"] * option["changes"]
         metavar = "RULE=LEVEL" if name == "severity" else "VALUE"
-        parser.add_argument(_flag(name), metavar=metavar, help="; ".join([option["help"], *notes]))
+        how: Any = {"action": "store_true"} if name in _SWITCHES else {"metavar": metavar}
+        parser.add_argument(_flag(name), **how, help="; ".join([option["help"], *notes]))
     parser.print_help()
     return 0
 

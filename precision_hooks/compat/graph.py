@@ -8,8 +8,8 @@ import torch
 
 def nodes(outputs: Iterable[Any]) -> Iterator[Any]:
     """Each node once, depth first. `outputs` are tensors or gradient edges."""
-    roots = (out for out in outputs if not isinstance(out, torch.Tensor) or out.requires_grad)
-    stack = [(torch.autograd.graph.get_gradient_edge(r) if isinstance(r, torch.Tensor) else r).node for r in roots]
+    roots = (out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs)
+    stack = [root for root in roots if root is not None]
     seen = set(stack)
     while stack:
         yield (node := stack.pop())
@@ -22,3 +22,13 @@ def nodes(outputs: Iterable[Any]) -> Iterator[Any]:
 def function_of(node: Any) -> type | None:
     """The `autograd.Function` that made this node, if one did."""
     return getattr(node, "_forward_cls", None)
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered in the order in which a thread makes them."""
+    return int(node._sequence_nr())
+
+
+def latest_node_number() -> int:
+    """From a mode's handler, that of the op's own node, if it has one."""
+    return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]

@@ -64,3 +64,13 @@ def loss_scale(scaler: Any) -> torch.Tensor:
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map(function, tree)
+
+
+def norms(tensors: list[torch.Tensor]) -> Any:
+    """Of tensors with one device and dtype, in one fused call. float16 could not hold its own."""
+    return torch._foreach_norm(tensors, 2, dtype=torch.float32 if tensors[0].dtype == torch.float16 else None)
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter, or a view or a cast of one."""
+    return tensor.requires_grad or isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)

@@ -19,6 +19,7 @@ class Console:
     def __init__(self, report: Report, path: Path | None, rank: int) -> None:
         self.report, self._path, self._rank = report, path, rank
         self._headline_told = report.headline
+        self._unchecked_told = len(report.not_checked)
         self._own: list[Finding] = []
         self._written: dict[Path, str] = {}
 
@@ -36,6 +37,16 @@ class Console:
         if self._rank == 0 and self.report.models and self.report.headline != self._headline_told:
             say(self.report.headline)
             self._headline_told = self.report.headline
+
+    def list_unchecked(self) -> None:
+        for entry in self.report.not_checked[self._unchecked_told :] if self._rank == 0 else ():
+            say(f"precision_hooks: not checked: {printable(entry)}")
+        self._unchecked_told = len(self.report.not_checked)
+
+    def sign_off(self, summary: str) -> None:
+        """Another rank than 0 speaks only if it has findings of its own."""
+        if self._rank == 0 or self._own:
+            say(f"precision_hooks: {f'rank {self._rank}: ' if self._rank else ''}{summary}")
 
     def warn_of(self, findings: list[Finding], *, shared: bool) -> None:
         """Rank 0 speaks for what the ranks have shared. Otherwise each speaks for itself."""
@@ -55,10 +66,12 @@ class Console:
                 raise
             say(text)
 
-    def announce_stop(self, error: PrecisionError) -> PrecisionError:
+    def announce_stop(self, error: PrecisionError, *, shared: bool) -> PrecisionError:
         """Every rank raises the error. Rank 0 prints it now, before a launcher kills it; tracebacks then stay short."""
+        if not shared and self.report.world_size > 1:
+            self._own = self.report.findings
         self.save()
-        if self.report.world_size > 1 and not multiprocessing.parent_process():  # a spawning parent prints one rank's
+        if shared and not multiprocessing.parent_process():  # a spawning parent prints one rank's
             error.printed = True
             if self._rank == 0:
                 say(str(error))

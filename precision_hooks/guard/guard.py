@@ -9,11 +9,13 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 from torch import nn
 
+from ..compat.events import STEPS
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
-from ..facts import Model, RankStates, Resumed, Run
+from ..facts import Halt, Model, NonFinite, RangeCast, RankStates, Resumed, Run
 from ..observe.inventory import Inventory
 from ..observe.probes.base import Host, ProbeContext
+from ..observe.stopper import Stopper, obstacle
 from ..observe.watcher import Watcher
 from ..options import Options
 from ..policy.matmul import current_level
@@ -62,8 +64,11 @@ class Guard:
         self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
         self._checks = StartupChecks(self._run, self._inventory, queue)
         self._enforcer = Enforcer(self._run)
-        context = ProbeContext(self._run, self._inventory, host, queue.judge, self._enforcer.is_running_listed_op)
+        self._context = context = ProbeContext(
+            self._run, self._inventory, host, queue.judge, self._enforcer.is_running_listed_op
+        )
         self._watcher = Watcher(context, queue, self)
+        self._stopper = Stopper(context, self._halt)
         self._cleanups, self._watch_cleanups = ExitStack(), ExitStack()
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
@@ -202,7 +207,12 @@ class Guard:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
         if self._lifecycle.enter(Phase.WATCHING):
+            self._context.steps_before = self._host.settings().steps_before
             self._watcher.start()
+            self._start_stopper()
+
+    def on_batch_loaded(self, batch: object) -> None:
+        self._watcher.batch_loaded(batch)
 
     def on_batch_start(self) -> None:
         self._watcher.batch_begins()
@@ -218,9 +228,8 @@ class Guard:
         phase, watcher = self._lifecycle.phase, self._watcher
         if phase is Phase.MONITORING and watcher.counts_as_step(optimizer):
             watcher.end_step()
-            if self._queue.has_news:
-                with self.shield():
-                    self._publish(on_all_ranks=False)
+            watcher.expect_batch()
+            self._publish_late()
         elif phase is Phase.WATCHING and watcher.counts_as_step(optimizer):
             self._end_watched_step()
 
@@ -235,10 +244,16 @@ class Guard:
         if self.phase in (Phase.READY, Phase.WATCHING):
             self._checks.check_unproven(run_died=False)
             self._conclude(ops_ran=not self._goes_on)
+            if (
+                not (self._watcher.steps or self._context.ownership.saw_backward or self._goes_on)
+                and self._run().uses_16_bits
+            ):
+                self._queue.skip([NonFinite, RangeCast], "the run did not train, and evaluation is not watched")
         if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
-        self._lifecycle.enter(Phase.FINISHED)
+        if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
+            self._reporter.sign_off(self._watcher.steps, getattr(self._context, "lost_share", None))
 
     @_event
     def close(self) -> None:
@@ -252,6 +267,8 @@ class Guard:
         """Put everything back at once, and raise nothing."""
         if run_died and self.phase is Phase.WATCHING:
             self._checks.check_unproven(run_died=True)
+        if run_died and self.is_checking:
+            self._watcher.interrupt()
         self._sync.leave()
         if self._lifecycle.enter(Phase.CLOSED):
             self._watcher.stop()
@@ -263,19 +280,20 @@ class Guard:
 
     # Events from the watcher
 
-    @_event
     def on_gradients(self) -> None:
-        if self._checks.awaits_gradients:
-            with self.protect(Model):
-                self._inventory.note_gradients()
-                self._checks.check_weights(self._inventory.models(settled=False))
-            self._publish(on_all_ranks=False)
+        if self.phase is Phase.WATCHING and self._checks.awaits_gradients:
+            with self.shield():
+                self._checks.check_gradients()
+                self._publish(on_all_ranks=False)
+        elif self.phase is Phase.MONITORING:
+            self._publish_late()  # now, since the update may die of it
 
     @_event
     def on_first_update(self) -> None:
         seen: list[Model] = []
         with self.protect(Model):
             self._inventory.note_gradients()
+            self._context.steps_before = self._host.settings().steps_before
             self._resolve(seen := self._inventory.models())
             self._checks.check(seen)
         self._publish(on_all_ranks=True, models=seen)
@@ -319,8 +337,34 @@ class Guard:
     def _conclude(self, *, ops_ran: bool) -> None:
         self._watch_cleanups.close()
         self._checks.conclude()
+        if (
+            self._run().options.stop_on_non_finite
+            and self._watcher.steps
+            and not (self._stopper.step or self._context.scaler or obstacle(self._run()))
+        ):
+            self._queue.skip(["stop_on_non_finite"], "no update was seen, as happens where the optimizer is compiled")
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
+
+    def _start_stopper(self) -> None:
+        if self._run().options.stop_on_non_finite:
+            if reason := obstacle(self._run()):
+                self._queue.skip(["stop_on_non_finite"], reason)
+                self._console.warn(f"stop_on_non_finite cannot work in this run: {reason}")
+            else:
+                self._cleanups.callback(STEPS.add(self._stopper))
+
+    @_event
+    def _halt(self, halt: Halt) -> None:
+        self._watcher.interrupt()
+        known = self._context.non_finite
+        self._queue.judge_halt(halt._replace(known=known if known and known.step >= halt.step else None))
+        self._reporter.stop()
+
+    def _publish_late(self) -> None:
+        if self._queue.has_news:
+            with self.shield():
+                self._publish(on_all_ranks=False)
 
     def _publish(
         self, *, on_all_ranks: bool, models: list[Model] | None = None, leaving: bool = False, final: bool = False
@@ -339,6 +383,8 @@ class Guard:
         self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
         headline = is_resolved if self.is_checking else bool(self.report.changes)
         self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, leaving=leaving, final=final)
+        if (leaving or not self._lifecycle.is_early) and not self._sync.is_together:
+            self._console.list_unchecked()
 
     def _log(self, findings: list[Finding]) -> None:
         self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..errors import CannotCheck
-from ..facts import Run, Unchecked
+from ..facts import Halt, Run, Unchecked
 from ..report import Finding
 from ..rules import RULES
 from ..rules.base import Candidate, same_tensors
 from ..table import Table
+from ..rules.non_finite import NON_FINITE
 
 Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that read them, or plain words
 
@@ -35,6 +36,13 @@ class FindingQueue:
         for candidate in self._candidates(fact):
             self._add(*candidate)
 
+    def judge_halt(self, halt: Halt) -> None:
+        """The user has asked for this stop, so it is an error at any step. It takes the place of what is known."""
+        run = self._run()
+        self._findings = [finding for finding in self._findings if finding.rule != NON_FINITE.name]
+        for finding, _ in NON_FINITE.checks[Halt](halt, run):
+            self._findings.append(dataclasses.replace(finding, ranks=(run.settings.rank,)))
+
     def preview(self, fact: object) -> list[Finding]:
         """The new findings that a fact gives, without queueing them."""
         return [finding for finding, _ in self._candidates(fact) if not self._is_known(finding)]
@@ -46,8 +54,9 @@ class FindingQueue:
         return [name for name in names if self._run().options.severity.get(name) != "off"]
 
     def skip(self, subjects: Subjects, reason: str, *, is_bug: bool = False) -> None:
-        """Note what could not be checked."""
-        if (names := self.rules_for(subjects)) and (entry := f"{', '.join(names)}: {reason}") not in self._skipped:
+        """Note what could not be checked, if this run could suffer from it."""
+        names = [n for n in self.rules_for(subjects) if is_bug or n not in RULES or RULES[n].applies(self._run())]
+        if names and (entry := f"{', '.join(names)}: {reason}") not in self._skipped:
             self._skipped.add(entry)
             self._not_checked.append(entry)
             self._bugs += [entry] * is_bug

@@ -1,6 +1,7 @@
 """When findings are told, and whether they stop the run. Nothing else writes the report."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import torch
@@ -11,6 +12,7 @@ from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
 from ..policy.resolve import support_for
 from ..report import Finding, Report
+from ..util.names import count
 from .console import Console
 from .merge import RankReport
 from .queue import FindingQueue
@@ -66,10 +68,28 @@ class Reporter:
         if self._sync.is_together and not on_all_ranks:
             return
         mine = RankReport(*self._queue.peek(), leaving=leaving)
+        mine.stop = self._fail_on == "unchecked" and bool(mine.not_checked)
         agreed = self._sync.exchange(mine, state, self._queue.preview, self._stops, final=final)
         if agreed or not self._sync.is_together:
-            mine.stop = self._sync.may_stop and any(map(self._stops, mine.findings))
+            if not agreed:
+                mine.stop = self._sync.may_stop and (mine.stop or any(map(self._stops, mine.findings)))
             self._tell(agreed or mine, headline=headline, shared=bool(agreed))
+
+    def stop(self) -> None:
+        """Raise for what is queued. Every rank is doing the same, each with what it knows."""
+        self._tell(RankReport(*self._queue.peek(), stop=True), headline=False, shared=False)
+
+    def sign_off(self, steps: int, lost_share: float | None) -> None:
+        """The closing line."""
+        severities = Counter(finding.severity for finding in self.report.findings)
+        unchecked = {name for entry in self.report.not_checked for name in entry.partition(": ")[0].split(", ")}
+        parts = [count(steps, "step"), *(count(number, kind) for kind, number in sorted(severities.items()))]
+        parts += ["no findings"] * (not severities)
+        if unchecked:
+            parts.append(f"{'every rule' if 'every rule' in unchecked else count(len(unchecked), 'rule')} not checked")
+        if lost_share is not None:
+            parts.append(f"{lost_share:.0%} of the updates lost to rounding")
+        self._console.sign_off(", ".join(parts))
 
     def flush(self) -> None:
         """Tell what is left without raising, and with its severity: the run is ending for a reason of its own."""
@@ -77,7 +97,7 @@ class Reporter:
             self._tell(RankReport(*self._queue.peek()), headline=False, shared=False)
 
     def _stops(self, finding: Finding) -> bool:
-        return self._fail_on in ("warning", finding.severity)
+        return self._fail_on in ("warning", "unchecked", finding.severity)
 
     def _tell(self, news: RankReport, *, headline: bool, shared: bool) -> None:
         report, console = self.report, self._console
@@ -90,7 +110,7 @@ class Reporter:
                 with self._queue.protect("loggers"):
                     self._log(news.findings)
             if news.stop:
-                raise console.announce_stop(PrecisionRuntimeError(str(report), report))
+                raise console.announce_stop(PrecisionRuntimeError(str(report), report), shared=shared)
             if headline or news.findings:
                 console.headline()
         finally:

@@ -23,7 +23,7 @@ class Resolver:
     def from_models(self, models: list[Model]) -> None:
         trained = [model for model in models if any(tensor.trained for tensor in model.tensors)] or models
         run = replace(self.run, engine=next((model.engine for model in trained if model.engine), None))
-        run = replace(run, requests=_requests(run))
+        run = replace(run, requests=_requests(run), stored={t.dtype for model in models for t in model.tensors})
         self.stored = main_dtype(tensor for model in trained for tensor in model.tensors)
         default = FP32 if run.settings.casts_model else precision_of(self.stored, self.stored)
         self.run = replace(run, precision=run.requests[-1].precision if run.requests else default)

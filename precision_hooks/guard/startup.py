@@ -88,6 +88,11 @@ class StartupChecks:
             for step in self._simulations.zero_gradient_steps(groups):
                 queue.judge(step)
 
+    def check_gradients(self) -> None:
+        with self._queue.protect(Model):
+            self._inventory.note_gradients()
+            self.check_weights(self._inventory.models(settled=False))
+
     def check_unproven(self, *, run_died: bool) -> None:
         """The run is ending. If no gradient ever came, the weights' dtype may be why."""
         if self._has_unproven and not self._inventory.given_gradients:

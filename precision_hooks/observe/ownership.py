@@ -14,7 +14,7 @@ class Ownership:
     def __init__(self, inventory: Inventory) -> None:
         self.saw_backward = False
         self._inventory = inventory
-        self._ours: set[int] = set()  # the ids of our parameters; empty until they are needed in a step
+        self._ours: set[int] = set()  # the ids of our parameters; empty until they are needed
         self._others: set[int] = set()  # and of those that other backward passes have reached
         self._verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self.unmanaged: weakref.WeakSet[Any] = weakref.WeakSet()  # ours, though the framework never got them
@@ -32,14 +32,20 @@ class Ownership:
 
     def owns_backward(self, outputs: Any) -> bool:
         """A reentrant checkpoint hides its parameters from the graph, so one that shows nobody's counts as ours."""
-        self.clear_cache()  # a lazy or sharded module may have made its parameters only now
-        leaves, is_opaque = [], False
+        ours = self.parameters
         for node in nodes(outputs):
-            if id(leaf := getattr(node, "variable", None)) in self.parameters:
+            if not node.next_functions and id(getattr(node, "variable", None)) in ours:
                 self.saw_backward = True
                 return True
-            leaves += [id(leaf)] * isinstance(leaf, nn.Parameter)
-            is_opaque = is_opaque or "Checkpoint" in getattr(function_of(node), "__name__", "")
+        graph = list(nodes(outputs))
+        leaves = {id(node.variable) for node in graph if isinstance(getattr(node, "variable", None), nn.Parameter)}
+        is_opaque = any("Checkpoint" in getattr(function_of(node), "__name__", "") for node in graph)
+        if not leaves <= self._others:  # a cast, a lazy module or FSDP may have made them since we last looked
+            self._inventory.clear_cache()
+            self.clear_cache()
+            if not leaves.isdisjoint(self.parameters):
+                self.saw_backward = True
+                return True
         self._others.update(leaves)
         self.saw_backward = self.saw_backward or (is_opaque and not leaves)
         return is_opaque and not leaves

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from ..compat.tensors import plain, sparse_parts
+from ..compat.tensors import plain
 
 _Item = TypeVar("_Item")
 _VALUES_PER_PROBE = 1 << 18
@@ -24,14 +24,6 @@ def sample(tensor: object, size: int) -> torch.Tensor | None:
         index.append(places % length)
         places = places // length
     return dense[tuple(reversed(index))]
-
-
-def is_finite(tensor: torch.Tensor | None) -> bool:
-    """Whether this rank's values, as far as they can be read, hold no inf and no NaN. It waits for the device."""
-    dense = plain(sparse_parts(tensor)[1] if tensor is not None and tensor.is_sparse else tensor)
-    if dense is None or not dense.is_floating_point() or dense.itemsize == 1 or not dense.untyped_storage().size():
-        return True
-    return bool(torch.stack(torch.aminmax(dense.detach())).isfinite().all())
 
 
 def spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:

@@ -52,6 +52,10 @@ class Tracer(DispatchMode):
         self_test()
         return vars(_local).get("tracer") or vars(_local).setdefault("tracer", cls())  # type: ignore[no-any-return]
 
+    @property
+    def is_in_use(self) -> bool:
+        return self._is_placed or bool(self._listeners)
+
     def show(self, listener: OpListener, on: bool) -> None:
         """Add or remove a listener. `settle` must follow, but not from inside an op."""
         if on != (listener in self._listeners):

@@ -8,13 +8,15 @@ from typing import Any, Protocol
 import torch
 
 from ..compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, STEPS
-from ..compat.tensors import untracked, without_function_modes
+from ..compat.tensors import without_function_modes
 from ..facts import Model, Unchecked
 from .probe_set import ProbeSet, Sink, unmet_needs
 from .probes.base import Need, ProbeContext
 from .scaling import LossScaling
 from .tracer import SUITS_COMPILE, Op
 from .window import Window
+
+_NOTHING = nullcontext()
 
 
 class Supervisor(Protocol):
@@ -63,6 +65,7 @@ class Watcher:
             if not unmet_needs(self._context.run).keys() & {Need.VALUES, Need.WATCH}:
                 with self._needed_for(Need.OPS):
                     self._window = Window(self._on_op)
+                    self._context.tracer = self._window.tracer
                     for event in (MODULE_CALLS, COMPILED_CALLS):
                         self._window_hooks.callback(event.add(self._context.threads))
         self.models_changed()
@@ -82,18 +85,24 @@ class Watcher:
         self._gradient_hooks.close()
         self._step_hooks.close()
         self._probes.keep([])
+        self._context.batch = None
 
     # Events from the framework
+
+    def batch_loaded(self, batch: object) -> None:
+        self._context.batch = batch if self._probes.probes else None
 
     def batch_begins(self) -> None:
         if self._window:
             self._window.open_for_batch()
+        if self._window or self._context.is_reopened:
             self._send("batch")
 
     def expect_batch(self) -> None:
         """In a loop that the user writes, nobody says when a batch begins."""
-        if self._window and not self._context.run.settings.runs_loop:
-            self._window.open_ahead()
+        if (self._window or self._context.is_reopened) and not self._context.run.settings.runs_loop:
+            if self._window:
+                self._window.open_ahead()
             self._send("batch")
 
     def batch_cast(self, before: object, after: object) -> None:
@@ -125,7 +134,7 @@ class Watcher:
     def end_step(self) -> None:
         context, every = self._context, self._context.run.options.check_every
         context.steps += 1
-        self._updating = None
+        self._updating = context.batch = None
         if self._window:
             self._window.next_step()
         if self._is_watching:
@@ -144,8 +153,11 @@ class Watcher:
             self._send("verdict")
             checks_on = self._context.run.options.check_every > 0
             self._probes.keep(p for p in self._probes.probes if p.outlasts or (p.is_light and checks_on))
-            self._ownership.clear_cache()
             self._drop_idle_hooks()
+
+    def interrupt(self) -> None:
+        if not self._is_capturing():
+            self._send("interrupted")
 
     def finish(self) -> None:
         self._send("check", True)
@@ -190,18 +202,18 @@ class Watcher:
         if is_ours := trains and not self._is_capturing() and self._owns_backward(outputs):
             self.pause()
             self._follow_scaler(scaler)
-            if self._is_watching and isinstance(outputs[0], torch.Tensor):
+            if isinstance(outputs[0], torch.Tensor):
                 self._send("backward", outputs[0] if loss is None else loss)
         self._in_backward = self._context.threads.is_paused = True
         try:
-            with self._window.suspended() if self._window else nullcontext():
+            with self._window.suspended() if self._window else _NOTHING:
                 yield
         finally:
             self._in_backward = self._context.threads.is_paused = False
         if is_ours:
-            self._send("gradients")
-            if self._is_watching:
-                self._supervisor.on_gradients()
+            if self._is_watching or self._context.is_reopened or self._context.scaler is not None:
+                self._send("gradients")
+            self._supervisor.on_gradients()
             if self._window and self._context.scaler is not None:
                 self._window.set_open(True)  # to see who touches the gradients before the scaler does
 
@@ -223,10 +235,11 @@ class Watcher:
         return not self._ownership.is_foreign(optimizer)
 
     def _owns_backward(self, outputs: Any) -> bool:
-        if self._is_watching:
-            with self._sink.protect(Model), self._unseen(), torch.enable_grad():
-                return self._ownership.owns_backward(outputs)
-        return bool(outputs)
+        try:
+            return self._ownership.owns_backward(outputs)
+        except Exception as error:
+            self._sink.failed([Model], error)
+            return bool(outputs)
 
     def _is_capturing(self) -> bool:
         """An op of ours would join the CUDA graph, and a wait or a query of an event would spoil it."""
@@ -238,17 +251,14 @@ class Watcher:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _send(self, event: str, *args: Any) -> None:
+        """Out of sight of the tracer, of autograd, and of the user's function modes and tensor subclasses."""
         if self._probes.listening(event):
-            with self._unseen():
+            tracer = self._context.tracer
+            hidden = tracer.aside(from_all=True) if tracer and tracer.is_in_use else _NOTHING
+            with hidden, without_function_modes(), torch.no_grad():
                 self._probes.send(event, *args)
             if event != "update" or not self._is_watching:  # there may be hundreds of optimizers in a watched step
                 self._context.inventory.clear_cache()
-
-    @contextmanager
-    def _unseen(self) -> Iterator[None]:
-        """Out of sight of the tracer, of autograd, and of the user's function modes and tensor subclasses."""
-        with self._window.tracer.aside(from_all=True) if self._window else nullcontext(), untracked():
-            yield
 
     @contextmanager
     def _needed_for(self, *needs: Need) -> Iterator[None]:
@@ -263,7 +273,9 @@ class Watcher:
             self._scaling.follow_scaler(scaler)
 
     def _drop_idle_hooks(self) -> None:
-        if not (self._probes.listening("gradients") or self._context.compiled):  # dynamo would see the change
+        if not (
+            self._probes.listening("backward") or self._probes.listening("gradients") or self._context.compiled
+        ):  # dynamo would see the change
             self._gradient_hooks.close()
 
     def _close_window(self) -> None:

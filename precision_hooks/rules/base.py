@@ -34,6 +34,7 @@ class Rule:
     limits: str
     severity: str = "warning"  # as every rule that is added after a release starts
     explained_by: tuple[str, ...] = ()
+    applies: Callable[[Run], bool] = lambda run: True  # if not, it is never listed in `not_checked`
     checks: dict[type, Check] = field(default_factory=dict, repr=False)
 
     def check(self, function: _Check) -> _Check:

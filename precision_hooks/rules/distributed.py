@@ -34,6 +34,7 @@ SUM = Rule(
         DeepSpeed set `communication_data_type` and `grad_accum_dtype` to `fp32`.""",
     limits="Of DDP's communication hooks, only torch's own 16-bit compression is recognised.",
     explained_by=("param-dtype",),
+    applies=lambda run: run.uses_16_bits,
 )
 
 _MANY_TERMS = 64

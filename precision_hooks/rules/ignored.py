@@ -26,6 +26,7 @@ IGNORED = Rule(
         other threads as under `nn.DataParallel`, custom kernels, training under `no_grad`), and for cuDNN's RNNs, which
         autocast always runs in float16, the finding is a warning. On a CPU, Lightning turns 16-mixed into bf16-mixed
         before any callback can see the request; pass it as the guard's `precision` too.""",
+    applies=lambda run: bool(run.requests),
 )
 
 UNUSED = Rule(

@@ -23,6 +23,7 @@ LOST_UPDATES = Rule(
         inside itself is judged on its first step, and rounding repaired outside the optimizer is not seen. An
         optimizer that needs a closure or cannot be rebuilt, and FSDP1's flat parameters, go in `not_checked`.""",
     explained_by=("param-dtype",),
+    applies=lambda run: run.uses_16_bits,
 )
 
 STALLED_AVERAGE = Rule(
@@ -34,6 +35,7 @@ STALLED_AVERAGE = Rule(
     fix="Keep the average in float32.",
     limits="""An average that is updated through `.data` looks like a frozen copy, and is missed. The finding comes only
         once the weights have moved a few percent away, often at a later light check.""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 EPS_UNDERFLOW = Rule(
@@ -77,6 +79,7 @@ STEP_UNDER_AUTOCAST = Rule(
     """,
     fix="Put only the forward pass and the loss inside the block.",
     limits="It takes two watched steps. A block that ends after each step, as in Lightning, is sound and passes.",
+    applies=lambda run: run.precision.weight_dtype != run.precision.compute_dtype,
 )
 
 

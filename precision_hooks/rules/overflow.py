@@ -4,9 +4,8 @@ import math
 
 import torch
 
-from ..facts import Backward, Losses, LossScale, Run, ScaledGradients
+from ..facts import Backward, LossScale, Run, ScaledGradients
 from ..policy.precision import BF16_MIXED, FP16_MIXED
-from ..util.names import count
 from .base import Findings, Rule
 from .wording import ask_for
 
@@ -17,6 +16,7 @@ MISSING_SCALE = Rule(
     example='Trainer(precision="16-true")',
     fix="Use 16-mixed, which brings a scaler, or bfloat16, which needs none.",
     limits="Scaling by hand is recognised when the last op before `backward` multiplies by 64 or more.",
+    applies=lambda run: run.computes_in_float16,
 )
 
 SCALED_CLIP = Rule(
@@ -32,6 +32,7 @@ SCALED_CLIP = Rule(
         under Lightning clip in `on_before_optimizer_step`.""",
     limits="""It goes by the gradients: they shrank, by no whole factor, to a size that only makes sense unscaled. A
         clipping threshold above about 32 is missed.""",
+    applies=lambda run: run.computes_in_float16,
 )
 
 COLLAPSE = Rule(
@@ -41,19 +42,21 @@ COLLAPSE = Rule(
     example='Trainer(precision="16-mixed")  # for a model pretrained in bfloat16, whose activations overflow',
     fix="Use bf16-mixed, or run the overflowing module in float32.",
     limits="DeepSpeed's scaler is not read; it stops the run by itself at its smallest scale.",
+    applies=lambda run: run.computes_in_float16,
 )
 
-NON_FINITE = Rule(
-    "non-finite",
-    severity="error",
-    what="""The loss is inf or NaN in every watched step, and so are gradients or weights. If it is in only some
-        steps, or spoils nothing else, as a mean over an empty mask does, this is a warning. The finding follows
-        the bad values back from the loss, to the op and the module that first made them.""",
-    why="The run cannot learn, and under a loss scaler it goes on for hours without failing.",
-    example="model.half()(batch)  # an activation above 65,504",
-    fix="Use bfloat16 if float16 overflowed. Otherwise look at the inputs and the weights of the named module.",
-    limits="""Values that never reach the loss, such as a `-inf` mask, pass. Bad values from compiled code or from a
-        module called under `no_grad` are blamed on the first watched op that reads them. `exclude` does not apply.""",
+DOUBLE_UNSCALE = Rule(
+    "double-unscale",
+    what="Gradients were divided by the loss scale once by the script, and once more by the scaler.",
+    why="The step is thousands of times too small, or, under Adam, drowns in its epsilon.",
+    example="""
+        for p in model.parameters():
+            p.grad /= scaler.get_scale()
+        scaler.step(optimizer)
+    """,
+    fix="Let the scaler do it: `scaler.unscale_(optimizer)` remembers that it has, and `step` then does not.",
+    limits="It goes by the gradients: beside the scaler's own division, they shrank by exactly the scale.",
+    applies=lambda run: run.computes_in_float16,
 )
 
 
@@ -75,6 +78,8 @@ def unscaled(fact: Backward, run: Run) -> Findings:
 
 @SCALED_CLIP.check
 def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
+    if fact.is_unscaled or _shrank_by_the_scale(fact):
+        return
     if not (0 < fact.after <= min(32, fact.scale / 64) and fact.before >= 2 * fact.after):
         return
     factor = fact.before / fact.after
@@ -92,30 +97,32 @@ def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
     )
 
 
+@DOUBLE_UNSCALE.check
+def unscaled_twice(fact: ScaledGradients, run: Run) -> Findings:
+    if _shrank_by_the_scale(fact):
+        yield DOUBLE_UNSCALE.finding(
+            "gradients were divided by the loss scale twice",
+            why="the step is far too small",
+            fix="remove your own division by the scale; to read or clip true gradients, call the scaler's unscale_",
+            evidence=[f"the scale was {fact.scale:,.0f}", *([f"at {fact.line}"] if fact.line else [])],
+        )
+
+
+def _shrank_by_the_scale(fact: ScaledGradients) -> bool:
+    return 0 < fact.after <= fact.scale / 64 >= 1 and math.isclose(fact.before / fact.after, fact.scale, rel_tol=1e-4)
+
+
 @COLLAPSE.check
 def collapsed(fact: LossScale, run: Run) -> Findings:
     skipped = round(math.log(max(fact.now, 1e-45) / fact.peak, fact.backoff))
+    op, site = fact.origin or ("", None)
     if skipped >= 25 and fact.now < 1:
         yield COLLAPSE.finding(
             "the loss scaler keeps skipping steps",
             why="the gradients are inf or NaN at any scale, so the weights no longer change",
-            fix=f"use {ask_for(BF16_MIXED, run)}, or run the module that overflows in float32",
-            evidence=[f"{skipped} skipped steps took the scale from {fact.peak:g} to {fact.now:.2g}"],
+            fix=f"use {ask_for(BF16_MIXED, run)}, or run the module that overflows in float32"
+            + ("; if the op has an infinite slope, as sqrt has at 0, add an epsilon to its input" if op else ""),
+            at=site,
+            evidence=[f"{skipped} skipped steps took the scale from {fact.peak:g} to {fact.now:.2g}"]
+            + [f"the first op that made inf or NaN is the backward pass of {op}"] * bool(op),
         )
-
-
-@NON_FINITE.check
-def loss_is_not_finite(fact: Losses, run: Run) -> Findings:
-    if not (bad := fact.finite.count(False)):
-        return
-    fix = "check the inputs and the weights where it starts, for NaN, a division by zero or a log of zero"
-    if run.precision.compute_dtype == torch.float16:
-        fix = f"float16 ends at 65,504: use {ask_for(BF16_MIXED, run)}; if that does not help, {fix}"
-    yield NON_FINITE.finding(
-        f"the loss was inf or NaN in {bad} of {count(len(fact.finite), 'watched step')}",
-        why="such a step trains nothing, or ruins the weights",
-        fix=fix,
-        at=fact.origin,
-        evidence=[f"the first op that made inf or NaN is {fact.op}"] if fact.op else [],
-        severity=None if bad == len(fact.finite) and fact.spoiled else "warning",
-    )

@@ -28,6 +28,7 @@ BUFFER_ROUNDED = Rule(
     fix='Name the buffers in `keep_fp32`. Under FSDP1, `fsdp_buffer_dtype="float32"` keeps them all.',
     limits="""Large buffers are sampled. Mask values of -10,000 and below do not count. A buffer that you rounded
         yourself before the framework got it is not seen.""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 INPUT_ROUNDED = Rule(
@@ -41,6 +42,7 @@ INPUT_ROUNDED = Rule(
     limits="""Real values count if they lie beyond 4 and rounding takes over a quarter of their spread: in the whole
         tensor, in one column, or in most samples. The casts that FSDP and DeepSpeed make by themselves are not
         seen.""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 INTEGERS_ROUNDED = Rule(
@@ -51,6 +53,7 @@ INTEGERS_ROUNDED = Rule(
     fix="Do that math in float32, inside `torch.autocast(device, enabled=False)`, and cast only its result.",
     limits="""Only evenly spaced values count as a range, and only lengths that occur in the watched steps. Tables built
         before the step, and compiled code, are not seen.""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 LOSS = Rule(
@@ -62,6 +65,7 @@ LOSS = Rule(
     fix='Call the loss on `logits.float()`, or pass `fp32_ops=["cross_entropy"]`.',
     limits="""Under a GPU's autocast the rule is silent: there torch's own `cross_entropy` takes its log-softmax in 16
         bits, and every mixed run would be flagged. Fused kernels and compiled code are not seen.""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 _MANY_CLASSES = 1024

@@ -223,6 +223,15 @@ def test_graphs_and_replicas():
     assert walk.is_replica(Net()._replicate_for_data_parallel()) and not walk.is_replica(Net())
 
 
+@relies_on("_sequence_nr, _get_sequence_nr, _foreach_norm, _base")
+def test_what_origins_need():
+    """An op's node is the latest one, norms of float16 come in float32, and a view knows its base."""
+    weight = nn.Parameter(torch.ones(2, 2))
+    assert graph.node_number(weight.neg().grad_fn) == graph.latest_node_number()
+    assert tensors.norms([torch.full((4,), 6e4).half()])[0] == 12e4
+    assert tensors.is_weight(weight.requires_grad_(False).t()) and not tensors.is_weight(weight + 1)
+
+
 @relies_on("GradScaler._scale")
 def test_the_loss_scale():
     """The scaler keeps its scale in a tensor, which can be read without waiting for the device."""

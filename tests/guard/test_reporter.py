@@ -75,7 +75,7 @@ def test_an_evaluation_keeps_the_description_of_the_fit_and_adds_its_casts():
 
 def test_a_stop_that_rank_zero_has_printed_is_short_only_in_the_last_traceback(capsys, monkeypatch):
     hook, error = sys.excepthook, PrecisionError("the findings")
-    parts(world_size=2).console.announce_stop(error)
+    parts(world_size=2).console.announce_stop(error, shared=True)
     assert (capsys.readouterr().err, str(error), sys.excepthook) == ("the findings\n", "the findings", hook)
     monkeypatch.setattr(sys, "last_value", error, raising=False)
     assert "rank 0 has printed" in str(error)

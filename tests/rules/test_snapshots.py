@@ -127,14 +127,26 @@ CASES = {
         [(f.ScaledGradients(65536, 3e4, 0.7, "train.py:15"), HALF)],
         (f.ScaledGradients(65536, 3e4, 3e4, ""), HALF),
     ),
-    "loss-scale-collapse": ([(f.LossScale(2**16, 2**-10, 0.5), HALF)], (f.LossScale(2**16, 0.5, 0.5), HALF)),
+    "loss-scale-collapse": (
+        [(f.LossScale(2**16, 2**-10, 0.5, origin), HALF) for origin in (None, ("sqrt", SITE))],
+        (f.LossScale(2**16, 0.5, 0.5), HALF),
+    ),
+    "double-unscale": (
+        [(f.ScaledGradients(1024, 512, 0.5, "train.py:15"), HALF)],
+        (f.ScaledGradients(1024, 512, 0.7, "", is_unscaled=True), HALF),
+    ),
     "non-finite": (
         [
             (f.SpoiledLoss(LINEAR, (SITE.module,), LAYER), HALF),
-            (f.Losses((False, False), SITE, "addmm", spoiled=True), HALF),
-            (f.Losses((True, False)), MIXED),
+            (f.NonFinite(1, "forward", "addmm", SITE, in_gradients=True, watched=(False, False)), HALF),
+            (f.NonFinite(2, "backward", "sqrt", SITE, watched=(True, True, False), weights=[WEIGHT]), MIXED),
+            (f.NonFinite(5000, "batch", weights=[WEIGHT, NORM], state=[WEIGHT]), MIXED),
+            (f.NonFinite(5000, "batch or forward", statistics=[BUFFER]), HALF),
+            *((f.NonFinite(9, first), MIXED) for first in ("unwatched", "update", "weights", "loss", "state")),
+            (f.Halt(5000, "gradients", [WEIGHT], f.NonFinite(5000, "forward", "log", SITE)), MIXED),
+            (f.Halt(5000, "update"), MIXED),
         ],
-        (f.Losses((True, True)), MIXED),
+        None,  # the probe tells only of inf and NaN
     ),
     "precision-drift": (
         [
@@ -174,6 +186,6 @@ def texts(rule, fact, run):
 def test_findings(rule, snapshot):
     faulty, sound = CASES[rule]
     found = [texts(rule, *case) for case in faulty]
-    assert all(found) and texts(rule, *sound) == []
+    assert all(found) and (sound is None or texts(rule, *sound) == [])
     assert {type(fact) for fact, _ in faulty} == set(RULES[rule].checks)
     assert "\n\n".join(text for group in found for text in group) == snapshot

@@ -187,6 +187,7 @@ class AcceleratorRun:
 
 
 def _hook_steps(undo: ExitStack) -> None:
+    from accelerate import data_loader
     from accelerate.optimizer import AcceleratedOptimizer
 
     def step(proceed: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -196,6 +197,13 @@ def _hook_steps(undo: ExitStack) -> None:
                 guard.on_step(optimizer.optimizer)
         return result
 
+    def send_batch(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batch = proceed(*args, **kwargs)
+        for guard in _STEPS.listeners:
+            guard.on_batch_loaded(batch)
+        return batch
+
+    undo.callback(intercept(data_loader, "send_to_device", send_batch))
     undo.callback(intercept(AcceleratedOptimizer, "step", step))
 
 

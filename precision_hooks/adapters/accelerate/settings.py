@@ -44,6 +44,7 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
         wording=Wording(functools.partial(_ask_for, has_trainer=bool(trainer)), autocast_advice("accelerator"), _CLIP),
+        steps_before=trainer.state.global_step if trainer else 0,
         applied=_MODES[str(given)] if is_applied else None,
     )
 

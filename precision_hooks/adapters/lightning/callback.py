@@ -84,6 +84,7 @@ class PrecisionGuard(_Base):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._stage:
+            self._stage.guard.on_batch_loaded(batch)
             self._stage.guard.on_batch_start()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -94,7 +94,6 @@ class FabricRun:
         self.guard = Guard(options, self)
         self.handle = GuardHandle(self.guard, fabric)
         self.guard.on_start(lambda: self._attach(fabric, options))
-        self.guard.on_fact(Unchecked((Resumed,), "Fabric does not show its checkpoints to callbacks"))
 
     def _attach(self, fabric: Any, options: Options) -> None:
         is_users = fabric._connector._precision_instance is not None
@@ -102,6 +101,7 @@ class FabricRun:
             fabric.strategy.precision = fabric._precision = new
         plugins.follow(self.guard, options, fabric.strategy, fabric.strategy.precision, None)
         self.guard.add_cleanup(intercept_on(fabric.strategy.precision, "convert_module", self._convert_module))
+        self.guard.add_cleanup(intercept_on(fabric, "load", self._load))
 
     def was_set_up(self, results: tuple[Any, ...]) -> None:
         models = [result for result in results if isinstance(result, nn.Module)]
@@ -128,6 +128,10 @@ class FabricRun:
 
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
         plugins.log_findings(self._fabric.loggers if self.owner() else [], findings, step)
+
+    def _load(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.guard.on_fact(Unchecked((Resumed,), "Fabric's checkpoints do not record their precision"))
+        return proceed(*args, **kwargs)
 
     def _convert_module(self, proceed: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
         owned = plugins.engine_owns_weights(self._fabric.strategy)

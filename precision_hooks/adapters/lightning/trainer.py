@@ -27,7 +27,7 @@ class TrainerStage:
     def __init__(self, trainer: Any, options: Options, previous: Report | None) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._options = options
-        self._global_step = 0
+        self._first_step = self._global_step = 0
         self.is_checked = False
         self.guard = Guard(options, self, previous=previous)
         self.guard.on_start(lambda: self._attach(trainer))
@@ -53,7 +53,7 @@ class TrainerStage:
         self.guard.on_prepared([self._trainer.strategy.model], optimizers, on_all_ranks=True)
 
     def train(self) -> None:
-        self._global_step = self._trainer.global_step
+        self._first_step = self._global_step = self._trainer.global_step
         self.guard.on_train_start(self._trainer.optimizers)  # a search for the learning rate may have built new ones
 
     def batch_ended(self) -> None:
@@ -67,7 +67,12 @@ class TrainerStage:
     def settings(self) -> Settings:
         trainer = self._trainer
         flag = trainer._accelerator_connector._precision_flag  # it alone remembers what the Trainer was asked for
-        more = {"wording": _WORDING, "runs_loop": True, "accumulation": trainer.accumulate_grad_batches}
+        more = {
+            "wording": _WORDING,
+            "runs_loop": True,
+            "steps_before": self._first_step,
+            "accumulation": trainer.accumulate_grad_batches,
+        }
         return plugins.read_settings("Trainer", flag, trainer.precision_plugin, trainer.strategy, **more)
 
     def scaler(self) -> Any:

@@ -6,10 +6,10 @@ from torch import nn
 from ...compat.dispatch import callers_autocast
 from ...facts import StaleCache
 from ...policy.precision import HALF
+from ..lowered import LOWERED_OPS
 from ..sites import here
 from ..tracer import Op
 from .base import Need, Probe, ProbeContext
-from .matmuls import LOWERED_OPS
 
 
 class CacheProbe(Probe):

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from ...compat.frames import compiled_calls
-from ...facts import Named, Run, Settings, Site, Unchecked
+from ...facts import Named, NonFinite, Run, Settings, Site, Unchecked
 from ...report import Finding
 from ..inventory import Inventory
 from ..ownership import Ownership
 from ..sites import here
 from ..threads import OtherThreads
-from ..tracer import Op
+from ..tracer import Op, Tracer
 
 
 class Host(Protocol):
@@ -56,6 +56,13 @@ class ProbeContext:
     tell: Callable[[object], None]
     is_listed_op: Callable[[], bool]  # whether the op lists have cast the op that is running
     steps: int = 0
+    steps_before: int = 0  # a resume
+    batch: object = None  # the latest, if the framework shows it
+    tracer: Tracer | None = None
+    non_finite: NonFinite | None = None  # the latest case
+    is_reopened: bool = False  # a probe traces this step, though the watched ones are over
+    scale_has_collapsed: bool = False
+    bad_gradients_from: tuple[str, Site] | None = None  # in the last backward pass that was traced
     scaler: Any = None
     work: Counter[torch.dtype] = field(default_factory=Counter)  # of the guarded models' matmuls
     threads: OtherThreads = field(default_factory=OtherThreads)
@@ -70,10 +77,15 @@ class ProbeContext:
     def run(self) -> Run:
         return self.get_run()
 
+    @property
+    def step(self) -> int:
+        """The number of the step that is under way, as messages give it."""
+        return self.steps_before + self.steps + 1
+
     def site(self) -> Site:
         return here(self.modules)
 
-    def may_compute(self, tensor: torch.Tensor) -> bool:
+    def may_compute(self) -> bool:
         """Whether an op of ours is safe here. Inside a compiled call it is not."""
         return not (self.compiled and compiled_calls())
 
@@ -120,7 +132,7 @@ class Probe:
         """
 
     def gradients(self) -> None:
-        """The backward pass has ended."""
+        """The backward pass has ended: in a traced step, or in any under a loss scaler."""
 
     def unscale(self) -> None:
         """The loss scaler is about to unscale the gradients."""
@@ -139,6 +151,9 @@ class Probe:
 
     def check(self, final: bool) -> None:
         """A light check: every `check_every` steps, and at the end."""
+
+    def interrupted(self) -> None:
+        """The run is dying, or is about to be stopped. Tell what is known."""
 
     def close(self) -> None:
         """The probe is dropped, for whatever reason. Put back what it has changed."""

@@ -31,7 +31,7 @@ class SettingsProbe(Probe):
         self._told: set[str] = set()
 
     def tick(self) -> None:
-        level, steps = current_level(self._device_type), self.context.steps
+        level, steps = current_level(self._device_type), self.context.step - 1
         if level != self._level:
             if self._level:
                 self._tell(Change("matmul", self._level, level, steps))
@@ -81,11 +81,19 @@ class WeightsProbe(Probe):
     def update(self, optimizer: Any) -> None:
         if not self.wants_update:
             return
-        self._compare_dtypes(self.context.steps + 1)
+        self._compare_dtypes(self.context.step)
         self._find_round_trip()
         # A run that touches its weights at every step waits for the next light check.
         self._follow(self._weights() if self.context.steps - self._last_touched > 1 else [])
         self._last_touched = self.context.steps
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """A loss scaler would die of float16 gradients before the update."""
+        self.interrupted()
+
+    def interrupted(self) -> None:
+        if self._freed:
+            self._compare_dtypes(self.context.step)
 
     def tick(self) -> None:
         if self.context.steps == 1:
@@ -98,7 +106,7 @@ class WeightsProbe(Probe):
 
     def check(self, final: bool) -> None:
         if not final:  # after the last step, casts are for export
-            self._compare_dtypes(self.context.steps)
+            self._compare_dtypes(self.context.step - 1)
         if not final and not self._freed:
             followed = spread(self._weights(), _MOST_TENSORS)
             unsure = [held for held in followed if held.fact.key not in self._off_grid and held.fact.size >= 8]
@@ -133,7 +141,7 @@ class WeightsProbe(Probe):
         if grid := next((suspects[id(held.fact)] for held in varied), None):
             self._saw_round_trip = True
             rounded = [fact for fact, found in self._grids(self._weights()) if found]
-            self.context.tell(Change("round trip", "float32", dtype_name(grid), self.context.steps + 1, rounded))
+            self.context.tell(Change("round trip", "float32", dtype_name(grid), self.context.step, rounded))
 
     def _grids(self, weights: Sequence[LiveTensor]) -> list[tuple[TensorInfo, torch.dtype | None]]:
         """For each trained float32 tensor, the 16-bit dtype that holds a sample of it exactly."""

@@ -8,21 +8,10 @@ import torch
 from ...compat.graph import function_of, nodes
 from ...facts import Matmuls, Named, Replicas, Site
 from ...policy.precision import HALF
+from ..lowered import LOWERED_OPS, work_of
 from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
-_WITH_BIAS = {"addmm", "baddbmm", "addbmm"}
-_PRODUCTS = {"mm", "bmm", "linear", "matmul", "_grouped_mm"} | {
-    f"_scaled{g}_mm{v}" for g in ("", "_grouped") for v in ("", "_v2")
-}
-_CONVOLUTIONS = {"convolution", "_convolution"}
-_RNNS = {"mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps"}
-_ATTENTIONS = {
-    *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
-    *(f"_scaled_dot_product_{kind}" for kind in ("flash_attention_for_cpu", "attention_math_for_mps")),
-    *("_scaled_dot_product_fused_attention_overrideable", "_flash_attention_forward", "_efficient_attention_forward"),
-}
-LOWERED_OPS = frozenset(_WITH_BIAS | _PRODUCTS | _CONVOLUTIONS | _RNNS | _ATTENTIONS)
 _NO_KERNELS = ("torch.utils", "torch.distributed", "torch.nn", "deepspeed.runtime")  # homes of autograd Functions
 
 
@@ -84,7 +73,7 @@ class MatmulProbe(Probe):
                 self._doubt = "autocast runs cuDNN's RNNs in float16, whatever dtype it is given"
         self._counts[result.dtype] += 1
         if site.module and not self.context.run.excludes(site.module):
-            self.context.work[result.dtype] += _work(op, result)
+            self.context.work[result.dtype] += work_of(op, result)
 
     def _is_kept(self, module: Named | None) -> bool:
         if module is None:
@@ -100,15 +89,3 @@ class MatmulProbe(Probe):
         held = self.context.inventory.held if keeps_any and run.weight_dtype in HALF else []
         owners = ((fact.model, name.split(".")[:-1]) for fact, _ in held if run.keeps(fact) for name in fact.names)
         return {(model, ".".join(path[:depth])) for model, path in owners for depth in (-2, -1, len(path))}
-
-
-def _work(op: Op, result: torch.Tensor) -> int:
-    """Multiply-adds, roughly: the result's size, times the number of terms in each of its values."""
-    first = op.args[op.name in _WITH_BIAS]
-    if first.is_nested:
-        return result.numel()
-    if op.name in _CONVOLUTIONS:
-        return result.numel() * int(op.args[1].shape[1:].numel())
-    if op.name in _ATTENTIONS:
-        return result.numel() * 2 * int(op.args[1].size(-2))
-    return result.numel() * int(first.size(-1)) * (8 if op.name in _RNNS else 1)

@@ -1,8 +1,6 @@
 """Values that are put in 16 bits during a step: whole numbers, and log-probabilities."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
@@ -11,6 +9,7 @@ from ...compat.dispatch import callers_autocast
 from ...compat.tensors import plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
+from ..batches import named_tensors
 from ..collapse import last_block, worst_collapse
 from ..tracer import Op
 from .base import Need, Probe, ProbeContext
@@ -33,8 +32,8 @@ class InputProbe(Probe):
         self._batches += 1
         if self._batches > 2:
             return
-        cast = dict(_tensors(after, "batch"))
-        for name, tensor in _tensors(before, "batch"):
+        cast = dict(named_tensors(after))
+        for name, tensor in named_tensors(before):
             narrowed = name in cast and cast[name].dtype in HALF and tensor.dtype != cast[name].dtype
             if narrowed and (values := _large_whole_numbers(tensor, cast[name].dtype)) is not None:
                 self.context.tell(InputCast(name, _measure(values, cast[name].dtype)))
@@ -70,8 +69,8 @@ class RangeProbe(Probe):
             given = [op.args[_CASTS[op.name]]] if op.name in _CASTS else op.args[:2]
             sources = [t for t in map(plain, given) if t is not None and t.dtype not in (result.dtype, torch.bool)]
             sources = [t for t in sources if not t.requires_grad and not isinstance(t, nn.Parameter) and t.numel() >= 8]
-            return sources if sources and self.context.may_compute(result) else []
-        if "out" in op.kwargs or result.numel() > 16 * _MOST_VALUES or not self.context.may_compute(result):
+            return sources if sources and self.context.may_compute() else []
+        if "out" in op.kwargs or result.numel() > 16 * _MOST_VALUES or not self.context.may_compute():
             return []
         return [op.function(*op.args, **{**op.kwargs, "dtype": torch.float32})]
 
@@ -108,22 +107,6 @@ class LogProbabilityProbe(Probe):
 
 def _along(tensor: torch.Tensor, dim: int) -> int:
     return tensor.size(dim) if tensor.dim() else 1
-
-
-def _tensors(batch: object, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """A batch's tensors, each under the expression that reaches it."""
-    if (tensor := plain(batch)) is not None:
-        yield path, tensor
-        return
-    parts: list[tuple[str, object]] = []
-    if isinstance(batch, Mapping):
-        parts = [(f"{path}[{key!r}]", value) for key, value in batch.items()]
-    elif isinstance(batch, list | tuple):
-        parts = [(f"{path}[{at}]", value) for at, value in enumerate(batch[:256])]
-    elif dataclasses.is_dataclass(batch):
-        parts = [(f"{path}.{field.name}", getattr(batch, field.name, None)) for field in dataclasses.fields(batch)]
-    for name, value in parts if depth < 8 else ():
-        yield from _tensors(value, name, depth + 1)
 
 
 def _large_whole_numbers(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:

@@ -1,6 +1,7 @@
 """What the loss scaler does, and what is done to the gradients before it gets them."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -16,14 +17,17 @@ class ClipProbe(Probe):
 
     facts = (ScaledGradients,)
     needs = (Need.SCALER, Need.BACKWARD)
-    ops = frozenset({"mul_", "_foreach_mul_", "div_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"})
+    ops = frozenset(
+        {"mul_", "_foreach_mul_", "div_", "_foreach_div_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
+    )
     outlasts = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._before: torch.Tensor | None = None
         self._line = ""
-        self._readings: list[Later] = []
+        self._readings: list[tuple[bool, Later]] = []  # whether it is from after the scaler's division
+        self._unscaled: tuple[torch.Tensor, torch.Tensor] | None = None
         self._conclusive = 0
 
     def gradients(self) -> None:
@@ -37,7 +41,14 @@ class ClipProbe(Probe):
     def unscale(self) -> None:
         before, self._before = self._before, None
         if before is not None and (after := self._largest_gradient()) is not None:
-            self._readings.append(Later(torch.stack([loss_scale(self.context.scaler).to(after.device), before, after])))
+            scale = loss_scale(self.context.scaler).to(after.device, copy=True)
+            self._readings.append((False, Later(torch.stack([scale, before, after]))))
+            self._unscaled = scale, after / scale
+
+    def update(self, optimizer: Any) -> None:
+        unscaled, self._unscaled = self._unscaled, None
+        if unscaled is not None and (now := self._largest_gradient()) is not None:
+            self._readings.append((True, Later(torch.stack([*unscaled, now]))))
 
     def tick(self) -> None:
         self._read(wait=False)
@@ -52,11 +63,11 @@ class ClipProbe(Probe):
         self._read(wait=True)
 
     def _read(self, *, wait: bool) -> None:
-        while self._readings and (values := self._readings[0].get(wait=wait)) is not None:
-            del self._readings[0]
+        while self._readings and (values := self._readings[0][1].get(wait=wait)) is not None:
+            is_unscaled, _ = self._readings.pop(0)
             scale, before, after = values.tolist()
-            self._conclusive += before > 0 and 0 < after < math.inf
-            self.context.tell(ScaledGradients(scale, before, after, self._line))
+            self._conclusive += not is_unscaled and before > 0 and 0 < after < math.inf
+            self.context.tell(ScaledGradients(scale, before, after, self._line, is_unscaled))
 
     def _largest_gradient(self) -> torch.Tensor | None:
         stepped = [p for o in self.context.inventory.optimizers for group in o.param_groups for p in group["params"]]
@@ -98,5 +109,8 @@ class ScaleProbe(Probe):
             now = scale.item()
             self._peak = max(self._peak, now)
             if now < min(1, self._peak):
-                self.context.tell(LossScale(self._peak, now, self.context.scaler.get_backoff_factor()))
+                context = self.context
+                origin = context.bad_gradients_from if context.scale_has_collapsed else None
+                context.scale_has_collapsed = True
+                context.tell(LossScale(self._peak, now, context.scaler.get_backoff_factor(), origin))
         self._reading = Later(loss_scale(self.context.scaler))

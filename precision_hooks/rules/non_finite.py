@@ -1,0 +1,114 @@
+"""The rule on inf and NaN."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ..facts import Halt, NonFinite, Run
+from ..policy.precision import BF16_MIXED
+from ..util.names import count, summarize
+from .base import Findings, Rule
+from .wording import ask_for
+
+NON_FINITE = Rule(
+    "non-finite",
+    severity="error",
+    what="""The loss or the gradients are inf or NaN, at any step. The finding gives the first bad step, what went
+        first, and the weights, running statistics and optimizer state that have gone bad. In the watched steps, and if
+        the fault recurs within four steps, it follows the bad values back to the op that made them, in the backward
+        pass too. It is an error if the loss is bad in every watched step and so are gradients or weights, or with
+        `stop_on_non_finite`. Otherwise it is a warning.""",
+    why="The run cannot learn, and it goes on for hours without failing.",
+    example="model.half()(batch)  # an activation above 65,504",
+    fix="""Use bfloat16 if float16 overflowed. Otherwise look at the batch, or at the inputs of the named op.
+        `stop_on_non_finite=True` stops the run while the weights are still whole.""",
+    limits="""A step that a loss scaler skips while the loss is finite passes, and so do values that never reach the
+        loss, such as a `-inf` mask. On a GPU the news may come after the update, when less can be known. A late batch
+        is seen only if it comes from Lightning's or Accelerate's data loader. No op is named inside compiled code.
+        `exclude` does not apply.""",
+)
+
+_WENT_FIRST = {
+    "batch": "the batch of step {step:,} brought them in",
+    "unwatched": "they came in at step {step:,} with the batch, or from code that is not watched",
+    "batch or forward": "the batch or the forward pass of step {step:,} went first: the weights were sound",
+    "forward": "the forward pass of step {step:,} went first: the weights were sound",
+    "backward": "the backward pass of step {step:,} went first: the loss was finite, and the gradients were not",
+    "update": "the update of step {before:,} went first: the weights were bad before step {step:,} began",
+    "weights": "the weights held them before step {step:,}",
+    "loss": "the loss of step {step:,} went first, or the update before it",
+    "state": "no loss or gradient showed them, so an update or a running average overflowed",
+}
+_FIXES = {
+    "batch": "clean or skip that batch",
+    "backward": "look for an infinite slope, as sqrt, log and acos have at their edges, and add an epsilon there",
+    "update": "raise the optimizer's eps, or lower its learning rate",
+}
+
+
+@NON_FINITE.check
+def not_finite(fact: NonFinite, run: Run) -> Findings:
+    bad = fact.watched.count(False)
+    if bad:
+        message = f"the loss was inf or NaN in {bad} of {count(len(fact.watched), 'watched step')}"
+    else:
+        message = f"inf or NaN appeared {'by' if fact.first == 'state' else 'in'} step {fact.step:,}"
+    is_ruined = bool(fact.weights or fact.in_gradients)
+    module = fact.site.module if fact.site and fact.op else None
+    yield NON_FINITE.finding(
+        message,
+        why="such a step trains nothing, or ruins the weights",
+        fix=_fix(fact, run),
+        about=[*fact.statistics, *([] if module else fact.weights or fact.state)],
+        at=fact.site if fact.op else None,
+        evidence=_evidence(fact, run),
+        severity=None if bad and bad == len(fact.watched) and is_ruined else "warning",
+    )
+
+
+@NON_FINITE.check
+def halted(fact: Halt, run: Run) -> Findings:
+    where = f"in {count(len(fact.tensors), 'tensor')}" if fact.tensors else "on another rank"
+    if fact.cause == "gradients":
+        message = f"the gradients of step {fact.step:,} are inf or NaN {where}, and the update was not made"
+    else:
+        message = f"the update of step {fact.step:,} made inf or NaN {where}"
+    known = fact.known or NonFinite(fact.step, "update")
+    module = known.site.module if known.site and known.op else None
+    yield NON_FINITE.finding(
+        message,
+        why="stop_on_non_finite is set" + ("; the weights are still whole" if fact.cause == "gradients" else ""),
+        fix=_fix(known, run),
+        about=fact.tensors,
+        at=known.site._replace(module=None) if known.site and known.op else None,
+        evidence=[
+            *(_evidence(known, run) if fact.known else ()),
+            *([f"in the module {module.name!r}"] if module else []),
+        ],
+    )
+
+
+def _evidence(fact: NonFinite, run: Run) -> Iterator[str]:
+    if fact.op:
+        yield f"the first op that made inf or NaN is {'the backward pass of ' * (fact.first == 'backward')}{fact.op}"
+    yield _WENT_FIRST[fact.first].format(step=fact.step, before=fact.step - 1)
+    if fact.first == "backward" and not fact.op and run.settings.world_size > 1:
+        yield "they may have come from another rank, which then says more"
+    for what, tensors in (
+        ("weights", fact.weights),
+        ("running statistics", fact.statistics),
+        ("optimizer state", fact.state),
+    ):
+        if tensors:
+            yield f"{what} gone bad: {summarize([tensor.name for tensor in tensors], 100)}"
+
+
+def _fix(fact: NonFinite, run: Run) -> str:
+    fix = _FIXES.get(
+        fact.first, "check the batch, and the inputs where it starts, for NaN, a division by zero or a log of zero"
+    )
+    if run.precision.compute_dtype == torch.float16 and fact.first != "batch":
+        fix = f"float16 ends at 65,504: use {ask_for(BF16_MIXED, run)}; if that does not help, {fix}"
+    if (fact.weights or fact.statistics or fact.state) and not fact.watched:
+        fix += "; then resume from a checkpoint from before it"
+    return fix
