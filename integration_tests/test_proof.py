@@ -116,6 +116,20 @@ def test_an_overflow_under_a_scaler_is_still_an_error():
     assert severities(fit(Task(net), points(3), plugins=fp16_plugin())) == [("non-finite", "error")]
 
 
+def test_a_float16_loss_that_is_scaled_by_hand_may_overflow():
+    accelerator, net, scale = Accelerator(cpu=True), Net().half(), 2.0**17
+    with guard_accelerator(accelerator) as guard:
+        net, optimizer = accelerator.prepare(net, sgd(0.5)(net.parameters()))
+        for x, _ in points(12, FP16):
+            optimizer.zero_grad()
+            ((net(x) - 5).abs().mean() * scale).backward()
+            if all(p.grad.div_(scale).isfinite().all() for p in net.parameters()):
+                optimizer.step()
+            else:
+                scale /= 2
+    assert scale < 2**15 and rules(guard.report) == []
+
+
 def test_the_tensor_given_to_backward_need_not_be_a_loss():
     def loss(net, batch):
         logits = net(batch[0]).masked_fill(torch.arange(6) > 3, -torch.inf)

@@ -9,13 +9,12 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 from torch import nn
 
-from ..compat.events import STEPS
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
 from ..facts import Halt, Model, NonFinite, RangeCast, RankStates, Resumed, Run
 from ..observe.inventory import Inventory
 from ..observe.probes.base import Host, ProbeContext
-from ..observe.stopper import Stopper, obstacle
+from ..observe.stopper import Stopper
 from ..observe.watcher import Watcher
 from ..options import Options
 from ..policy.matmul import current_level
@@ -209,7 +208,11 @@ class Guard:
         if self._lifecycle.enter(Phase.WATCHING):
             self._context.steps_before = self._host.settings().steps_before
             self._watcher.start()
-            self._start_stopper()
+            if self._run().options.stop_on_non_finite:
+                self._cleanups.callback(self._stopper.stop)
+                self._stopper.start()
+                if reason := self._stopper.obstacle:
+                    self._console.warn(f"stop_on_non_finite cannot work in this run: {reason}")
 
     def on_batch_loaded(self, batch: object) -> None:
         self._watcher.batch_loaded(batch)
@@ -337,22 +340,9 @@ class Guard:
     def _conclude(self, *, ops_ran: bool) -> None:
         self._watch_cleanups.close()
         self._checks.conclude()
-        if (
-            self._run().options.stop_on_non_finite
-            and self._watcher.steps
-            and not (self._stopper.step or self._context.scaler or obstacle(self._run()))
-        ):
-            self._queue.skip(["stop_on_non_finite"], "no update was seen, as happens where the optimizer is compiled")
+        self._stopper.end_watch()
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
-
-    def _start_stopper(self) -> None:
-        if self._run().options.stop_on_non_finite:
-            if reason := obstacle(self._run()):
-                self._queue.skip(["stop_on_non_finite"], reason)
-                self._console.warn(f"stop_on_non_finite cannot work in this run: {reason}")
-            else:
-                self._cleanups.callback(STEPS.add(self._stopper))
 
     @_event
     def _halt(self, halt: Halt) -> None:

@@ -9,8 +9,8 @@ from ..facts import Halt, Run, Unchecked
 from ..report import Finding
 from ..rules import RULES
 from ..rules.base import Candidate, same_tensors
-from ..table import Table
 from ..rules.non_finite import NON_FINITE
+from ..table import Table
 
 Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that read them, or plain words
 

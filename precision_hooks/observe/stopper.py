@@ -6,35 +6,52 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..compat.capture import in_cuda_graph
+from ..compat.events import STEPS
 from ..compat.tensors import untracked
-from ..facts import Halt, Run
+from ..facts import Halt, Unchecked
 from .finite import Flag, spoiled
 from .inventory import parameters_of
 from .probe_set import unmet_needs
 from .probes.base import Need, ProbeContext
 
-
-def obstacle(run: Run) -> str | None:
-    """Why this run cannot be stopped in time, if it cannot."""
-    unmet = unmet_needs(run)
-    if run.settings.world_size > 1 and run.engine is None:
-        return "the model is in neither DDP nor FSDP, so the ranks might not stop together"
-    return unmet.get(Need.VALUES) or unmet.get(Need.GRADIENTS)
+_OPTION = ("stop_on_non_finite",)
 
 
 class Stopper:
     """It is no probe, since a probe that fails is dropped, and one rank must never skip the all-reduce."""
 
     def __init__(self, context: ProbeContext, halt: Callable[[Halt], None]) -> None:
-        self.step = 0  # of the latest update
+        self._step = 0  # of the latest update
         self._context, self._halt = context, halt
         self._updated = Flag([])  # whether the weights were finite after the last update
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why this run cannot be stopped in time, if it cannot."""
+        run = self._context.run
+        if run.settings.world_size > 1 and run.engine is None:
+            return "the model is in neither DDP nor FSDP, so the ranks might not stop together"
+        return unmet_needs(run).get(Need.VALUES) or unmet_needs(run).get(Need.GRADIENTS)
+
+    def start(self) -> None:
+        if self.obstacle:
+            self._context.tell(Unchecked(_OPTION, self.obstacle))
+        else:
+            STEPS.add(self)
+
+    def stop(self) -> None:
+        STEPS.remove(self)
+
+    def end_watch(self) -> None:
+        if self in STEPS.listeners and self._context.steps and not (self._step or self._context.scaler):
+            self._context.tell(Unchecked(_OPTION, "no update was seen, as happens where the optimizer is compiled"))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_update(self, optimizer: Any) -> None:
         if not self._counts(optimizer):
             return
-        context, last_step, self.step = self._context, self.step, self._context.step
+        context, last_step, self._step = self._context, self._step, self._context.step
         with untracked():
             gradients = [] if context.scaler else [p.grad for p in parameters_of(optimizer)]
             is_bad = [not flag.get(wait=True) for flag in (self._updated, Flag.of(gradients))]
@@ -58,11 +75,10 @@ class Stopper:
             self._updated = Flag.largest_of(parameters_of(optimizer))
         is_alike = run.settings.world_size == 1 or (run.settings.device.type == "cpu" and not run.is_sharded)
         if is_alike and self._updated.get(wait=False) is False:
-            self._stop(Halt(self.step, "update"))
+            self._stop(Halt(self._step, "update"))
 
     def _counts(self, optimizer: Any) -> bool:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return not is_capturing and self._context.ownership.owns_optimizer(optimizer)
+        return not in_cuda_graph() and self._context.ownership.owns_optimizer(optimizer)
 
     def _stop(self, halt: Halt) -> None:
         inventory = self._context.inventory

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..compat.capture import in_cuda_graph
 from ..compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, STEPS
 from ..compat.tensors import without_function_modes
 from ..facts import Model, Unchecked
@@ -106,7 +107,7 @@ class Watcher:
             self._send("batch")
 
     def batch_cast(self, before: object, after: object) -> None:
-        if self._is_watching and not self._is_capturing():
+        if self._is_watching and not self._in_cuda_graph():
             self._send("batch_cast", before, after)
 
     def pause(self) -> None:
@@ -115,7 +116,7 @@ class Watcher:
 
     def counts_as_step(self, optimizer: object) -> bool:
         """Of several optimizers, the one that steps most often sets the count."""
-        if self._is_capturing() or not (optimizer is None or self._is_ours(optimizer)):
+        if self._in_cuda_graph() or not (optimizer is None or self._is_ours(optimizer)):
             return False
         if self.steps and (key := id(optimizer)) != self._leader and key not in self._followers:
             self._followers.add(key)
@@ -156,7 +157,7 @@ class Watcher:
             self._drop_idle_hooks()
 
     def interrupt(self) -> None:
-        if not self._is_capturing():
+        if not self._in_cuda_graph():
             self._send("interrupted")
 
     def finish(self) -> None:
@@ -199,7 +200,7 @@ class Watcher:
             yield
             return
         scaler, loss = self._scaling.take()
-        if is_ours := trains and not self._is_capturing() and self._owns_backward(outputs):
+        if is_ours := trains and not self._in_cuda_graph() and self._owns_backward(outputs):
             self.pause()
             self._follow_scaler(scaler)
             if isinstance(outputs[0], torch.Tensor):
@@ -219,14 +220,14 @@ class Watcher:
 
     def _on_op(self, op: Op) -> None:
         self._context.compiled = self._window is not None and self._window.saw_compiled_code
-        if not self._is_capturing():
+        if not self._in_cuda_graph():
             with without_function_modes():
                 self._probes.send("op", op, op=op.name)
 
     # Whether an event counts
 
     def _counts(self, optimizer: Any) -> bool:
-        return not self._is_capturing() and self._is_ours(optimizer)
+        return not self._in_cuda_graph() and self._is_ours(optimizer)
 
     def _is_ours(self, optimizer: Any) -> bool:
         if self._is_watching:
@@ -241,11 +242,10 @@ class Watcher:
             self._sink.failed([Model], error)
             return bool(outputs)
 
-    def _is_capturing(self) -> bool:
-        """An op of ours would join the CUDA graph, and a wait or a query of an event would spoil it."""
-        if is_capturing := torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    def _in_cuda_graph(self) -> bool:
+        if is_captured := in_cuda_graph():
             self._context.tell(Unchecked(("the rules on steps",), "what a CUDA graph replays cannot be seen"))
-        return is_capturing
+        return is_captured
 
     # The probes
 

@@ -8,7 +8,7 @@ from ..report import Finding
 from ..table import percent
 from ..util.patterns import suggest
 from .base import Findings, Rule
-from .overflow import NON_FINITE
+from .non_finite import NON_FINITE
 from .wording import dtypes, either
 
 AMPLIFIED_ROUNDING = Rule(
@@ -25,6 +25,7 @@ AMPLIFIED_ROUNDING = Rule(
         division, a logarithm or another op that needs its digits. Errors that build up slowly, compiled code and other
         libraries' kernels are not judged. By default one forward pass is shadowed, and large tensors only in their last
         rows; see [Comparing with float32](compare.md).""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 HIDDEN_OVERFLOW = Rule(
@@ -37,6 +38,7 @@ HIDDEN_OVERFLOW = Rule(
     fix="Run that part in float32, or in bfloat16, which has float32's range.",
     limits="""A mask that overflows to `-inf` does not count, nor an inf that does no harm, as in `tanh(inf)`. Compiled
         code is not seen. By default one forward pass is shadowed, so an overflow that starts later is not.""",
+    applies=lambda run: run.uses_16_bits,
 )
 
 

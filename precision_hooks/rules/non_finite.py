@@ -57,7 +57,9 @@ def not_finite(fact: NonFinite, run: Run) -> Findings:
     module = fact.site.module if fact.site and fact.op else None
     yield NON_FINITE.finding(
         message,
-        why="such a step trains nothing, or ruins the weights",
+        why="only the logged loss may be wrong, as after a mean over an empty mask"
+        if bad and not (is_ruined or fact.in_activations)
+        else "such a step trains nothing, or ruins the weights",
         fix=_fix(fact, run),
         about=[*fact.statistics, *([] if module else fact.weights or fact.state)],
         at=fact.site if fact.op else None,

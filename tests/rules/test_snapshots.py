@@ -140,6 +140,7 @@ CASES = {
             (f.SpoiledLoss(LINEAR, (SITE.module,), LAYER), HALF),
             (f.NonFinite(1, "forward", "addmm", SITE, in_gradients=True, watched=(False, False)), HALF),
             (f.NonFinite(2, "backward", "sqrt", SITE, watched=(True, True, False), weights=[WEIGHT]), MIXED),
+            (f.NonFinite(1, "forward", "mean", SITE, watched=(False, False)), MIXED),
             (f.NonFinite(5000, "batch", weights=[WEIGHT, NORM], state=[WEIGHT]), MIXED),
             (f.NonFinite(5000, "batch or forward", statistics=[BUFFER]), HALF),
             *((f.NonFinite(9, first), MIXED) for first in ("unwatched", "update", "weights", "loss", "state")),

@@ -1,11 +1,11 @@
 """Inf and NaN at any step. A step leaves flags for its loss and gradients; the rest is worked out if one trips."""
 
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ...compat.capture import in_cuda_graph
 from ...compat.frames import compiled_calls
 from ...compat.tensors import plain, storage_id, without_function_modes
 from ...facts import NonFinite
@@ -33,8 +33,7 @@ class _WholeStep:
         pass
 
     def after_op(self, op: Op) -> None:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if self.error is None and len(self._trace) < _OPS_PER_STEP and not is_capturing and not compiled_calls():
+        if self.error is None and len(self._trace) < _OPS_PER_STEP and not in_cuda_graph() and not compiled_calls():
             try:
                 with without_function_modes():
                     self._trace.add(op, here(self._modules))
@@ -68,7 +67,7 @@ class NonFiniteProbe(Probe):
     def backward(self, loss: torch.Tensor) -> None:
         context, is_traced = self.context, self._watched is not None or self._whole_step is not None
         if (value := plain(loss)) is not None and value.numel() == 1 and context.may_compute():
-            self._flags.append((context.step, "loss", flag := Flag([value])))
+            self._flags.append((context.step, "loss", flag := Flag([self._unscaled(loss, value)])))
             self._read(wait=is_traced)
             if is_traced and not flag.get(wait=True):
                 buffers = {storage_id(t) for fact, t in context.inventory.held if fact.is_buffer and plain(t) is t}
@@ -133,12 +132,17 @@ class NonFiniteProbe(Probe):
             self._tell()
 
     def interrupted(self) -> None:
-        self._read(wait=True)
+        self._read(wait=False)  # the device may be stuck in a collective
         if self._case:
             self._tell()
 
     def close(self) -> None:
         self._stop_tracing()
+
+    def _unscaled(self, loss: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """A float16 loss that is scaled by hand overflows while its scale settles. Only NaN counts there."""
+        is_product = loss.dtype == torch.float16 and loss.grad_fn is not None and "Mul" in loss.grad_fn.name()
+        return value.clamp(-1, 1) if is_product and self.context.scaler is None else value
 
     def _read(self, *, wait: bool) -> None:
         while self._flags and (is_finite := self._flags[0][2].get(wait=wait)) is not None:
