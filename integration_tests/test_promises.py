@@ -28,6 +28,7 @@ from precision_hooks.guard.startup import StartupChecks
 from precision_hooks.observe.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
 from precision_hooks.observe.probes.base import Probe
+from precision_hooks.observe.probes.non_finite import NonFiniteProbe
 from precision_hooks.observe.window import Window
 from precision_hooks.rules import RULES
 from tests.support import BF16, Net, Waves, adamw, global_state, own_faults, points, rules, squared_error, weights
@@ -194,6 +195,7 @@ def unguarded():
 EVENTS = [name for name, member in vars(Probe).items() if callable(member) and name != "cannot"]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
 del PLANTS["BackwardProbe.verdict"]  # another name for its `step`
+del PLANTS["NonFiniteProbe.interrupted"]  # it takes a run that dies, as below
 PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}
 PLANTS |= {f"StartupChecks.{name}": (StartupChecks, name) for name in ("check", "conclude")}
 PLANTS |= {"Inventory.models": (Inventory, "models"), "Window": (Window, "__init__")}
@@ -232,6 +234,12 @@ def test_a_check_that_throws_leaves_the_run_as_it_was(plant, unguarded, monkeypa
     assert [outcome for outcome, _ in results] == unguarded
     assert any("ZeroDivisionError: planted" in entry for _, report in results for entry in own_faults(report))
     assert any(warning.category is PrecisionWarning and "planted" in str(warning.message) for warning in caught)
+
+
+def test_a_check_that_throws_while_the_run_dies_leaves_its_error(monkeypatch):
+    monkeypatch.setattr(NonFiniteProbe, "interrupted", explode)
+    with pytest.raises(KeyError), pytest.warns(PrecisionWarning, match="planted"):
+        trainer_with(PrecisionGuard()).fit(Task(Net(), lambda net, batch: {}["key"]), loader(points(1)))
 
 
 @pytest.mark.parametrize("fact", OUT_OF_REACH)

@@ -1,5 +1,6 @@
 """One dispatch mode for each thread, which shows each op to its listeners and changes no result."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,7 +45,8 @@ class Tracer(DispatchMode):
         self._listeners: tuple[OpListener, ...] = ()
         self._thread = threading.get_ident()
         self._is_placed = self._is_hidden = False
-        self._hooks = ExitStack()
+        self._hooks: ExitStack | None = None  # they stay while the mode is only aside
+        self._asides = 0
 
     @classmethod
     def current(cls) -> "Tracer":
@@ -61,6 +63,10 @@ class Tracer(DispatchMode):
         if on != (listener in self._listeners):
             self._listeners = tuple(other for other in self._listeners if other is not listener) + (listener,) * on
 
+    def dismiss_all(self) -> None:
+        self._listeners = ()
+        self.settle()
+
     def settle(self, own_frames: int = 0) -> None:
         """Join or leave the stack, if that is safe now; until then, ops pass through.
 
@@ -70,17 +76,22 @@ class Tracer(DispatchMode):
         wanted = bool(self._listeners) and not self._is_hidden
         if wanted != self._is_placed and not torch.is_inference_mode_enabled() and compiled_calls() <= own_frames:
             self._place(wanted)
+        if self._is_placed:
+            self._hooks = self._hooks or self._hook()
+        elif self._hooks and not self._asides:
+            self._hooks.close()
+            self._hooks = None
 
     @contextmanager
     def aside(self, *, from_all: bool) -> Iterator[None]:
         """Leave the stack for a block, which is safe anywhere: in any case, or else only if nobody listens."""
         was_placed, was_hidden = self._is_placed, self._is_hidden
-        self._is_hidden = was_hidden or from_all
+        self._is_hidden, self._asides = was_hidden or from_all, self._asides + 1
         self._place(was_placed and bool(self._listeners) and not from_all)
         try:
             yield
         finally:
-            self._is_hidden = was_hidden
+            self._is_hidden, self._asides = was_hidden, self._asides - 1
             self._place(was_placed)
             self.settle()
 
@@ -112,12 +123,23 @@ class Tracer(DispatchMode):
         if on != self._is_placed and threading.get_ident() == self._thread:
             self._is_placed = on
             place_mode(self, on=on)
-            self._hooks.close()
-            if on:
-                self._hooks.callback(intercept(torch.inference_mode, "__exit__", self._leave_inference_mode))
-                self._hooks.callback(COMPOSITE_HOOKS.add(self))
-                self._hooks.callback(RECORDINGS.add(lambda: self.aside(from_all=True)))
+
+    def _hook(self) -> ExitStack:
+        with ExitStack() as hooks:
+            hooks.callback(intercept(torch.inference_mode, "__exit__", self._leave_inference_mode))
+            hooks.callback(COMPOSITE_HOOKS.add(self))
+            hooks.callback(RECORDINGS.add(lambda: self.aside(from_all=True)))
+            return hooks.pop_all()
 
     def _leave_inference_mode(self, proceed: Callable[..., None], *args: Any) -> None:
         proceed(*args)
         self.settle()
+
+
+def _dismiss_in_child() -> None:
+    if tracer := vars(_local).get("tracer"):
+        tracer.dismiss_all()
+
+
+if hasattr(os, "register_at_fork"):  # a data loader's worker would keep the mode for life
+    os.register_at_fork(after_in_child=_dismiss_in_child)

@@ -142,5 +142,5 @@ def _close_in_child() -> None:
         window.close()
 
 
-if hasattr(os, "register_at_fork"):  # a data loader's worker would keep the mode for life
+if hasattr(os, "register_at_fork"):  # a data loader's worker would keep the hooks for life
     os.register_at_fork(after_in_child=_close_in_child)
