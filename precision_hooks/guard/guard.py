@@ -194,6 +194,7 @@ class Guard:
     @_event
     def on_resume(self, entry: object) -> None:
         """Training resumes from a checkpoint that holds this under our key."""
+        self._watcher.resumed()
         if isinstance(entry, dict) and isinstance(entry.get("precision"), str):
             self._resumed = Resumed(entry["precision"])
         elif self.is_checking:

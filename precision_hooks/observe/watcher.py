@@ -93,6 +93,9 @@ class Watcher:
     def batch_loaded(self, batch: object) -> None:
         self._context.batch = batch if self._probes.probes else None
 
+    def resumed(self) -> None:
+        self._context.has_resumed = True
+
     def batch_begins(self) -> None:
         if self._window:
             self._window.open_for_batch()

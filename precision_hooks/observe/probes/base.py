@@ -69,6 +69,8 @@ class ProbeContext:
     modules: Mapping[int, Named] = field(default_factory=dict)
     compiled: bool = False  # compiled code has run, and may have hidden some ops
     partial: bool = False  # a step had more ops than are watched
+    has_resumed: bool = False  # from a checkpoint
+    lost_share: float | None = None  # of all updates up to the last check, if 16-bit weights have been measured
 
     def __post_init__(self) -> None:
         self.ownership = Ownership(self.inventory)
