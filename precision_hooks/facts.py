@@ -12,6 +12,8 @@ from .policy.precision import FP32, HALF, Precision
 
 Key = tuple[str | None, str]  # a tensor's model and name, which outlast a cast
 OPTION = "the guard's precision option"  # as the source of a request
+LARGE_SHARE = 1 / 3  # of a run's updates
+NOTABLE_DECAY = 0.005  # of the weights
 
 
 # What was asked
@@ -34,6 +36,7 @@ class Wording(NamedTuple):
     autocast: str = "remove the block that disables or replaces autocast, or ask for the precision that you get"
     clip: str = "call scaler.unscale_(optimizer) before you clip"
     pass_option: Callable[[str, list[str]], str] = "pass the guard {}={!r}".format
+    compensate: str = "use an optimizer with Kahan summation or stochastic rounding"
 
 
 class Settings(NamedTuple):
@@ -206,6 +209,14 @@ class Resumed(NamedTuple):
     saved: str
 
 
+class RoundedState(NamedTuple):
+    """Kinds of optimizer state that the optimizer keeps in float32, and that came back with a 16-bit dtype's bits."""
+
+    optimizer: str
+    dtypes: Mapping[str, torch.dtype]
+    is_cast_on_load: bool  # they now have that dtype
+
+
 class GradientSum(NamedTuple):
     """How many batches a step adds up, and the trained tensors that collect them."""
 
@@ -254,6 +265,25 @@ class Updates(NamedTuple):
     lost: list[tuple[TensorInfo, float, float | None]]  # tensor, share, peak rate
 
 
+class UpdatesSoFar(NamedTuple):
+    """The share of all movement, by size, that rounding has removed: of all weights, and of each 16-bit tensor."""
+
+    optimizer: str
+    steps: int
+    share: float
+    tensors: list[tuple[TensorInfo, float]]
+
+
+class LostDecay(NamedTuple):
+    """Weight decay that should have taken `total` off these tensors, and that a 16-bit copy of the optimizer drops."""
+
+    optimizer: str
+    steps: int
+    total: float
+    tensors: list[TensorInfo]
+    lost_share: float | None  # of the updates themselves
+
+
 class Average(NamedTuple):
     """Tensors that follow trained ones. `stuck` of their `far` values stayed put through `steps` steps of writes."""
 
@@ -261,6 +291,11 @@ class Average(NamedTuple):
     far: int
     stuck: int
     steps: int
+    is_named: bool = True  # if the average is in no known module, `tensors` are those that it follows
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.far >= 16 and self.stuck > self.far / 2
 
 
 class RunningStatistics(NamedTuple):

@@ -19,9 +19,14 @@ def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def local(tensor: object) -> Any:
+    """This rank's part of a DTensor, and anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def plain(tensor: object) -> torch.Tensor | None:
     """This rank's values as an ordinary dense tensor, or None where there are none to read."""
-    tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
+    tensor = local(tensor)
     if not isinstance(tensor, torch.Tensor):
         return None
     if type(tensor) not in (torch.Tensor, nn.Parameter) and (

@@ -24,7 +24,8 @@ from ..facts import (
 )
 from ..observe.buffers import buffer_casts, rounding_errors
 from ..observe.inventory import Inventory
-from ..observe.simulator import Simulations, groups_of
+from ..observe.simulator import groups_of
+from ..observe.trials import Simulations
 from ..policy.precision import FP8, HALF
 from ..policy.resolve import support_for, supported_precisions
 from ..util.patterns import Patterns, describe

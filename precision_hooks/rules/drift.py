@@ -1,10 +1,10 @@
 """Rules on a precision that changes along the way."""
 
-from ..facts import Change, Resumed, Run
+from ..facts import Change, Resumed, RoundedState, Run
 from ..policy.precision import SPELLINGS
 from ..util.names import count
 from .base import Findings, Rule, by_model
-from .wording import ask_for
+from .wording import ask_for, dtypes
 
 DRIFT = Rule(
     "precision-drift",
@@ -24,11 +24,14 @@ DRIFT = Rule(
 
 RESUME = Rule(
     "resume-mismatch",
-    what="The checkpoint that training resumes from was written under another precision.",
+    what="""The checkpoint that training resumes from was written under another precision. Or optimizer state that the
+        optimizer keeps in float32 came back with only the bits of a 16-bit dtype.""",
     why="Weights and optimizer state are cast without a word, and the loss scaler's state is dropped or missing.",
     example='Trainer(precision="bf16-true").fit(model, ckpt_path=saved_under_bf16_mixed)',
-    fix="Resume under the checkpoint's precision, or turn the rule off if you mean to change it.",
-    limits="Only checkpoints written under the guard record their precision; others go in `not_checked`.",
+    fix="""Resume under the checkpoint's precision, and save and load optimizer state in float32. Turn the rule off if
+        you mean the change.""",
+    limits="""Only checkpoints written under the guard record their precision; others go in `not_checked`. State is
+        judged at the first update, if the framework loaded the checkpoint. Quantized state is not judged.""",
 )
 
 _CHANGES = {
@@ -78,4 +81,19 @@ def resumed_differently(fact: Resumed, run: Run) -> Findings:
             f"the checkpoint was written under {fact.saved}, and this run is {run.precision}",
             why="weights and optimizer state are cast without a word, and the loss curve will not continue as it was",
             fix=f'resume with {saved}; or, if you mean it, pass severity={{"resume-mismatch": "off"}}',
+        )
+
+
+@RESUME.check
+def state_came_back_rounded(fact: RoundedState, run: Run) -> Findings:
+    if fact.dtypes:
+        yield RESUME.finding(
+            f"{fact.optimizer}'s state came back from the checkpoint rounded to {dtypes(fact.dtypes.values())}: "
+            + ", ".join(map(str, fact.dtypes)),
+            why="the optimizer keeps it in float32, so the run does not go on from where it stopped",
+            fix="torch's load_state_dict casts state to the weights' dtype: override it in the optimizer, "
+            "and put the saved float32 tensors back after it"
+            if fact.is_cast_on_load
+            else "save optimizer state in float32, and load it while the weights are float32",
+            explained_by=lambda cause: cause.rule == RESUME.name,
         )

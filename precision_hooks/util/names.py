@@ -20,6 +20,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def bytes_of(number: float) -> str:
+    """`640 B`, `1.3 GB`."""
+    units = ["B", "kB", "MB", "GB", "TB"]
+    while number >= 999.5 and len(units) > 1:
+        number, units = number / 1000, units[1:]
+    return f"{number:.3g} {units[0]}"
+
+
 def summarize(names: Sequence[str], width: int = 330) -> str:
     """As many groups as fit the width, then the number of names left."""
     shown: list[str] = []

@@ -11,6 +11,7 @@ from ..handle import autocast_advice
 
 LAUNCHER_VARIABLE = "ACCELERATE_MIXED_PRECISION"
 _CLIP = "clip with accelerator.clip_grad_norm_, or call scaler.unscale_ first"
+_KAHAN = 'use TrainingArguments(optim="stable_adamw"), which has Kahan summation (pip install torch-optimi)'
 _MODES = {precision.accelerate: precision for precision in PRECISIONS if precision.accelerate}
 
 
@@ -35,6 +36,7 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
         requests.append(Request(f"Accelerate, which has no {mode} on a CPU,", FP32, "use bf16"))
     elif not (has_autocast := getattr(accelerator.autocast_handler, "enabled", True)):
         requests.append(Request("AutocastKwargs(enabled=False)", FP32, "remove that handler"))
+    wording = Wording(functools.partial(_ask_for, has_trainer=bool(trainer)), autocast_advice("accelerator"), _CLIP)
     return Settings(
         parse_device(accelerator.device),
         tuple(requests),
@@ -43,8 +45,8 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
         accumulation=(trainer.args if trainer else accelerator).gradient_accumulation_steps,
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
-        wording=Wording(functools.partial(_ask_for, has_trainer=bool(trainer)), autocast_advice("accelerator"), _CLIP),
         steps_before=trainer.state.global_step if trainer else 0,
+        wording=wording._replace(compensate=_KAHAN) if trainer else wording,
         applied=_MODES[str(given)] if is_applied else None,
     )
 

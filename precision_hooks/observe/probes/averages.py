@@ -1,130 +1,193 @@
-"""16-bit tensors that training updates without an optimizer: moving averages and running statistics."""
+"""Moving averages of the weights in 16 bits, known by how their values change from one look to the next."""
 
-import os
+import gc
+import math
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from ...compat.tensors import version
+from ...compat.tensors import plain, storage_id, untracked, version
 from ...compat.walk import places
-from ...facts import Average, Key, RunningStatistics, TensorInfo
+from ...facts import Average, Key, TensorInfo
 from ...policy.precision import HALF
 from ..samples import sample, spread
 from ..tensors import LiveTensor, read_tensors
 from .base import Need, Probe, ProbeContext
 
 _SIZE = 256
-_MOST_TENSORS = 256
+_MOST_COPIES = 128
+_MOST_WEIGHTS = 512
+_FIRST_SEARCH = 20  # a search visits all of Python's objects, so short runs are spared it, and long ones have few
+_SEARCH_GROWTH = 50
+_EXTRA_SEARCHES = 3  # for an average that is made of new tensors at every step
+_FAR = 8  # gaps between neighbouring values
 
 
-class _Seen(NamedTuple):
-    step: int
+class _Copy(NamedTuple):
+    """A 16-bit tensor that nobody trains, with the shape of one that is trained."""
+
+    tensor: "weakref.ref[torch.Tensor]"
+    fact: TensorInfo | None  # None outside every known module
+    shape: tuple[int, ...]
     version: int
-    values: torch.Tensor | None = None  # read only once the tensor has been written to
-    follows: Key | None = None
+    values: torch.Tensor
+
+
+class _Look(NamedTuple):
+    step: int
+    copies: list[_Copy]
+    weights: dict[Key, tuple[TensorInfo, torch.Tensor]]
+    versions: dict[Key, tuple[TensorInfo, int]]  # of all the named copies, sampled or not
 
 
 class AverageProbe(Probe):
+    """Taking a look never waits for the device. Looks are compared at the checks."""
+
     facts = (Average,)
     needs = (Need.WHOLE_WEIGHTS,)
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._seen = {held.fact.key: _Seen(0, version(held.tensor)) for held in self._candidates()}
+        self._looks: list[_Look] = []
+        self._loose: list[weakref.ref[torch.Tensor]] = []
+        self._next_search, self._extra_searches = _FIRST_SEARCH, _EXTRA_SEARCHES
 
-    def step(self) -> None:
-        self.check(final=False)
+    def tick(self) -> None:
+        if self.context.steps in (1, _FIRST_SEARCH):
+            self._keep_look()
 
     def check(self, final: bool) -> None:
-        candidates = self._candidates()
-        trained = (
-            {held.fact.key: held for held in self.context.inventory.held if held.fact.trained} if candidates else {}
-        )
-        written = [
-            h for h in candidates if version(h.tensor) != self._seen.setdefault(h.fact.key, _Seen(0, -1)).version
-        ]
-        far = stuck = steps = 0
-        for held in spread(written, _MOST_TENSORS):
-            before, values = self._seen[held.fact.key], sample(held.tensor, _SIZE) if version(held.tensor) else None
-            if before.version < 0 or before.values is None or before.follows not in trained or values is None:
-                follows = _closest(held.fact, values, trained) if before.version >= 0 else None
-                self._seen[held.fact.key] = _Seen(
-                    self.context.steps, version(held.tensor), values if follows else None, follows
-                )
-            elif self.context.steps - before.step >= 2 and version(held.tensor) - before.version >= 2:
-                target = sample(trained[before.follows].tensor, _SIZE)
-                if target is not None and target.shape == values.shape and before.values.dtype == values.dtype:
-                    is_far = (target.to(values.device) - values.float()).abs() > 8 * _spacing(values)
-                    far += int(is_far.sum())
-                    stuck += int((is_far & (values == before.values.to(values.device))).sum())
-                    steps = self.context.steps - before.step
-                self._seen[held.fact.key] = _Seen(self.context.steps, version(held.tensor), values, before.follows)
-        if far:
-            followers = [h.fact for h in written if len(written) > _MOST_TENSORS or self._seen[h.fact.key].follows]
-            self.context.tell(Average(followers, far, stuck, steps))
+        paired = [(look, list(_pairs(look))) for look in self._looks if look.step < self.context.steps - 1]
+        if self._extra_searches and any(copy.tensor() is None for _, pairs in paired for copy, _ in pairs):
+            self._next_search, self._extra_searches = self.context.steps, self._extra_searches - 1
+        if not paired or (final and not any(pairs for _, pairs in paired)):
+            return
+        self._looks = [now := self._look()]
+        for before, pairs in reversed(paired):
+            if (average := _compare(before, pairs, now)).has_stalled:
+                self.context.tell(average)
+                self.done = True
+                return
 
-    def _candidates(self) -> list[LiveTensor]:
-        ours = self.context.inventory.held
-        others = self.context.host.other_modules()
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _keep_look(self) -> None:
+        with untracked():
+            self._looks.append(self._look())
+
+    def _look(self) -> _Look:
+        trained = [held for held in self.context.inventory.held if held.fact.trained and held.fact.is_float]
+        shapes, named = {held.fact.shape for held in trained}, self._named()
+        if self.context.steps >= self._next_search:
+            self._next_search = self.context.steps * _SEARCH_GROWTH
+            self._loose = list(map(weakref.ref, self._search(trained, named)))
+        named = [held for held in named if held.fact.shape in shapes and _may_be_average(held.tensor)]
+        loose = [(None, tensor) for ref in self._loose if (tensor := ref()) is not None and _may_be_average(tensor)]
+        copies = [
+            _Copy(weakref.ref(tensor), fact, tuple(tensor.shape), version(tensor), values)
+            for fact, tensor in (*spread(named, _MOST_COPIES), *spread(loose, _MOST_COPIES))
+            if (values := sample(tensor, _SIZE)) is not None
+        ]
+        copied = {copy.shape for copy in copies}
+        weights = {
+            fact.key: (fact, values)
+            for fact, tensor in spread([held for held in trained if held.fact.shape in copied], _MOST_WEIGHTS)
+            if (values := sample(tensor, _SIZE)) is not None
+        }
+        return _Look(self.context.steps, copies, weights, {h.fact.key: (h.fact, version(h.tensor)) for h in named})
+
+    def _named(self) -> list[LiveTensor]:
+        """The untrained 16-bit tensors of the guarded models, and of the modules that callbacks hold."""
+        ours, others = self.context.inventory.held, self.context.host.other_modules()
         known = {id(held.tensor) for held in ours} if others else set()
         extra = [
             h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
         ]
-        return [
-            held
-            for held in (*ours, *extra)
-            if held.fact.dtype in HALF and not held.fact.trained and held.fact.shape and not held.tensor.is_inference()
-            if not held.fact.is_buffer or len(held.fact.shape) > 1
-        ]
+        return [held for held in (*ours, *extra) if held.fact.dtype in HALF and not held.fact.trained]
+
+    def _search(self, trained: list[LiveTensor], named: list[LiveTensor]) -> list[torch.Tensor]:
+        """Any other tensor in the process that could be an average: in a list, a dict or a module of its own."""
+        shapes, kinds = (
+            {h.fact.shape for h in trained},
+            {torch.Tensor, nn.Parameter, *(type(h.tensor) for h in trained)},
+        )
+        tensors = (item for item in gc.get_referrers(*kinds) if type(item) in kinds)
+        if not (found := [t for t in tensors if _may_be_average(t) and tuple(t.shape) in shapes]):
+            return []
+        states = (
+            s for optimizer in self.context.inventory.optimizers for s in getattr(optimizer, "state", {}).values()
+        )
+        known = [held.tensor for held in (*trained, *named)] + [held.tensor.grad for held in trained]
+        known += [value for state in states if isinstance(state, dict) for value in state.values()]
+        taken = set(map(_storage, known))
+        return [tensor for tensor in found if _storage(tensor) not in taken]
 
 
-def _spacing(values: torch.Tensor) -> torch.Tensor:
-    return values.float().abs().log2().floor().exp2() * torch.finfo(values.dtype).eps
+def _may_be_average(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in HALF and plain(tensor) is not None and tensor.is_leaf and not tensor.is_inference()
 
 
-def _closest(fact: TensorInfo, values: torch.Tensor | None, trained: dict[Key, LiveTensor]) -> Key | None:
-    """The trained tensor that these values are a copy of, roughly. Names only order the search."""
-
-    def shared_ending(key: Key) -> int:
-        return len(os.path.commonprefix([key[1][::-1], fact.name[::-1]]))
-
-    alike = sorted((key for key, held in trained.items() if held.fact.shape == fact.shape), key=shared_ending)
-    for key in alike[::-1][:32] if values is not None else ():
-        other = sample(trained[key].tensor, _SIZE)
-        if values is not None and other is not None and other.shape == values.shape:
-            other = other.to(values.device, torch.float32)
-            if (other - values.float()).norm() <= 0.7 * other.norm():
-                return key
-    return None
+def _storage(tensor: object) -> int | None:
+    return None if (dense := plain(tensor)) is None else storage_id(dense)
 
 
-class StatisticsProbe(Probe):
-    facts = (RunningStatistics,)
+def _pairs(look: _Look) -> Iterator[tuple[_Copy, Key]]:
+    """Each copy that resembles a trained tensor, with that tensor."""
+    for shape, size in {(copy.shape, len(copy.values)): None for copy in look.copies}:
+        copies = [copy for copy in look.copies if (copy.shape, len(copy.values)) == (shape, size)]
+        keys = [key for key, (fact, values) in look.weights.items() if (fact.shape, len(values)) == (shape, size)]
+        matches = _closest([copy.values for copy in copies], [look.weights[key][1] for key in keys])
+        yield from ((copy, keys[at]) for copy, at in zip(copies, matches, strict=True) if at is not None)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._first = self._read()
 
-    def step(self) -> None:
-        now = self._read()
-        changed = [
-            fact
-            for key, (fact, values) in now.items()
-            if fact.dtype in HALF and key in self._first and self._first[key][0].shape == fact.shape
-            if not torch.equal(self._first[key][1].to(values).nan_to_num(), values.nan_to_num())
-        ]
-        self.context.tell(RunningStatistics(changed))
-        self.done = True
+def _closest(samples: list[torch.Tensor], others: list[torch.Tensor]) -> list[int | None]:
+    """For each sample, the other one that it correlates with most, if that is more than chance would give."""
+    if not others:
+        return [None] * len(samples)
+    left, right = (torch.stack([values.cpu() for values in side]).double() for side in (samples, others))
+    left, right = (nn.functional.normalize(side - side.mean(1, keepdim=True)) for side in (left, right))
+    correlations, places = (left @ right.T).nan_to_num().max(1)
+    least = min(0.95, max(0.5, 4 / math.sqrt(left.shape[1])))
+    return [at if value > least else None for value, at in zip(correlations.tolist(), places.tolist(), strict=True)]
 
-    def _read(self) -> dict[Key, tuple[TensorInfo, torch.Tensor]]:
-        run = self.context.run
-        vectors = [
-            h
-            for h in self.context.inventory.held
-            if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
-        ]
-        if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass
-            vectors = [held for held in vectors if held.fact.dtype in HALF]
-        samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))
-        return {held.fact.key: (held.fact, values) for held, values in samples if values is not None}
+
+def _successor(copy: _Copy, before: _Look, now: _Look) -> _Copy | None:
+    """The same tensor, or the one that has taken its place."""
+    if (tensor := copy.tensor()) is not None:
+        return next((other for other in now.copies if other.tensor() is tensor), None)
+    old = {id(other.tensor()) for other in before.copies}
+    new = [c for c in now.copies if (c.shape, len(c.values)) == (copy.shape, len(copy.values))]
+    new = [other for other in new if id(other.tensor()) not in old]
+    (at,) = _closest([copy.values], [other.values for other in new])
+    return None if at is None else new[at]
+
+
+def _compare(before: _Look, pairs: list[tuple[_Copy, Key]], now: _Look) -> Average:
+    """Count the values that are far from their weights, and were off before: a hard copy would have changed them."""
+    far = stuck = 0
+    followers, is_named = {}, False
+    for copy, key in pairs:
+        if key not in now.weights or (later := _successor(copy, before, now)) is None:
+            continue
+        (fact, weights), old_weights = now.weights[key], before.weights[key][1]
+        if later.values.dtype != copy.values.dtype or not later.values.shape == weights.shape == copy.values.shape:
+            continue
+        old, new, old_weights, weights = (t.cpu().float() for t in (copy.values, later.values, old_weights, weights))
+        is_same = old == new
+        if is_same.all() and (later.tensor() is not copy.tensor() or later.version - copy.version < 2):
+            continue  # a frozen copy. A write through `.data` leaves the version, but changes the values near zero
+        if len(new.unique()) <= 3:  # the signs of the weights, say
+            continue
+        gap = new.abs().log2().floor().exp2() * torch.finfo(later.values.dtype).eps
+        is_far = (new != 0) & ((weights - new).abs() > _FAR * gap) & ((old_weights - old).abs() > gap)
+        far, stuck = far + int(is_far.sum()), stuck + int((is_far & is_same).sum())
+        follower = later.fact or replace(fact, dtype=later.values.dtype)
+        followers[follower.key], is_named = follower, is_named or later.fact is not None
+    if is_named:
+        written = (f for key, (f, count) in now.versions.items() if count - before.versions.get(key, (f, count))[1] > 1)
+        followers = {fact.key: fact for fact in (*written, *followers.values()) if fact.key in now.versions}
+    return Average(list(followers.values()), far, stuck, now.step - before.step, is_named)

@@ -1,0 +1,39 @@
+"""16-bit running statistics: buffers that training updates without an optimizer."""
+
+import torch
+
+from ...facts import Key, RunningStatistics, TensorInfo
+from ...policy.precision import HALF
+from ..samples import sample, spread
+from .base import Probe, ProbeContext
+
+
+class StatisticsProbe(Probe):
+    facts = (RunningStatistics,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._first = self._read()
+
+    def step(self) -> None:
+        now = self._read()
+        changed = [
+            fact
+            for key, (fact, values) in now.items()
+            if fact.dtype in HALF and key in self._first and self._first[key][0].shape == fact.shape
+            if not torch.equal(self._first[key][1].to(values).nan_to_num(), values.nan_to_num())
+        ]
+        self.context.tell(RunningStatistics(changed))
+        self.done = True
+
+    def _read(self) -> dict[Key, tuple[TensorInfo, torch.Tensor]]:
+        run = self.context.run
+        vectors = [
+            h
+            for h in self.context.inventory.held
+            if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
+        ]
+        if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass
+            vectors = [held for held in vectors if held.fact.dtype in HALF]
+        samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))
+        return {held.fact.key: (held.fact, values) for held, values in samples if values is not None}
