@@ -112,3 +112,17 @@ def launch(*arguments, ranks=1, mode="bf16", **settings):
 
 def our_lines(result):
     return [line for line in result.stderr.splitlines() if line.startswith("precision_hooks: ")]
+
+
+def train_under(framework, net, batches, *, loss=squared_error, optimizer=None, each_step=None, options=None):
+    """The same run under either framework, in the dtype that the weights have. Returns the report.
+
+    `each_step(index, optimizer)` is called after each step.
+    """
+    if framework == "accelerate":
+        after = each_step and (lambda run: each_step(run.step, run.optimizer))
+        return loop(net, batches, loss=loss, optimizer=optimizer, each_step=after, options=options).report
+    ended = each_step and (lambda trainer, task, outputs, batch, index: each_step(index, trainer.optimizers[0]))
+    callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=ended)
+    precision = "bf16-true" if next(net.parameters()).dtype == torch.bfloat16 else "32-true"
+    return fit(Task(net, loss, optimizer), batches, callback, options=options, precision=precision)

@@ -6,6 +6,7 @@ import torch
 
 from precision_hooks.errors import CannotCheck
 from precision_hooks.observe.simulator import OptimizerSimulator, isolated
+from precision_hooks.observe.trials import Simulations
 from tests.support import BF16
 
 CPU = torch.device("cpu")
@@ -52,15 +53,32 @@ def test_compensation_shows_in_behaviour_and_the_original_is_untouched(name):
     optimizer = make(model)
     before = str(optimizer.state_dict()), randomness()
     simulator = OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU)
-    with isolated(CPU):
-        assert simulator.compensates(BF16, model.weight, simulator.settings["lr"]) == expected
+    assert Simulations().compensates(simulator, model.weight, BF16, simulator.rate) == expected
     assert (str(optimizer.state_dict()), randomness()) == before
 
 
 def test_an_optimizer_that_needs_a_real_closure_cannot_be_checked():
     optimizer = torch.optim.LBFGS([torch.ones(1, requires_grad=True)])
-    with pytest.raises(CannotCheck, match="a copy of LBFGS"), isolated(CPU):
-        OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU).compensates(BF16, torch.ones(1), 1.0)
+    with pytest.raises(CannotCheck, match="a copy of LBFGS"):
+        Simulations().compensates(OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU), torch.ones(1), BF16, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "decay", "expected"),
+    [
+        (lambda p: torch.optim.AdamW(p, weight_decay=0.1), 1e-5, True),
+        (lambda p: torch.optim.AdamW(p, weight_decay=0.1), 1e-2, False),
+        (lambda p: torch.optim.AdamW(p, weight_decay=0.1, fused=True), 1e-5, False),
+        (lambda p: torch.optim.Adam(p, weight_decay=0.1), 1e-5, False),
+        (lambda p: torch.optim.SGD(p, momentum=0.9, weight_decay=5e-4), 5e-5, False),
+    ],
+    ids=["rounded by itself", "large enough", "rounded with the step", "adam's l2", "sgd's l2"],
+)
+def test_lost_decay_shows_in_behaviour(make, decay, expected):
+    weight = torch.ones(2, 2, dtype=BF16, requires_grad=True)
+    optimizer = make([weight])
+    simulator = OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU)
+    assert Simulations().loses_decay(simulator, weight, BF16, decay) == expected
 
 
 def test_a_simulation_shares_nothing_mutable():

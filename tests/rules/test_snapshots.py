@@ -86,10 +86,18 @@ CASES = {
         (f.GradientSum(63, [WEIGHT]), TRUE),
     ),
     "lost-updates": (
-        [(f.Updates("AdamW", [(NORM, 1.0, 1e-3), (WEIGHT, 0.1, 1e-3)]), TRUE)],
+        [
+            (f.Updates("AdamW", [(NORM, 1.0, 1e-3), (WEIGHT, 0.1, 1e-3)]), TRUE),
+            (f.Updates("AdamW", [(NORM, 1.0, 2e-4), (WEIGHT, 0.4, 2e-4)]), TRUE),
+            (f.UpdatesSoFar("AdamW", 200, 0.42, [(NORM, 1.0), (WEIGHT, 0.4)]), TRUE),
+            (f.LostDecay("AdamW", 100, 0.01, [WEIGHT], 0.05), TRUE),
+        ],
         (f.Updates("AdamW", [(WEIGHT, 0.1, 1e-3)]), TRUE),
     ),
-    "stalled-average": ([(f.Average([FROZEN], 100, 90, 100), MIXED)], (f.Average([FROZEN], 100, 10, 100), MIXED)),
+    "stalled-average": (
+        [(f.Average([FROZEN], 100, 90, 100), MIXED), (f.Average([WEIGHT], 100, 90, 100, is_named=False), MIXED)],
+        (f.Average([FROZEN], 100, 10, 100), MIXED),
+    ),
     "eps-underflow": (
         [(f.ZeroGradientStep("AdamW", 1e-8, [tensor(dtype=FP16)]), run_in("16-true"))],
         (f.ZeroGradientStep("AdamW", 1e-8, [tensor(dtype=FP16)]), run_in("16-true", exclude="layer")),
@@ -175,7 +183,14 @@ CASES = {
         [(OVERFLOW, HALF), (OVERFLOW._replace(op=LINEAR._replace(is_guarded=False), share=None, after=None), HALF)],
         (OVERFLOW, run_in("16-mixed", exclude="layer")),
     ),
-    "resume-mismatch": ([(f.Resumed("bf16-mixed"), TRUE)], (f.Resumed("bf16-true"), TRUE)),
+    "resume-mismatch": (
+        [
+            (f.Resumed("bf16-mixed"), TRUE),
+            (f.RoundedState("AdamW", {"exp_avg": BF16, "exp_avg_sq": BF16}, is_cast_on_load=False), MIXED),
+            (f.RoundedState("MasterAdamW", {"master": BF16}, is_cast_on_load=True), TRUE),
+        ],
+        (f.Resumed("bf16-true"), TRUE),
+    ),
 }
 
 

@@ -145,7 +145,7 @@ class UpdatesOverTimeProbe(Probe):
             return
         steps, before = step.number - self._last_step, self._last if self._last_step else now
         self._whole = self._whole.plus(before, (steps - 1) / 2).plus(now, (steps + 1) / 2)
-        self._largest_gradient = max(self._largest_gradient, now.gradient)
+        self._largest_gradient = max(self._largest_gradient, min(now.gradient, self._last.gradient))  # not a spike
         if now.gradient > _CONVERGED * self._largest_gradient:
             self._since_peak = self._since_peak.plus(now, steps)
         for fact, movement in movements:
