@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from precision_hooks.errors import CannotCheck
-from precision_hooks.observe.simulator import OptimizerSimulator, isolated
+from precision_hooks.observe.simulator import OptimizerSimulator
 from precision_hooks.observe.trials import Simulations
 from tests.support import BF16
 
@@ -92,6 +92,6 @@ def test_a_simulation_shares_nothing_mutable():
 
     optimizer = Keeper([{"params": [torch.ones(1, requires_grad=True)], "of_the_group": []}], lr=0.1)
     optimizer.of_the_object = {"steps": []}
-    with isolated(CPU):
-        assert not OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU).compensates(BF16, torch.ones(1), 0.1)
+    simulator = OptimizerSimulator(optimizer, optimizer.param_groups[0], CPU)
+    assert not Simulations().compensates(simulator, torch.ones(1), BF16, 0.1)
     assert optimizer.param_groups[0]["of_the_group"] == optimizer.of_the_object["steps"] == Keeper.of_the_class == []
