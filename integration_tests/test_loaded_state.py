@@ -89,16 +89,21 @@ def test_masters_that_torch_casts_as_it_loads_them(framework):
         {},
         {"dtype": BF16, "optimizer": adamw(3e-2)},
         {"optimizer": lambda p: KeepsGradient(p, 0.01)},
-        {"optimizer": lambda p: torch.optim.SGD(p, 0.01, momentum=0.9), "steps": 1},
         {"optimizer": lambda p: torch.optim.Adam(p), "steps": 1},
         {"optimizer": lambda p: torch.optim.Rprop(p, 2**-7)},
     ],
-    ids=["float32", "16-bit by design", "a kept gradient", "one gradient", "one step", "round step sizes"],
+    ids=["float32", "16-bit by design", "a kept gradient", "one step", "round step sizes"],
 )
 @both_frameworks
 def test_sound_resumes_stay_quiet(framework, settings):
     report = resume(framework, **settings)
     assert (rules(report), report.not_checked) == ([], [])
+
+
+@pytest.mark.parametrize(("steps", "stored", "expected"), [(1, FP32, []), (4, BF16, ["resume-mismatch"])])
+def test_momentum_after_one_step_is_as_round_as_its_gradient(steps, stored, expected):
+    optimizer = lambda params: torch.optim.SGD(params, 0.01, momentum=0.9)  # noqa: E731
+    assert rules(resume("lightning", optimizer=optimizer, steps=steps, stored=stored)) == expected
 
 
 def test_rounded_state_under_transformers_trainer():

@@ -257,7 +257,7 @@ class Guard:
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
         if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
-            self._reporter.sign_off(self._watcher.steps, getattr(self._context, "lost_share", None))
+            self._reporter.sign_off(self._watcher.steps, self._context.lost_share)
 
     @_event
     def close(self) -> None:

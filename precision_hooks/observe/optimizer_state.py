@@ -95,5 +95,6 @@ def _sample(value: Any, block: Block) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_sample(item, block) for item in value)
     if not is_plain(value):
-        raise CannotCheck(f"its state holds a {type(value).__name__}")
+        kind = "sparse tensor" if getattr(value, "is_sparse", False) else type(value).__name__
+        raise CannotCheck(f"its state holds a {kind}")
     return value

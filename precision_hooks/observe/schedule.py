@@ -10,8 +10,8 @@ from .inventory import rate_of
 
 
 def next_sampled_step(step: int, check_every: int) -> int:
-    """Steps 1, 2, 4, 8, ..., and then a little more often than the checks, so as not to keep time with a schedule."""
-    return step + max(1, min(step, math.ceil(0.97 * check_every)))
+    """Steps 1, 2, 4, 8, ...; then one for each check, though not in time with them; then one for each quarter more."""
+    return step + max(1, min(step, math.ceil(0.97 * check_every)), step // 4)
 
 
 def is_rate_on_host(group: dict[str, Any]) -> bool:

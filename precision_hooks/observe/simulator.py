@@ -19,6 +19,7 @@ from ..errors import CannotCheck
 from ..policy.resolve import autocast_off
 from .tensors import LiveTensor
 
+_ATOMS = (type(None), int, float, str, torch.dtype, Enum)
 _SET_BY_A_SCALER = ("grad_scale", "found_inf")
 
 
@@ -56,7 +57,7 @@ class OptimizerSimulator:
         """Step copies of the weights once, afresh or from these states, and give the changes in float32."""
         params = [torch.nn.Parameter(weight.clone()) for weight in weights]
         self.train(params, [gradients], {"lr": rate} if rate else {}, states)
-        return [param.detach().float() - old.float() for param, old in zip(params, weights, strict=True)]
+        return [param.float() - old for param, old in zip(params, weights, strict=True)]
 
     def train(
         self,
@@ -177,15 +178,18 @@ def _with_own_class_state(cls: type) -> Any:
 
 def _plain_items(items: dict[str, Any]) -> dict[str, Any]:
     """Copies of the settings among the items: numbers, words, tensors of one value and the like."""
-    return {
-        key: value.detach().clone() if isinstance(value, torch.Tensor) else deepcopy(value)
-        for key, value in items.items()
-        if key not in ("params", "param_groups")
-        if is_plain(value) or (type(value) is torch.Tensor and value.numel() == 1)
-    }
+    copies = {}
+    for key, value in items.items():
+        if isinstance(value, _ATOMS):
+            copies[key] = value
+        elif type(value) is torch.Tensor and value.numel() == 1:
+            copies[key] = value.detach().clone()
+        elif key not in ("params", "param_groups") and is_plain(value):
+            copies[key] = deepcopy(value)
+    return copies
 
 
 def is_plain(value: object) -> bool:
-    if isinstance(value, tuple | list | set | dict):
+    if isinstance(value, (tuple, list, set, dict)):
         return all(map(is_plain, value.items() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, int | float | str | torch.dtype | Enum)
+    return isinstance(value, _ATOMS)

@@ -16,7 +16,7 @@ LOST_UPDATES = Rule(
     "lost-updates",
     what="""16-bit weights lose the optimizer's work to rounding, in one of three ways. A tensor loses most of a first
         step at the schedule's peak rate. Or all weights together have lost a third of the run's updates, by size: at
-        steps 1, 2, 4, 8, ... and then about once for each light check, a float32 copy of your optimizer repeats the
+        steps 1, 2, 4, 8, ..., and ever more rarely after that, a float32 copy of your optimizer repeats the
         real step on samples of the weights, gradients and state. Or the steps survive, but the weight decay does not,
         and it has added up to 0.5% of the weights. A 16-bit copy shows whether the optimizer makes up for rounding, by
         Kahan summation, stochastic rounding or masters of its own.""",

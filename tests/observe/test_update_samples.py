@@ -63,6 +63,6 @@ def test_picked_tensors_stand_for_all_weights_and_take_turns():
     assert len(set().union(*turns)) == 101
 
 
-def test_sampled_steps_double_and_then_drift_against_the_checks():
-    steps = itertools.accumulate([100] * 9, next_sampled_step, initial=1)
-    assert list(steps) == [1, 2, 4, 8, 16, 32, 64, 128, 225, 322]
+def test_sampled_steps_double_then_drift_against_the_checks_then_thin_out():
+    steps = itertools.accumulate([100] * 13, next_sampled_step, initial=1)
+    assert list(steps) == [1, 2, 4, 8, 16, 32, 64, 128, 225, 322, 419, 523, 653, 816]

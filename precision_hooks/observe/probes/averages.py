@@ -19,7 +19,7 @@ from ..tensors import LiveTensor, read_tensors
 from .base import Need, Probe, ProbeContext
 
 _SIZE = 256
-_MOST_COPIES = 128
+_MOST_COPIES = 64
 _MOST_WEIGHTS = 512
 _FIRST_SEARCH = 20  # a search visits all of Python's objects, so short runs are spared it, and long ones have few
 _SEARCH_GROWTH = 50
@@ -63,7 +63,10 @@ class AverageProbe(Probe):
 
     def check(self, final: bool) -> None:
         paired = [(look, list(_pairs(look))) for look in self._looks if look.step < self.context.steps - 1]
-        if self._extra_searches and any(copy.tensor() is None for _, pairs in paired for copy, _ in pairs):
+        followers = [copy for _, pairs in paired for copy, _ in pairs if copy.fact is None]
+        if paired and paired[-1][0] is self._looks[-1]:  # what resembles no weight is dropped until the next search
+            self._loose = list({id(copy.tensor()): copy.tensor for copy in followers}.values())
+        if self._extra_searches and any(copy.tensor() is None for copy in followers):
             self._next_search, self._extra_searches = self.context.steps, self._extra_searches - 1
         if not paired or (final and not any(pairs for _, pairs in paired)):
             return
@@ -89,7 +92,7 @@ class AverageProbe(Probe):
         loose = [(None, tensor) for ref in self._loose if (tensor := ref()) is not None and _may_be_average(tensor)]
         copies = [
             _Copy(weakref.ref(tensor), fact, tuple(tensor.shape), version(tensor), values)
-            for fact, tensor in (*spread(named, _MOST_COPIES), *spread(loose, _MOST_COPIES))
+            for fact, tensor in (*spread(named, _MOST_COPIES), *loose)
             if (values := sample(tensor, _SIZE)) is not None
         ]
         copied = {copy.shape for copy in copies}
@@ -124,7 +127,9 @@ class AverageProbe(Probe):
         known = [held.tensor for held in (*trained, *named)] + [held.tensor.grad for held in trained]
         known += [value for state in states if isinstance(state, dict) for value in state.values()]
         taken = set(map(_storage, known))
-        return [tensor for tensor in found if _storage(tensor) not in taken]
+        found = [tensor for tensor in found if _storage(tensor) not in taken]
+        written, unwritten = ([t for t in found if bool(version(t)) == is_written] for is_written in (True, False))
+        return [*spread(written, _MOST_COPIES), *spread(unwritten, _MOST_COPIES)]  # so that batches crowd nothing out
 
 
 def _may_be_average(tensor: torch.Tensor) -> bool:

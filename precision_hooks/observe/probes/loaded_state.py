@@ -31,6 +31,7 @@ class LoadedStateProbe(Probe):
     """A kept gradient, or a copy of 16-bit weights, is round by design. State that was rounded is so only once."""
 
     facts = (RoundedState,)
+    is_light = True  # so that a run which watches no step, and did not resume, has nothing unchecked
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -39,7 +40,8 @@ class LoadedStateProbe(Probe):
         self._simulations = Simulations()
 
     def update(self, optimizer: Any) -> None:
-        if id(optimizer) in self._seen or not self.context.has_resumed or innermost(optimizer) is not optimizer:
+        is_loaded = self.context.has_resumed and self.context.steps_before != 1  # then momentum is just one gradient
+        if id(optimizer) in self._seen or not is_loaded or innermost(optimizer) is not optimizer:
             return
         self._seen.add(id(optimizer))
         narrowed: dict[str, torch.dtype] = {}
@@ -62,6 +64,9 @@ class LoadedStateProbe(Probe):
                 rounded.setdefault(type(optimizer).__name__, {})[suspect.key] = suspect.dtype
         for name, dtypes in rounded.items():
             self.context.tell(RoundedState(name, dtypes, is_cast_on_load=False))
+
+    def verdict(self) -> None:
+        self.done = True
 
     def _starts_wide(self, optimizer: Any, parameter: torch.Tensor, key: str) -> bool:
         """Whether a fresh optimizer keeps this state in float32."""

@@ -27,6 +27,7 @@ class _Sample(NamedTuple):
     weights: torch.Tensor
     gradient: torch.Tensor
     is_sparse: bool
+    is_usable: bool  # as far as is known
 
 
 @dataclass
@@ -134,7 +135,7 @@ class UpdateProbe(Probe):
             group.rate_is_on_host = is_rate_on_host(params)
             for held in members:
                 known = group.samples.get(id(held.tensor))
-                if known and self._watching:
+                if known and known.is_usable:
                     continue
                 if taken := _take(held, size_for(len(facts)), scale, may_wait=self._watching):
                     group.samples[id(held.tensor)] = _better(known, taken)
@@ -145,7 +146,7 @@ class UpdateProbe(Probe):
         alike: dict[object, _Group] = {}
         groups = self._all_groups()
         for group in groups:
-            group.samples = {key: s for key, s in group.samples.items() if _is_usable(s.gradient)}
+            group.samples = {key: s for key, s in group.samples.items() if s.is_usable or _is_usable(s.gradient)}
         waits = not final and any(group.rising for group in groups)  # so that one finding names them all
         for group in (group for group in groups if group.samples and not (waits or group.rising)):
             # Hundreds of groups may differ only in their names.
@@ -188,18 +189,18 @@ def _take(held: LiveTensor, size: int, scale: torch.Tensor | None, *, may_wait: 
         rows = dense[:, 0].nonzero()[:32, 0]  # of an embedding, few rows have a gradient
         weights, slopes = weights[rows], sample(dense[rows], size)
     values = sample(weights, size)
-    if values is None or slopes is None or (may_wait and not _is_usable(slopes)):
+    if values is None or slopes is None or (may_wait and not 0 < slopes.abs().max().item() < math.inf):
         return None
     slopes = slopes if scale is None else slopes.float() / scale.to(slopes.device, non_blocking=not slopes.is_cpu)
     side, dims = math.isqrt(len(values)), weights.dim()
     shape = (side, len(values) // side, *[1] * (dims - 2)) if dims > 1 else (len(values),)
     values, slopes = (flat[: math.prod(shape)].view(shape) for flat in (values, slopes.float()))
-    return _Sample(held.fact, values, slopes, is_sparse)
+    return _Sample(held.fact, values, slopes, is_sparse, may_wait)
 
 
 def _is_usable(gradient: torch.Tensor) -> torch.Tensor:
-    largest = gradient.abs().max()
-    return (largest > 0) & (largest < math.inf)
+    """Whether it is finite, and not zero."""
+    return gradient.abs().max().log().isfinite()
 
 
 def _better(old: _Sample | None, new: _Sample) -> _Sample:
@@ -213,11 +214,11 @@ def _better(old: _Sample | None, new: _Sample) -> _Sample:
 def _shares(group: _Group, simulations: Simulations) -> list[tuple[TensorInfo, float, float | None]]:
     """For each tensor, the share of the update's size that falls on weights which stay as they were."""
     samples, rate = list(group.samples.values()), group.peak or None
-    if not samples:
-        return []
     # A gradient near zero comes from a zero initialisation upstream, as with LoRA. It will grow.
     sizes = [s.gradient.square().mean().sqrt().item() for s in samples]
-    gradients = [s.gradient * (max(sizes) / n if 0 < n < 1e-6 else 1) for s, n in zip(samples, sizes, strict=True)]
+    gradients = [
+        s.gradient * (max(sizes) / n) if 0 < n < 1e-6 else s.gradient for s, n in zip(samples, sizes, strict=True)
+    ]
     gradients = [g.to_sparse(1) if s.is_sparse else g for s, g in zip(samples, gradients, strict=True)]
     with isolated(*(s.weights.device for s in samples)):
         changes = group.simulator.changes([s.weights.float() for s in samples], gradients, rate)
