@@ -31,8 +31,9 @@ class WithMasters(torch.optim.Optimizer):
 class RestoresMasters(WithMasters):
     def load_state_dict(self, saved):
         super().load_state_dict(saved)
-        for at, p in enumerate(self.param_groups[0]["params"]):
-            self.state[p]["master"] = saved["state"][at]["master"].to(p.device)
+        for at, state in saved["state"].items():
+            p = self.param_groups[0]["params"][at]
+            self.state[p]["master"] = state["master"].to(p.device)
 
 
 class KeepsGradient(torch.optim.SGD):

@@ -93,8 +93,8 @@ class OptimizerSimulator:
             copy = cls([{**settings, "params": params}], **{name: known[name] for name in names if name in known})
         except Exception:  # a constructor that wants a model, say: then set up what any optimizer has
             copy = object.__new__(cls)
-            vars(copy).update(attributes)
             torch.optim.Optimizer.__init__(copy, [{**settings, "params": params}], defaults)
+        vars(copy).update({name: value for name, value in attributes.items() if name not in vars(copy)})
         for group in copy.param_groups:
             group.update(settings)
         setattr(copy, SIMULATED, True)
@@ -178,7 +178,7 @@ def _with_own_class_state(cls: type) -> Any:
 
 def _plain_items(items: dict[str, Any]) -> dict[str, Any]:
     """Copies of the settings among the items: numbers, words, tensors of one value and the like."""
-    copies = {}
+    copies: dict[str, Any] = {}
     for key, value in items.items():
         if isinstance(value, _ATOMS):
             copies[key] = value

@@ -31,8 +31,9 @@ RESUME = Rule(
     fix="""Resume under the checkpoint's precision, and save and load optimizer state in float32. Turn the rule off if
         you mean the change.""",
     limits="""Only checkpoints written under the guard record their precision; others go in `not_checked`. State is
-        judged at the first update, if the framework loaded the checkpoint. Quantized state is not judged. Accelerate does not
-        say how many steps a checkpoint holds, so SGD's momentum after a single 16-bit gradient looks rounded.""",
+        judged at the first update, if the framework loaded the checkpoint. Quantized state is not judged. Accelerate
+        does not say how many steps a checkpoint holds, so there SGD's momentum after a single 16-bit gradient looks
+        rounded.""",
 )
 
 _CHANGES = {

@@ -65,7 +65,7 @@ class UpdateProbe(Probe):
         self._rising: dict[int, list[_Group]] = {}
         self._simulations = Simulations()
         self._watching, self._has_judged = True, False
-        self._next_try = 1.0
+        self._next_try, self._last_check = 1.0, 0
         self._candidates: dict[int, TensorInfo] | None = None  # by the tensor's id, read once a step
 
     @property
@@ -86,7 +86,7 @@ class UpdateProbe(Probe):
             self._next_try = next_sampled_step(self.context.steps, self.context.run.options.check_every)
 
     def verdict(self) -> None:
-        self._watching = False
+        self._watching, self._last_check = False, self.context.steps
         narrow = narrow_weights(self.context)
         if not all(held.is_whole for held in narrow):
             self.cannot("FSDP1 keeps the weights in flat parameters; use_orig_params=True shows them")
@@ -99,8 +99,9 @@ class UpdateProbe(Probe):
         if self._watching:
             return
         for group in self._all_groups():
-            if not group.rate_is_on_host and not final:
+            if not group.rate_is_on_host and self.context.steps > self._last_check + 1:
                 group.follow_rate()
+        self._last_check = self.context.steps
         self._judge(final)
         if final and any(group.samples for group in self._all_groups()):
             self.cannot("the learning rate was still rising when the run ended")
