@@ -40,8 +40,8 @@ test-gpu:
 	$(INSTALL) --editable '.[lightning]'
 	touch $@
 
-.venv/test: .venv/base requirements/test.txt
-	$(INSTALL) --requirement requirements/test.txt
+.venv/test: .venv/base requirements/test.txt requirements/low-bit.txt
+	$(INSTALL) --requirement requirements/test.txt --requirement requirements/low-bit.txt
 	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
 	touch $@
 

@@ -3,6 +3,7 @@
 import gc
 import math
 import re
+from contextlib import nullcontext
 
 import optimi
 import pytest
@@ -232,6 +233,27 @@ def test_sampling_changes_neither_the_weights_nor_the_random_state():
         return [p.tolist() for p in net.parameters()], random_states()
 
     assert run({"check_every": 7}) == run(False)
+
+
+def test_sampled_steps_add_no_graph_to_a_step_that_is_compiled_whole():
+    def run(guarded):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        accelerator, net, graphs = Accelerator(cpu=True), layer(), []
+        with guard_accelerator(accelerator, check_every=10) if guarded else nullcontext():
+            net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 20.0, weight_decay=1e-3))
+
+            @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+            def step(batch):
+                accelerator.backward(squared_error(net, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+
+            for batch in noise(25):
+                step(batch)
+        return net.weight.tolist(), len(graphs)
+
+    assert run(True) == run(False)
 
 
 def test_memory_grows_neither_with_the_steps_nor_with_the_tensors():
