@@ -54,6 +54,16 @@ def test_an_optimizer_that_makes_up_for_rounding_stays_quiet(name, arguments):
     assert rules(train(name, 1e-5, 17, optim_args=arguments)[0]) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "expected"),
+    [("stable_adamw", None, ["lost-updates"]), ("adamw_torch_8bit", "bf16_stochastic_round=True", [])],
+)
+def test_weight_decay_beside_the_compensation(name, arguments, expected):
+    """optimi decays the weights outside its Kahan sum, and torchao inside its stochastic rounding."""
+    pytest.importorskip(NAMES.get(name, "optimi"))
+    assert rules(train(name, 1e-3, 8, optim_args=arguments, weight_decay=1.0)[0]) == expected
+
+
 def stepped(make):
     weight = torch.nn.Parameter(torch.randn(96, 80))
     optimizer, weight.grad = make([weight]), torch.randn(96, 80)

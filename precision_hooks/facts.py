@@ -13,7 +13,6 @@ from .policy.precision import FP32, HALF, Precision
 Key = tuple[str | None, str]  # a tensor's model and name, which outlast a cast
 OPTION = "the guard's precision option"  # as the source of a request
 LARGE_SHARE = 1 / 3  # of a run's updates
-NOTABLE_DECAY = 0.005  # of the weights
 
 
 # What was asked
@@ -281,7 +280,6 @@ class LostDecay(NamedTuple):
     steps: int
     total: float
     tensors: list[TensorInfo]
-    lost_share: float | None  # of the updates themselves
 
 
 class Average(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..facts import LARGE_SHARE, NOTABLE_DECAY, Average, LostDecay, Run, TensorInfo, Updates, UpdatesSoFar
+from ..facts import LARGE_SHARE, Average, LostDecay, Run, TensorInfo, Updates, UpdatesSoFar
 from ..report import Finding
 from ..util.names import bytes_of, count
 from .base import Findings, Rule, by_model
@@ -93,8 +93,6 @@ def rounded_away_over_the_run(fact: UpdatesSoFar, run: Run) -> Findings:
 
 @LOST_UPDATES.check
 def decay_rounded_away(fact: LostDecay, run: Run) -> Findings:
-    if fact.total < NOTABLE_DECAY or (fact.lost_share or 0) >= LARGE_SHARE:  # then the decay is the lesser loss
-        return
     for tensors in by_model(tensor for tensor in fact.tensors if not run.excludes(tensor)):
         yield LOST_UPDATES.finding(
             f"the weight decay of {count(len(tensors), 'tensor')} is lost to rounding in "
@@ -102,8 +100,8 @@ def decay_rounded_away(fact: LostDecay, run: Run) -> Findings:
             f"in {count(fact.steps, 'step')}",
             why="the optimizer rounds the decayed weight by itself, and one step's decay is too small to change it",
             fix=either(
-                "use an optimizer that rounds once, after both the decay and the step, "
-                "such as torch.optim.AdamW(fused=True)",
+                "use an optimizer that rounds once, after both the decay and the step: torch.optim.AdamW(fused=True), "
+                "or, where small steps need it too, torchao's AdamW8bit(bf16_stochastic_round=True)",
                 mixed(tensors[0].dtype, run),
             ),
             about=tensors,

@@ -90,7 +90,7 @@ CASES = {
             (f.Updates("AdamW", [(NORM, 1.0, 1e-3), (WEIGHT, 0.1, 1e-3)]), TRUE),
             (f.Updates("AdamW", [(NORM, 1.0, 2e-4), (WEIGHT, 0.4, 2e-4)]), TRUE),
             (f.UpdatesSoFar("AdamW", 200, 0.42, [(NORM, 1.0), (WEIGHT, 0.4)]), TRUE),
-            (f.LostDecay("AdamW", 100, 0.01, [WEIGHT], 0.05), TRUE),
+            (f.LostDecay("AdamW", 100, 0.01, [WEIGHT]), TRUE),
         ],
         (f.Updates("AdamW", [(WEIGHT, 0.1, 1e-3)]), TRUE),
     ),

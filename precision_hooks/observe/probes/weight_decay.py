@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from ...errors import CannotCheck
-from ...facts import NOTABLE_DECAY, LostDecay
+from ...facts import LARGE_SHARE, LostDecay
 from ..inventory import rate_of
 from ..schedule import is_rate_on_host, next_sampled_step
 from ..simulator import Group, OptimizerSimulator, groups_of
 from ..trials import Simulations
 from .base import Probe, ProbeContext
 from .updates import narrow_weights
+
+_NOTABLE = 0.005  # of the weights
 
 
 @dataclass
@@ -26,6 +28,8 @@ class _Decay:
 
 
 class WeightDecayProbe(Probe):
+    """Probes run in the order of their files' names, so the share of lost updates is fresh at each check."""
+
     facts = (LostDecay,)
     is_light = True
 
@@ -42,8 +46,8 @@ class WeightDecayProbe(Probe):
 
     def check(self, final: bool) -> None:
         self._read(may_wait=True)
-        notable = {key for key, decay in self._decays.items() if decay.total >= NOTABLE_DECAY and not decay.is_judged}
-        if not notable:
+        notable = {key for key, decay in self._decays.items() if decay.total >= _NOTABLE and not decay.is_judged}
+        if not notable or (self.context.lost_share or 0) >= LARGE_SHARE:  # then the steps are the greater loss
             return
         narrow = [held for held in narrow_weights(self.context) if held.is_whole]
         lost: dict[str, list[tuple[Group, float]]] = {}
@@ -55,7 +59,7 @@ class WeightDecayProbe(Probe):
         for optimizer, groups in lost.items():
             tensors = [held.fact for group, _ in groups for held in group.members]
             total = max(total for _, total in groups)
-            self.context.tell(LostDecay(optimizer, self.context.steps, total, tensors, self.context.lost_share))
+            self.context.tell(LostDecay(optimizer, self.context.steps, total, tensors))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _read(self, *, may_wait: bool) -> None:
