@@ -1,5 +1,7 @@
 """`stalled-average` for averages that no model or callback holds, however they are written."""
 
+import gc
+
 import pytest
 import torch
 
@@ -69,6 +71,15 @@ def test_an_average_in_a_plain_dict(write):
 def test_other_16_bit_copies_stay_quiet(write):
     report = follow("accelerate", write)
     assert (rules(report), report.not_checked) == ([], [])
+
+
+def test_a_run_without_an_average_searches_once(monkeypatch):
+    """The guard's own samples of small tensors look like copies that come and go, and must not set off more."""
+    searches, search = [], gc.get_referrers
+    gc.collect()
+    monkeypatch.setattr(gc, "get_referrers", lambda *kinds: searches.append(kinds) or search(*kinds))
+    train_under("accelerate", Net().to(BF16), points(80, BF16), options={"check_every": 15})
+    assert len(searches) == 1
 
 
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])

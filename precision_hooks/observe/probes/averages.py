@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...compat.tensors import plain, storage_id, untracked, version
+from ...compat.tensors import local, plain, storage_id, untracked, version
 from ...compat.walk import places
 from ...facts import Average, Key, TensorInfo
 from ...policy.precision import HALF
-from ..samples import sample, spread
+from ..samples import is_sample, sample, spread
 from ..tensors import LiveTensor, read_tensors
 from .base import Need, Probe, ProbeContext
 
@@ -127,7 +127,7 @@ class AverageProbe(Probe):
         known = [held.tensor for held in (*trained, *named)] + [held.tensor.grad for held in trained]
         known += [value for state in states if isinstance(state, dict) for value in state.values()]
         taken = set(map(_storage, known))
-        found = [tensor for tensor in found if _storage(tensor) not in taken]
+        found = [tensor for tensor in found if _storage(tensor) not in taken and not is_sample(local(tensor))]
         written, unwritten = ([t for t in found if bool(version(t)) == is_written] for is_written in (True, False))
         return [*spread(written, _MOST_COPIES), *spread(unwritten, _MOST_COPIES)]  # so that batches crowd nothing out
 

@@ -12,7 +12,7 @@ from ...errors import CannotCheck
 from ...facts import TensorInfo, Updates
 from ...policy.precision import HALF
 from ..inventory import rate_of
-from ..samples import sample, size_for, spread
+from ..samples import as_sample, sample, size_for, spread
 from ..schedule import is_rate_on_host, next_sampled_step
 from ..simulator import OptimizerSimulator, innermost, isolated
 from ..tensors import LiveTensor
@@ -209,7 +209,8 @@ def _better(old: _Sample | None, new: _Sample) -> _Sample:
     if old is None or (old.weights.shape, old.weights.dtype) != (new.weights.shape, new.weights.dtype):
         return new
     keeps = _is_usable(old.gradient)
-    return old._replace(weights=old.weights.where(keeps, new.weights), gradient=old.gradient.where(keeps, new.gradient))
+    weights = as_sample(old.weights.where(keeps, new.weights))
+    return old._replace(weights=weights, gradient=old.gradient.where(keeps, new.gradient))
 
 
 def _shares(group: _Group, simulations: Simulations) -> list[tuple[TensorInfo, float, float | None]]:
