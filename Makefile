@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test lint docs bench versions test-ops test-gpu
+.PHONY: demo test sweep lint docs bench versions test-ops test-gpu
 
 demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
 
 test: .venv/test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+sweep: .venv/test
+	SWEEP=1 $(BIN)/python -m pytest integration_tests/test_sweep.py $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

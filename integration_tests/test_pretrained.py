@@ -1,5 +1,6 @@
 """Real checkpoints, by name. Sequences are short, since bf16 may be emulated here."""
 
+import functools
 import re
 import textwrap
 from pathlib import Path
@@ -10,7 +11,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from integration_tests.support import Task, fit, launch, loader, loop, our_lines, trainer_with
-from precision_hooks import PrecisionError, PrecisionGuard, validate_param_dtypes
+from precision_hooks import PrecisionError, PrecisionGuard, compare_to_float32, validate_param_dtypes
 from tests.support import BF16, FP32, adamw, finding, language_loss, rules, sentences, unmoved, weights
 
 pytestmark = pytest.mark.hub
@@ -132,3 +133,46 @@ def test_a_sound_fine_tune_has_no_finding(name):
     task = Task(make(), lambda net, inputs: net(**inputs).loss, adamw(1e-4))
     report = fit(task, [batch] * 4, precision="bf16-mixed")
     assert (rules(report), report.not_checked) == ([], []) and torch.tensor(task.losses).isfinite().all()
+
+
+def test_the_light_shadow_finds_rotary_angles_under_autocast_at_2048_tokens():
+    """SmolLM2 is cut to one frozen layer and a head of 64 tokens, since bf16 may be emulated here."""
+
+    def angles_under_autocast(x, position_ids):
+        angles = (net.model.rotary_emb.inv_freq[None, :, None] @ position_ids[:, None].float()).mT.float()
+        angles = torch.cat([angles, angles], -1)
+        return angles.cos(), angles.sin()
+
+    net = smol(dtype=FP32, num_hidden_layers=1).requires_grad_(False)
+    net.model.rotary_emb.forward, net.lm_head = angles_under_autocast, torch.nn.Linear(576, 64)
+    ids = torch.randint(49152, (1, 2048))
+    loss = lambda net, ids: torch.nn.functional.cross_entropy(net(ids).logits[0], ids[0] % 64)  # noqa: E731
+    report = loop(net, [ids], "bf16", loss=loss, options={"severity": {"integers-rounded": "off"}}).report
+    found = finding(report, "amplified-rounding")
+    assert found.names == ("model.rotary_emb",) and found.message.startswith("cos in") and report.not_checked == []
+    assert "fp32_modules=['rotary_emb']" in found.fix
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", SMOL])
+def test_a_modules_error_is_that_against_a_true_float32_run(name):
+    def outputs():
+        seen = {}
+
+        def keep(key, module, inputs, output):
+            seen[key] = output if isinstance(output, torch.Tensor) else output[0]
+
+        hooks = [module.register_forward_hook(functools.partial(keep, key)) for key, module in net.named_modules()]
+        net(IDS[0])
+        for hook in hooks:
+            hook.remove()
+        return seen
+
+    net = load("AutoModelForCausalLM", name, dtype=FP32).eval().requires_grad_(False)
+    exact = outputs()
+    with compare_to_float32(net) as comparison, torch.autocast("cpu"):
+        real = outputs()
+    true = {key: ((real[key].float() - value).norm() / value.norm()).item() for key, value in exact.items()}
+    reported = {key: module.error for key, module in comparison.modules.items()}
+    gap = max(abs(reported[key] / error - 1) for key, error in true.items() if error)
+    print(f"{name}: {len(true)} modules, errors up to {max(true.values()):.1%}, reported within {gap:.2%} of that")
+    assert reported == pytest.approx(true, rel=0.25) and comparison.findings == []

@@ -1,0 +1,48 @@
+"""The float32 shadow on sound models of many architectures. `make test` runs a few of them, and `make sweep` all."""
+
+import os
+
+import pytest
+import torch
+
+from integration_tests.architectures import NAMES, tiny
+from integration_tests.support import loop
+from integration_tests.test_pretrained import FINE_TUNES
+from precision_hooks import compare_to_float32
+from tests.support import BF16, FP16, rules
+
+IS_SWEEP = bool(os.environ.get("SWEEP"))
+FEW = ["bert", "mamba", "mixtral", "unet"]
+ON_CUDA = [*FEW, "convnext", "gemma2", "gpt2", "llama", "qwen2_moe", "t5"] if IS_SWEEP else ["mixtral"]
+MEASURED = {"amplified-rounding", "hidden-overflow"}
+
+
+def assert_quiet(net, loss, device, dtype=BF16, *, autocast=True):
+    """Under the full shadow, and under a guard's light one. Other rules may object to weights in 16 bits."""
+
+    def cast_loss(net, batch=None):
+        with torch.autocast(device, dtype, enabled=autocast):
+            return loss(net)
+
+    with compare_to_float32(net) as comparison:
+        cast_loss(net).backward()
+    assert (comparison.findings, comparison.not_checked) == ([], [])
+    report = loop(net, [None], loss=cast_loss, optimizer=lambda params: torch.optim.SGD(params, 0.1)).report
+    assert not MEASURED & set(rules(report)) and "amplified-rounding" not in str(report.not_checked)
+
+
+@pytest.mark.also_on_cuda(name=ON_CUDA)
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed"] if IS_SWEEP else ["bf16-mixed"])
+@pytest.mark.parametrize("name", NAMES if IS_SWEEP else FEW)
+def test_a_tiny_model(name, precision, device):
+    net, loss = tiny(name, **{"attn_implementation": "eager"} if precision == "16-mixed" else {})
+    net = (net.to(BF16) if precision == "bf16-true" else net).to(device).train()
+    assert_quiet(net, loss, device, FP16 if precision == "16-mixed" else BF16, autocast=precision != "bf16-true")
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not IS_SWEEP, reason="`make sweep` runs it; test_pretrained.py has these under the light shadow")
+@pytest.mark.parametrize("name", FINE_TUNES)
+def test_a_pretrained_model(name):
+    make, batch = FINE_TUNES[name]
+    assert_quiet(make(), lambda net: net(**batch).loss, "cpu")
