@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import transformers
 
 from integration_tests.architectures import NAMES, tiny
 from integration_tests.support import loop
@@ -35,7 +36,10 @@ def assert_quiet(net, loss, device, dtype=BF16, *, autocast=True):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed"] if IS_SWEEP else ["bf16-mixed"])
 @pytest.mark.parametrize("name", NAMES if IS_SWEEP else FEW)
 def test_a_tiny_model(name, precision, device):
-    net, loss = tiny(name, **{"attn_implementation": "eager"} if precision == "16-mixed" else {})
+    settings = {"attn_implementation": "eager"} if precision == "16-mixed" else {}
+    if device == "cuda" and name in ("mixtral", "qwen2_moe") and not transformers.__version__.startswith("4."):
+        settings["experts_implementation"] = "eager"  # the default asks the card for its memory clock
+    net, loss = tiny(name, **settings)
     net = (net.to(BF16) if precision == "bf16-true" else net).to(device).train()
     assert_quiet(net, loss, device, FP16 if precision == "16-mixed" else BF16, autocast=precision != "bf16-true")
 
