@@ -19,6 +19,7 @@ from ...compat.walk import unwrap
 from ...facts import Fault, Named
 from ...table import Table
 from ..tracer import SUITS_COMPILE, Op, Tracer
+from .backward import hook_graph
 from .engine import Shadow
 from .graph import Graph
 from .jumps import amplifications
@@ -52,7 +53,7 @@ class Recorder:
     def __init__(self, modules: Mapping[int, Named], *, full: bool, whole_script: bool = False) -> None:
         self.shadow = Shadow(Places(modules), FULL if full and not whole_script else LIGHT)
         self.failure: Exception | None = None
-        self.saw_compiled_code = self.saw_backward = False
+        self.saw_compiled_code = self.saw_backward = self._is_listening = False
         self.on_op: Callable[[], bool] = lambda: True  # it says whether this op is to be shadowed
         self._tally = Tally(self.shadow) if full else None
         self._runs_eagerly = self._is_loading = whole_script
@@ -87,7 +88,8 @@ class Recorder:
 
     def listen(self, on: bool) -> None:
         can_listen = self in _recording and (SUITS_COMPILE or self._runs_eagerly or not self.saw_compiled_code)
-        self._tracer.show(self, on and can_listen and self.failure is None)
+        self._is_listening = on and can_listen and self.failure is None
+        self._tracer.show(self, self._is_listening)
 
     def close(self, *, inside_op: bool = False) -> None:
         _recording.discard(self)
@@ -126,7 +128,7 @@ class Recorder:
     # The tracer
 
     def before_op(self, op: Op) -> None:
-        is_wanted = (self._tally is not None or not self.shadow.in_backward) and self._may_compute() and self.on_op()
+        is_wanted = self._may_compute() and self.on_op()
         self._is_wanted[threading.get_ident()] = is_wanted
         if is_wanted:
             self._safely(self.shadow.before_op, op)
@@ -240,29 +242,26 @@ class Recorder:
             yield
             return
         with ExitStack() as stack:
-            if self._tally and trains:
-                self._safely(self._hook_gradients, self._tally, outputs, stack)
-            if self._tally and trains and not was_in_backward:
-                losses = list(outputs) if self._unscaled_loss is None else [self._unscaled_loss]
-                self.saw_backward, self._unscaled_loss = True, None
-                with untracked(), hidden_from_modes():
-                    self._safely(self._note_losses, losses)
+            if self._tally is None:
+                stack.callback(self._tracer.settle)
+                stack.callback(self.listen, self._is_listening)
+                self.listen(False)
+                stack.enter_context(self._tracer.aside(from_all=False))
+            else:
+                self._safely(hook_graph, outputs, self._on_gradient if trains else None, stack)
+                if trains and not was_in_backward:
+                    losses = list(outputs) if self._unscaled_loss is None else [self._unscaled_loss]
+                    self.saw_backward, self._unscaled_loss = True, None
+                    with untracked(), hidden_from_modes():
+                        self._safely(self._note_losses, losses)
             stack.callback(setattr, self.shadow, "in_backward", was_in_backward)
             self.shadow.in_backward = True
             yield
 
-    def _hook_gradients(self, tally: Tally, outputs: Any, stack: ExitStack) -> None:
-        """Each gradient is read as it arrives: before it is added to an earlier one, or averaged across ranks."""
-
-        def arrives(gradients: Any) -> None:
-            if (gradient := plain(gradients[0])) is not None:
-                with untracked(), hidden_from_modes():
-                    self._safely(tally.add_gradient, gradient)
-
-        nodes = {output.grad_fn for output in outputs if getattr(output, "grad_fn", None) is not None}
-        for node in Graph.walk(nodes, lambda node: (earlier for earlier, _ in node.next_functions if earlier)):
-            if isinstance(getattr(node, "variable", None), nn.Parameter):
-                stack.callback(node.register_prehook(arrives).remove)
+    def _on_gradient(self, gradient: torch.Tensor) -> None:
+        if self._tally and self._may_compute():
+            with untracked(), hidden_from_modes():
+                self._safely(self._tally.add_gradient, gradient)
 
 
 def _close_in_child() -> None:

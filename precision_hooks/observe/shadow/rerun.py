@@ -96,10 +96,17 @@ def _remainder(function: Any, given: dict[str, Any], outputs: list[torch.Tensor]
     return own + period * ((outputs[0].to(wide(outputs[0].dtype)) - own) / period).round()
 
 
+def _grid_sample(function: Any, given: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
+    """The nearest neighbour is a step."""
+    return None if given["interpolation_mode"] == 1 else function(*given.values())
+
+
 _SPECIAL: dict[str, Callable[[Any, dict[str, Any], list[torch.Tensor]], Any]] = {
     "native_dropout": _dropout,
     "binary_cross_entropy": _cross_entropy,
     "remainder": _remainder,
     "fmod": _remainder,
     "frac": _remainder,
+    "grid_sampler_2d": _grid_sample,
+    "grid_sampler_3d": _grid_sample,
 }

@@ -60,6 +60,20 @@ def test_running_statistics_and_ops_with_effects_run_once():
     assert all(torch.equal(value, plain.state_dict()[key]) for key, value in net.state_dict().items())
 
 
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("op", [torch.prod, lambda x: x.cumprod(1).sum(), torch.linalg.det], ids=["prod", "cum", "det"])
+def test_gradients_whose_formula_depends_on_dispatch_modes_keep_their_bits(op, full):
+    def step():
+        found.append(torch.autograd.grad(op(x), x)[0])
+        return op(x)
+
+    x, found = (torch.rand(6, 6) + 0.5).requires_grad_(), []
+    with torch.autocast("cpu"):
+        step()
+    record(step, full=full)
+    assert torch.equal(*found) and (not full or torch.equal(x.grad, found[0]))
+
+
 def test_views_and_writes_in_place_share_a_shadow():
     store, real = Store(math.inf), torch.zeros(4, 6, dtype=BF16)
     store.write(real, exact := torch.rand(4, 6))
