@@ -7,10 +7,11 @@ from typing import TypeVar
 from ...facts import OpCall
 from .engine import Node
 from .measure import Reading
-from .ops import ANGLES, LOGARITHMS, users_name
+from .ops import ANGLES, LOGARITHMS, Role, users_name
 from .places import Places
 
 _T = TypeVar("_T")
+_DISCARDED = 0.02
 
 
 class Graph:
@@ -19,7 +20,7 @@ class Graph:
     def __init__(self, nodes: list[Node], numbers: list[float], roots: Iterable[int], places: Places) -> None:
         self.nodes, self.places, self._numbers = nodes, places, numbers
         self.readings = [self.reading(node.reading) for node in nodes]
-        self.errors = [_error(node, reading) for node, reading in zip(nodes, self.readings, strict=True)]
+        self.errors = list(map(self._error, nodes, self.readings))
         self.roots = set(roots)
         self.spoiled_roots = set(filter(self._is_spoiled, self.roots))
         self.matters = set(self.walk(self.roots, lambda at: nodes[at].parents))
@@ -44,6 +45,20 @@ class Graph:
     def is_finite(self, at: int) -> bool:
         return not self.readings[at].non_finite and all(map(math.isfinite, self.values(self.nodes[at].extremes)))
 
+    def discards(self, at: int) -> bool:
+        """Whether this op picked or weighted its input so that only ordinary error is left."""
+        node = self.nodes[at]
+        return node.role is Role.FILTER and node.reading is not None and self.errors[at] < _DISCARDED
+
+    def _error(self, node: Node, reading: Reading) -> float:
+        """Relative. But a logarithm, a sine or attention's average may be near zero by chance, so they have a floor."""
+        floor = 1.0 if node.op in LOGARITHMS else 0.5 if node.op in ANGLES else 0.0
+        if "scaled_dot_product" in node.op and node.input_readings:
+            averaged = self.reading(node.input_readings[-1])
+            floor = 0.5 * averaged.size / math.sqrt(averaged.values)
+        size = max(reading.size, floor * math.sqrt(reading.values))
+        return reading.gap / size if size else 0.0
+
     def _is_spoiled(self, at: int) -> bool:
         """An output with a mask's -inf in it is not."""
         reading, extremes = self.readings[at], self.values(self.nodes[at].extremes)
@@ -64,10 +79,3 @@ class Graph:
             level = list(dict.fromkeys(other for at in level for other in onward(at) if other not in seen))
             seen.update(level)
             most -= 1
-
-
-def _error(node: Node, reading: Reading) -> float:
-    """Relative, except that a logarithm or a sine near zero is judged against the scale of its kind."""
-    floor = 1.0 if node.op in LOGARITHMS else 0.5 if node.op in ANGLES else 0.0
-    size = max(reading.size, floor * math.sqrt(reading.values))
-    return reading.gap / size if size else 0.0

@@ -81,7 +81,7 @@ def _is_damaged(graph: Graph, at: int, *, by_log: bool = False) -> bool:
             return True
         if node.op in LOGARITHMS | DIVISIONS and node.reading is not None:
             return graph.errors[each] <= FAR_OFF
-        return node.role is Role.FILTER and node.reading is not None and graph.errors[each] < 2 * _ORDINARY
+        return graph.discards(each)
 
     for each in graph.walk([at], lambda each: (r for r in graph.readers[each] if not discards(r))):
         is_mixed_in = graph.errors[each] <= FAR_OFF and graph.nodes[each].op != "sum"  # a sum may be a softmax's

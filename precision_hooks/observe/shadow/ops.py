@@ -28,7 +28,7 @@ _LAYERS = _names(
     "_grouped_mm _scaled_mm _trilinear mkldnn_rnn_layer _cudnn_rnn"
 )
 LOGARITHMS = _names("log log2 log10 log1p logit")
-ANGLES = _names("sin cos acos asin")
+ANGLES = _names("sin cos tan acos asin")
 SOFTMAXES = _names("_softmax _safe_softmax softmax")
 DIVISIONS = _names("div rsqrt reciprocal")
 NORMS = _names(
@@ -37,7 +37,7 @@ NORMS = _names(
 )
 _AMPLIFIERS = (
     LOGARITHMS | ANGLES | SOFTMAXES | DIVISIONS | NORMS
-    | _names("tan atanh polar exp exp2 pow cumprod remainder fmod frac grid_sampler_2d grid_sampler_3d")
+    | _names("atanh polar exp exp2 pow cumprod remainder fmod frac grid_sampler_2d grid_sampler_3d")
     | _names("linalg_inv_ex _linalg_solve_ex linalg_cholesky_ex linalg_solve_triangular")
 )  # fmt: skip
 _SENSITIVE_TO_SECOND = _names("div polar grid_sampler_2d grid_sampler_3d")

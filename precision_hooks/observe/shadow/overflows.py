@@ -83,7 +83,8 @@ def _hider(graph: Graph, at: int) -> tuple[int, float | None] | None:
         if lacked_range and _answers_overflow(graph, reader, set(spread)):
             return reader, None
         if node.reading is not None and any(graph.readings[parent].overflowed for parent in node.parents):
-            if (damage := _damage(graph, reader)) > max(_SPOILED, GROWTH * graph.error_before(at)):
+            is_discarded = reader not in graph.roots and all(map(graph.discards, graph.readers[reader]))
+            if not is_discarded and (damage := _damage(graph, reader)) > max(_SPOILED, GROWTH * graph.error_before(at)):
                 return reader, damage
         elif lacked_range and (node.op == "nan_to_num" or node.op in DIVISIONS):  # no shadow came this far
             return reader, None

@@ -67,7 +67,7 @@ class Twin:
             self.input_readings = tuple(
                 measure(self.numbers, real, shadow, without_masks=spec.name != "div")[0]
                 for real, shadow in zip(args[:3], given, strict=False)
-                if plain(real) is not None and can_shadow(real) and self.store.has(real)
+                if plain(real) is not None and can_shadow(real) and (spec.is_attention or self.store.has(real))
             )
         if spec.name in SOFTMAXES and self._met_shadow and may_be(args[0].amin() <= MASK):
             given[0] = torch.where(args[0] <= MASK, args[0], given[0])

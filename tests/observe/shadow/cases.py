@@ -139,6 +139,12 @@ def entropy_of_peaked_probabilities(dtype):
 
 
 @sound
+def entropy_with_a_clamped_logarithm(dtype):
+    chances = (30 * features()).softmax(-1)
+    return (chances * chances.log().clamp(min=-100)).sum(-1).mean()
+
+
+@sound
 def converged_classifier_by_hand(dtype):
     return -(features() + 9 * F.one_hot(torch.zeros(64).long(), 16).to(dtype)).softmax(-1)[:, 0].log().mean()
 
@@ -312,6 +318,12 @@ def norms_and_squeezes(dtype):
 
 
 @sound
+def even_attention_over_values_that_sum_to_zero(dtype):
+    x = torch.randn(2, 1, 12, 16)
+    return head(F.scaled_dot_product_attention(x / 100, x / 100, x - x.mean(2, keepdim=True)))
+
+
+@sound
 def complex_rotation(dtype):
     turn = torch.polar(torch.ones(64, 8), torch.arange(64.0)[:, None] * torch.logspace(0, -3, 8))
     turned = torch.view_as_complex(features().float().view(64, 8, 2)) * turn
@@ -393,6 +405,12 @@ def norm_of_values_with_a_large_offset(dtype):
 def attention_scores_with_a_large_offset(dtype):
     x = 3 * features(2, 12) + 12
     return head((x @ x.mT / 4).softmax(-1) @ features(2, 12))
+
+
+@faulty("scaled_dot_product_attention")
+def fused_attention_with_a_large_offset(dtype):
+    x = 6 * features(2, 1, 12) + 20
+    return head(F.scaled_dot_product_attention(x, x, torch.randn(2, 1, 12, 16)))
 
 
 @faulty("sub")
