@@ -3,11 +3,12 @@ import platform
 
 import torch
 
-from . import later, many, start, validate, watched
+from . import later, many, shadow, start, validate, watched
 from .timing import settle_down
 
 BENCHMARKS = {
     "watched": watched.run,
+    "shadow": shadow.run,
     "later": later.run,
     "validate": validate.run,
     "start": start.run,

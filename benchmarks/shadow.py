@@ -1,6 +1,7 @@
 """What the float32 shadow costs in bf16-mixed: time, and peak memory at ten times the sequence length."""
 
 import functools
+import os
 import statistics
 from contextlib import ExitStack
 
@@ -65,6 +66,7 @@ def peak_bytes(work, device: str) -> float:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     changes = sorted((e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.nbytes())

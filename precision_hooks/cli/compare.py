@@ -13,6 +13,7 @@ import torch
 from ..adapters import launched
 from ..compare import Comparison
 from ..compat.events import after_first_pass
+from ..errors import PrecisionValueError
 from ..facts import Wording
 from ..guard.console import say
 from ..options import parse_options
@@ -49,6 +50,9 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
         except SystemExit as end:
             if not ended and end.code not in (None, 0):
                 raise
+        except PrecisionValueError as error:
+            say(f"precision-hooks: error: {error}")
+            return 2
         if not ended:
             comparison.finish(options, Wording(pass_option=launched.as_flags))
             say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")

@@ -14,7 +14,7 @@ from ...compat.tensors import plain
 from ...facts import Fault, Named
 from ...policy.precision import HALF, dtype_name
 from ...table import Row, Table
-from .engine import Shadow
+from .engine import Node, Shadow
 from .graph import Graph
 from .jumps import FAR_OFF
 from .measure import MASK, extremes, may_be, measure
@@ -95,9 +95,10 @@ class Tally:
             math.fsum(column) for column in zip(*map(graph.values, self.gradients), strict=True)
         ] or [0.0] * 6
         cosine = dot / math.sqrt(real * exact) if real * exact else float(real == exact)
-        largest, largest_in = _largest(graph, rows)
+        nodes = [graph.nodes[at] for at in sorted(graph.matters)] if only_for_loss else graph.nodes
+        largest, largest_in = _largest(graph, nodes, rows)
         return Table(
-            dtypes=tuple(dict.fromkeys(dtype_name(node.dtype) for node in graph.nodes if node.dtype in HALF)),
+            dtypes=tuple(dict.fromkeys(dtype_name(node.dtype) for node in nodes if node.dtype in HALF)),
             loss=loss[0] if loss else None,
             float32_loss=loss[1] if loss and self.is_whole else None,
             gradient_cosine=min(1.0, cosine) if has_gradients else None,
@@ -160,11 +161,11 @@ def _added_errors(graph: Graph, outputs: list[_Output]) -> dict[int, float]:
     return {owner: max(0.0, error - taken[owner]) for owner, error in given.items()}
 
 
-def _largest(graph: Graph, rows: list[Row]) -> tuple[float, str]:
+def _largest(graph: Graph, nodes: list[Node], rows: list[Row]) -> tuple[float, str]:
     """Among what matmuls and modules give in 16 bits. In a float32 run, among all modules' outputs."""
-    narrow = set(map(dtype_name, HALF))
-    found = [(row.largest, row.name or row.model) for row in rows if row.dtype in narrow or not graph.nodes]
-    for node in graph.nodes:
+    narrow = [row for row in rows if row.dtype in map(dtype_name, HALF)]
+    found = [(row.largest, row.name or row.model) for row in narrow or rows]
+    for node in nodes:
         if node.dtype in HALF and node.role is Role.LAYER and (ends := graph.values(node.extremes)):
             is_mask = node.op == "baddbmm" and ends[0] <= MASK
             module, line = node.site

@@ -409,8 +409,8 @@ def attention_scores_with_a_large_offset(dtype):
 
 @faulty("scaled_dot_product_attention")
 def fused_attention_with_a_large_offset(dtype):
-    x = 6 * features(2, 1, 12) + 20
-    return head(F.scaled_dot_product_attention(x, x, torch.randn(2, 1, 12, 16)))
+    query, key, value = torch.randn(3, 2, 1, 12, 16)
+    return head(F.scaled_dot_product_attention(8 * query, key / 4 + 40, value))
 
 
 @faulty("sub")
