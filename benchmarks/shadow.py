@@ -1,9 +1,10 @@
 """What the float32 shadow costs in bf16-mixed: time, and peak memory at ten times the sequence length."""
 
 import functools
+import io
 import os
 import statistics
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 
 import torch
 from accelerate import Accelerator
@@ -21,14 +22,13 @@ def run(device: str) -> Rows:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     is_native = verify_bf16_support(device)
-    width, vocabulary = (256, 4096) if is_native else (128, 512)
-    sizes = {"hidden_size": width, "intermediate_size": width * 43 // 16, "num_hidden_layers": 4}
-    config = LlamaConfig(vocab_size=vocabulary, num_attention_heads=4, **sizes)
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=4096, **sizes)
 
     def measure(tool: str, tokens: int = 128, gauge=timed, steps: int = 3) -> float:
         AcceleratorState._reset_state(True)
         accelerator = Accelerator(cpu=device == "cpu", mixed_precision="bf16")
-        model, ids = LlamaForCausalLM(config).to(device), torch.randint(vocabulary, (2, tokens), device=device)
+        model, ids = LlamaForCausalLM(config).to(device), torch.randint(4096, (2, tokens), device=device)
         optimizer = torch.optim.AdamW(model.parameters())
         model(input_ids=ids[:, :8], labels=ids[:, :8]).loss.backward()
         optimizer.step()  # so that its state exists
@@ -46,15 +46,19 @@ def run(device: str) -> Rows:
 
             return gauge(train)
 
-    times = interleave({tool: functools.partial(measure, tool) for tool in TOOLS}, rounds=9 if is_native else 3)
-    size, kind = LlamaForCausalLM(config).num_parameters(), "native" if is_native else "emulated, which hides our cost"
+    times = interleave({tool: functools.partial(measure, tool) for tool in TOOLS}, rounds=9 if is_native else 5)
+    size, kind = (
+        LlamaForCausalLM(config).num_parameters(),
+        "native" if is_native else "emulated, which hides some of our cost",
+    )
     yield f"bf16 is {kind}", f"{size / 1e6:.1f}M parameters"
     yield "three steps, unguarded", f"{statistics.median(times['unguarded']) * 1e3:.0f} ms"
     for tool in TOOLS[1:]:
         yield tool, f"{ratio(times[tool], times['unguarded']):.2f}x"
     for tokens in (128, 1280):
         gauge = functools.partial(peak_bytes, device=device)
-        base, light, full = (measure(TOOLS[at], tokens, gauge, steps=1) / 2**20 for at in (0, 3, 4))
+        with redirect_stderr(io.StringIO()):
+            base, light, full = (measure(TOOLS[at], tokens, gauge, steps=1) / 2**20 for at in (0, 3, 4))
         yield f"peak memory of a step on 2 x {tokens:,} tokens, unguarded", f"{base:.0f} MB"
         yield "  light, and full", f"{light - base:.0f} MB more, and {full - base:.0f} MB more"
 

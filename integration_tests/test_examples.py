@@ -70,10 +70,12 @@ def test_commands_in_the_manual_are_valid(capsys):
         for line in lines
         if (found := re.search(r"precision[-_]hooks (\w.*)", line))
     ]
-    assert {command[0] for command in commands} == {"run", "doctor", "explain"}
+    assert {command[0] for command in commands} == {"run", "compare", "doctor", "explain"}
     for command in commands:
-        if command[0] == "run":
-            assert cli.run._checked_layers(cli.run._split(command[1:])[0]) is not None
+        if command[0] in ("run", "compare"):
+            flags, (script, *_) = cli.run._split(command[1:])
+            assert cli.run._checked_layers({name: flags[name] for name in flags if name != "html"}) is not None
+            assert command[0] == "run" or (DOCS / "examples" / script).exists()
         else:
             assert cli.main(command) == 0 and capsys.readouterr().out
 
