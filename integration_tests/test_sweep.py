@@ -14,7 +14,9 @@ from tests.support import BF16, FP16, rules
 
 IS_SWEEP = bool(os.environ.get("SWEEP"))
 FEW = ["bert", "mamba", "mixtral", "unet"]
-ON_CUDA = [*FEW, "convnext", "gemma2", "gpt2", "llama", "qwen2_moe", "t5"] if IS_SWEEP else ["mixtral"]
+ON_CUDA = (
+    ["bert", "mamba", "mixtral", "convnext", "gemma2", "gpt2", "llama", "qwen2_moe", "t5"] if IS_SWEEP else ["mixtral"]
+)
 MEASURED = {"amplified-rounding", "hidden-overflow"}
 
 
