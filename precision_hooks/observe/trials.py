@@ -1,5 +1,6 @@
 """Trials on made-up weights, which show by an optimizer's behaviour how it treats 16 bits."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -131,14 +132,18 @@ def _path(
             path.append(weight.to(torch.float32, copy=True))
             yield [gradient]
 
-    simulator.train([weight], steps(), settings)
+    with isolated(simulator.device):  # every path gets the same random numbers
+        simulator.train([weight], steps(), settings)
     return torch.stack([*path, weight.float()]) - _WEIGHT
 
 
 def _rate_for(simulator: OptimizerSimulator, gradients: list[torch.Tensor], size: float, rate: float) -> float:
-    """The rate at which the largest step has this size."""
+    """The rate at which the largest step has this size, less any noise that the optimizer adds at every rate."""
     for _ in range(2):  # the first trial may be too small for even float32 to show
-        largest = _path(simulator, torch.float32, gradients, {"lr": rate}).diff(dim=0).abs().max().item()
+        single, double = (_path(simulator, torch.float32, gradients, {"lr": times * rate}) for times in (1, 2))
+        largest = (double - single).diff(dim=0).abs().max().item()
+        if not math.isfinite(largest):
+            raise CannotCheck(f"a float32 copy of {simulator.name} makes inf or NaN")
         rate *= size / largest if largest else 1e4
         if 1e-4 < largest < 0.1:
             break

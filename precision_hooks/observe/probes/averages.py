@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...compat.tensors import local, plain, storage_id, untracked, version
+from ...compat.tensors import base_of, local, plain, storage_id, untracked, version
 from ...compat.walk import places
 from ...facts import Average, Key, TensorInfo
 from ...policy.precision import HALF
@@ -133,7 +133,10 @@ class AverageProbe(Probe):
 
 
 def _may_be_average(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in HALF and plain(tensor) is not None and tensor.is_leaf and not tensor.is_inference()
+    """`is_leaf` rebuilds a view's graph, and may raise for one whose base has been written to."""
+    if tensor.dtype not in HALF or plain(tensor) is None or tensor.is_inference():
+        return False
+    return not tensor.requires_grad or (base_of(tensor) is tensor and tensor.is_leaf)
 
 
 def _storage(tensor: object) -> int | None:

@@ -47,7 +47,9 @@ class WeightDecayProbe(Probe):
     def check(self, final: bool) -> None:
         self._read(may_wait=True)
         notable = {key for key, decay in self._decays.items() if decay.total >= _NOTABLE and not decay.is_judged}
-        if not notable or (self.context.lost_share or 0) >= LARGE_SHARE:  # then the steps are the greater loss
+        if not (notable and self.context.steps):
+            return
+        if (self.context.lost_share or 0) >= LARGE_SHARE:  # then the steps are the greater loss
             return
         narrow = [held for held in narrow_weights(self.context) if held.is_whole]
         lost: dict[str, list[tuple[Group, float]]] = {}
