@@ -24,6 +24,6 @@ for name in "$@"; do
         touch "$prefix/ready"
     fi
     "$prefix/bin/python" -m precision_hooks doctor | sed -n 1p
-    "$prefix/bin/python" -m pytest --quiet || failed+=("$name")
+    "$prefix/bin/python" -m pytest --quiet --numprocesses 2 --dist loadgroup || failed+=("$name")
 done
 [ ${#failed[@]} -eq 0 ] || { echo "failed: ${failed[*]}" >&2; exit 1; }
