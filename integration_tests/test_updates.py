@@ -128,7 +128,7 @@ def test_keep_fp32_is_offered_with_its_cost_only_where_it_wins_back_most():
         run = loop(llama().to(BF16), torch.randint(48, (3, 2, 16)), loss=language_loss, optimizer=adamw(rate))
         return finding(run.report, "lost-updates").fix
 
-    assert fix(1e-3).startswith("pass the guard keep_fp32=['norm']; that adds 320 B of weights")
+    assert fix(1e-3).startswith("pass the guard keep_fp32=['norm'] (adds 320 B of weights")
     assert "keep_fp32" not in fix(1e-4)
 
 

@@ -12,13 +12,14 @@ from torch import nn
 from .compat.walk import unwrap
 from .errors import PrecisionRuntimeError, PrecisionValueError
 from .facts import Named, Run, Settings, Wording
+from .finding import Finding
 from .observe.shadow.places import names_in
 from .observe.shadow.recorder import Recorder
 from .options import Options
 from .page import render_page
 from .policy.devices import Device
 from .policy.precision import HALF, precision_of
-from .report import Finding, Report
+from .report import Report
 from .rules import RULES
 from .table import Table
 from .util.names import printable

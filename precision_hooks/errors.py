@@ -13,11 +13,13 @@ class PrecisionError(Exception):
         super().__init__(message)
         self.report = report
         self.printed = False
+        self.shown = message  # in the traceback that ends the program, where it may be in colour
 
     def __str__(self) -> str:
         """Short in the traceback that ends the program, so that a thousand ranks do not all repeat the findings."""
-        is_repeat = self.printed and getattr(sys, "last_value", None) is self
-        return "the run stops for the findings that rank 0 has printed" if is_repeat else super().__str__()
+        if getattr(sys, "last_value", None) is not self:
+            return super().__str__()
+        return "the run stops for the findings that rank 0 has printed" if self.printed else self.shown
 
 
 class PrecisionValueError(PrecisionError, ValueError):
@@ -30,6 +32,12 @@ class PrecisionRuntimeError(PrecisionError, RuntimeError):
 
 class PrecisionWarning(UserWarning):
     """A finding that does not stop the run."""
+
+    shown = ""
+
+    def __format__(self, spec: str) -> str:
+        """`warnings` prints this, which may be in colour, and filters by the plain text."""
+        return format(self.shown or str(self), spec)
 
 
 class CannotCheck(Exception):

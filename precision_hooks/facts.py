@@ -1,7 +1,7 @@
 """What was asked and what was seen, as plain values. Observers make them, rules read them; none holds a tensor."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -31,11 +31,13 @@ class Request(NamedTuple):
 class Wording(NamedTuple):
     """How one way in spells the fixes."""
 
-    ask_for: Callable[[Precision], str] = 'the guard\'s precision="{}"'.format
+    ask_for: Callable[[Precision], str | None] = lambda precision: None  # where only the guard's option can say it
     autocast: str = "remove the block that disables or replaces autocast, or ask for the precision that you get"
     clip: str = "call scaler.unscale_(optimizer) before you clip"
-    pass_option: Callable[[str, list[str]], str] = "pass the guard {}={!r}".format
     compensate: str = "use an optimizer with Kahan summation or stochastic rounding"
+    cast_when: str = "before the optimizer is built"  # so that nothing casts the weights back
+    cast_by: tuple[str, torch.dtype] | None = None  # a setting of the framework's that has cast the model, and to what
+    has_flags: bool = False  # the guard's options come from the command line
 
 
 class Settings(NamedTuple):
@@ -53,6 +55,7 @@ class Settings(NamedTuple):
     applied: Precision | None = None  # what the adapter made of the `precision` option
     casts_model: bool = False  # under a `-true` precision it casts weights and batches, and its default is 32-true
     runs_loop: bool = False  # it builds all optimizers before it trains, and says where batches and steps end
+    is_by_hand: bool = False  # there is no framework: the user's own code sets the precision and steps the optimizers
 
 
 class Engine(NamedTuple):
@@ -83,6 +86,7 @@ class Run:
     engine: Engine | None = None
     all_names: Callable[[], Iterable[str]] = tuple
     stored: Collection[torch.dtype] = ()  # the dtypes of the models' tensors
+    sizes: Mapping[str | None, int] = field(default_factory=dict)  # how many weights each model has
 
     @property
     def uses_16_bits(self) -> bool:
@@ -143,6 +147,7 @@ class TensorInfo(Named):
     is_quantized: bool = False
     requires_grad: bool = False
     trained: bool = False
+    quantized_as: str = ""  # such as "nf4"
 
     @property
     def is_float(self) -> bool:
@@ -162,6 +167,7 @@ class Model(NamedTuple):
     unproven: Collection[Key] = ()  # an optimizer holds them, but only a gradient would show that they are trained
     compensated: Collection[Key] = ()  # 16-bit, under an optimizer that makes up for rounding
     is_guess: bool = False  # the run has ended before any gradient
+    loaded_as: torch.dtype | None = None  # what its config says, if it has one
 
 
 class Site(NamedTuple):

@@ -1,4 +1,4 @@
-"""The options, defined once for the callback, `guard_accelerator`, the config file and the flags."""
+"""The options, defined once for every way in, the config file and the flags."""
 
 import os
 import re
@@ -102,6 +102,7 @@ class Options:
     fp32_modules: Patterns = _option((), Patterns, _TEXTS, "modules that compute in float32", changes=True)
     compare: str = _option("light", _parse_compare, str | bool, "how much to shadow in float32: light, full or off")
     stop_on_non_finite: bool = _option(False, _parse_switch, bool, "stop before an update with inf or NaN gradients")
+    log_findings: bool = _option(True, _parse_switch, bool, "pass findings on to the run's loggers and trackers")
 
     @property
     def has_op_lists(self) -> bool:

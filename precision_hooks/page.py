@@ -1,10 +1,10 @@
-"""A comparison as one HTML page, with no script and nothing to fetch. Every name is escaped."""
+"""A comparison or a report as HTML, with no script and nothing to fetch. Every name is escaped."""
 
 import math
 from collections.abc import Sequence
 from html import escape
 
-from .report import Finding
+from .finding import Finding
 from .table import Row, Table, figures, percent
 from .util.names import printable, summarize
 
@@ -48,7 +48,7 @@ def render_page(
     """`as_fragment` is for a notebook, which has a page of its own."""
     parts = [
         f"<h1>{_text(table.title)}</h1>",
-        f'<p class="{"bad" if findings else "good"}"><b>{_text(table.verdict())}</b></p>',
+        f'<p class="{"bad" if findings or table.faults else "good"}"><b>{_text(table.verdict())}</b></p>',
         _pairs(table.summary()),
     ]
     if table.dtypes and table.rows:
@@ -60,14 +60,32 @@ def render_page(
         parts += ["<h2>Modules that add the most error</h2>", _grid(rows[:_SHOWN])]
         if rest := rows[_SHOWN:]:
             parts.append(f"<details><summary>{len(rest):,} more</summary>{_grid(rest)}</details>")
-    if not_checked:
-        parts += ["<h2>Not checked</h2>", *(f"<p>{_text(entry)}</p>" for entry in not_checked)]
-    body = f'<style>{_STYLE}</style>\n<div class="precision-hooks">\n' + "\n".join(parts) + "\n</div>"
+    body = _fragment(parts, not_checked)
     if as_fragment:
         return body
     head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark">'
     head += f'<meta name="viewport" content="width=device-width"><title>{_text(table.title)}</title>'
     return f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n{body}\n</body>\n</html>\n'
+
+
+def render_report(
+    headline: str, findings: Sequence[str], not_checked: Sequence[str], table: Table | None, *, is_empty: bool
+) -> str:
+    """For a notebook. `findings` are their texts."""
+    parts = [f"<p><b>precision_hooks</b> {_text(headline)}</p>"]
+    for text in findings:
+        first, *rest = text.split("\n")
+        lines = "".join(f"<p>{_text(line.strip())}</p>" for line in rest)
+        parts.append(f'<section><p><b class="bad">{_text(first)}</b></p>{lines}</section>')
+    if not (findings or is_empty):
+        parts.append('<p class="good">No findings.</p>')
+    return _fragment(parts, not_checked) + (render_page(table, (), as_fragment=True) if table else "")
+
+
+def _fragment(parts: list[str], not_checked: Sequence[str]) -> str:
+    if not_checked:
+        parts = [*parts, "<h2>Not checked</h2>", *(f"<p>{_text(entry)}</p>" for entry in not_checked)]
+    return f'<style>{_STYLE}</style>\n<div class="precision-hooks">\n' + "\n".join(parts) + "\n</div>"
 
 
 def _text(text: str) -> str:

@@ -5,52 +5,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .errors import PrecisionValueError
+from .finding import Finding as Finding
+from .page import render_report
 from .table import Table
-from .util.names import printable, spans, summarize
+from .util.names import printable
 
 FORMAT_VERSION = 2  # it adds `comparison`. A report without one is written as version 1, which every release reads.
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One cause. `names` holds every tensor or module in full, as the user's own model spells it."""
-
-    rule: str
-    severity: str
-    message: str
-    fix: str
-    why: str = ""
-    names: tuple[str, ...] = ()
-    model: str | None = None
-    ranks: tuple[int, ...] = (0,)
-    evidence: tuple[str, ...] = ()
-
-    def render(self, *, show_ranks: bool = False, show_model: bool = False) -> str:
-        lines = [f"{self.severity}[{self.rule}]: {self.message}"]
-        if self.names:
-            names = summarize(self.names)
-            is_bare = all(name.isdigit() for name in self.names)  # a child of a Sequential
-            lines.append(f'    "{names}" in {self.model or "the model"}' if is_bare else f"    {names}")
-        if show_model and self.model:
-            lines.append(f"  model: {self.model}")
-        if show_ranks:
-            lines.append(f"  ranks: {describe_ranks(self.ranks)}")
-        lines += [f"  evidence: {text}" for text in self.evidence]
-        if self.why:
-            lines.append(f"  why: {self.why}")
-        lines.append(f"  fix: {self.fix}")
-        return "\n".join(map(printable, lines))
-
-    def __str__(self) -> str:
-        return self.render(show_ranks=self.ranks != (0,))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "Finding":
-        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in data.items()}
-        return cls(**values)
 
 
 @dataclass
@@ -76,6 +36,8 @@ class Report:
         if self.device is None:
             return f"precision_hooks: {self.precision or 'no model has been guarded in this process'}"
         parts = [f"{self.precision} on {self.device} ({self.support})", f"float32 matmul: {self.matmul_precision}"]
+        if "layout" in self.policy:
+            parts.append(self.policy["layout"])
         if self.world_size > 1:
             parts.append(f"{self.world_size:,} ranks")
         if "engine" in self.policy:
@@ -95,6 +57,14 @@ class Report:
         if self.not_checked:
             blocks.append("\n".join(f"not checked: {printable(entry)}" for entry in self.not_checked))
         return "\n\n".join(blocks)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        headline = self.headline.removeprefix("precision_hooks: ")
+        findings = list(map(self.render, self.findings))
+        return render_report(headline, findings, self.not_checked, self.comparison, is_empty=not self.models)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, in the format that docs/report.md describes."""
@@ -118,8 +88,3 @@ class Report:
             return cls(**{**values, "findings": [Finding.from_dict(finding) for finding in values["findings"]]})
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise PrecisionValueError(f"this is not a precision_hooks report: {error}") from None
-
-
-def describe_ranks(ranks: tuple[int, ...] | list[int]) -> str:
-    parts = spans(ranks)
-    return ", ".join(parts[:16]) + (f", ... ({len(ranks):,} in all)" if len(parts) > 16 else "")

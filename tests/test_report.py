@@ -62,3 +62,18 @@ def test_a_module_that_is_called_by_a_number_reads_as_a_name():
     assert '\n    "0" in Sequential\n' in str(
         Finding("non-finite", "error", "m", "f", names=("0",), model="Sequential")
     )
+
+
+def test_at_the_prompt_and_in_a_notebook():
+    assert repr(REPORT) == str(REPORT)
+    page = REPORT._repr_html_()
+    assert all(text in page for text in ("bf16-mixed on cuda:0", "2 are wrong", "cast them", "non-finite: hidden"))
+    assert "No findings" not in page and "No findings" not in Report()._repr_html_()
+    assert "No findings" in Report("32-true", "cpu", "native", "highest", models=["Net"])._repr_html_()
+
+
+def test_names_stay_text_in_a_notebook():
+    name = "<img src=x onerror=alert(1)>"
+    found = Finding("param-dtype", "error", name, name, names=(name,), evidence=(name,))
+    page = Report("32-true", "cpu", changes=[name], findings=[found], not_checked=[name])._repr_html_()
+    assert "<img" not in page and page.count("&lt;img") == 6

@@ -64,6 +64,19 @@ def test_pairs_and_mappings(form):
     assert offenders(form(torch.compile(mostly_bf16(), backend="eager")), exclude="bias") == ["norm.weight"]
 
 
+@pytest.mark.parametrize("pattern", ["class:LayerNorm", "class:nn.LayerNorm", "class: torch.nn.LayerNorm"])
+def test_a_class_written_as_text(pattern):
+    class Mine(nn.LayerNorm):
+        pass
+
+    model = nn.Sequential(nn.Linear(2, 2).bfloat16(), nn.LayerNorm(2), Mine(2))
+    validate_param_dtypes(model, torch.bfloat16, exclude=pattern)
+    with pytest.raises(ValueError, match="4 parameters"):
+        validate_param_dtypes(model, torch.bfloat16, exclude=pattern.replace("Layer", "Group"))
+    with pytest.raises(ValueError, match="names no class"):
+        validate_param_dtypes(model, torch.bfloat16, exclude=f"{pattern}()")
+
+
 def test_a_tied_tensor_is_named_once_and_excluded_by_any_name():
     net = nn.ModuleDict({"embed": nn.Embedding(4, 4), "head": nn.Linear(4, 4, bias=False)})
     net.head.weight = net.embed.weight

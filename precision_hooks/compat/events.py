@@ -1,7 +1,7 @@
 """torch's process-wide events. Each has one hook, however many guards listen, and none while nobody does."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -135,6 +135,33 @@ def _hook_compiled_calls(undo: ExitStack) -> None:
 
     if torch.__version__ >= "2.8":
         undo.callback(intercept(_dynamo(), "_is_skip_guard_eval_unsafe_stance", compiled_call))
+
+
+def before_calls(then: Callable[[torch.nn.Module | None], object]) -> Undo:
+    """Call `then` with each module that is about to run, or with None before a compiled function.
+
+    It comes before the module's hooks, so a listener that `then` adds sees the whole of this call.
+    """
+
+    def module_call(proceed: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_capturing():
+            then(module)
+        return proceed(module, *args, **kwargs)
+
+    def compiled_call(proceed: Callable[..., Any], *callback: Any) -> Any:
+        if (callback[0] if callback else compiled_calls()) and not is_capturing():
+            known = COMPILED_CALLS.listeners
+            then(None)
+            for listener in (listener for listener in COMPILED_CALLS.listeners if listener not in known):
+                listener.before_compiled_call(0 if callback else 1)
+        return proceed(*callback)
+
+    entry = "_callback_from_stance" if torch.__version__ < "2.8" else "_is_skip_guard_eval_unsafe_stance"
+    undo = ExitStack()
+    undo.callback(intercept(torch.nn.Module, "__call__", module_call))
+    with suppress(AttributeError):
+        undo.callback(intercept(_dynamo(), entry, compiled_call))
+    return undo.close
 
 
 def after_first_pass(then: Callable[[], object]) -> Undo:

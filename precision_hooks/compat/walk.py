@@ -1,5 +1,6 @@
 """A module tree under the names that its author gave it, whatever has wrapped it since."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -121,6 +122,14 @@ def entries(root: nn.Module) -> list[Entry]:
                 entry.classes |= classes
                 entry.slots.append((module, key))
     return list(found.values())
+
+
+def quantized_as(tensor: torch.Tensor) -> str:
+    """A quantized tensor's format, as its users call it."""
+    parts = [getattr(tensor, name) for name in getattr(tensor, "__tensor_flatten__", lambda: [()])()[0]]
+    data = max((part for part in parts if isinstance(part, torch.Tensor)), key=torch.numel, default=tensor)
+    named = re.match("NF4|Int4", type(tensor).__name__)  # two values in each byte
+    return str(getattr(tensor, "quant_type", None) or (named and named[0].lower()) or data.dtype).removeprefix("torch.")
 
 
 def is_quantized(tensor: torch.Tensor) -> bool:

@@ -7,7 +7,6 @@ module inside it gets the opposite casts. Each of `fp32_modules` gets the same c
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
 
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from ..compat.distributed import FLAT_PARAMETER, shards
 from ..compat.walk import Entry, is_quantized, places, registered, unwrap
 from ..errors import PrecisionValueError
 from ..policy.precision import HALF
+from ..util.modules import names_in_code
 from ..util.patterns import Patterns
 from .boundary import Boundary, DtypeSource, attach, detach, is_fp32_module, wrap_forward
 from .own_tensors import TensorRef
@@ -200,16 +200,9 @@ def _names_in_forward(cls: type[nn.Module]) -> set[str]:
             continue
         seen.add(function)
         pending.append(getattr(function, "__wrapped__", None))
-        found = set(_names(function.__code__))
+        found = set(names_in_code(function.__code__))
         names |= found
         pending += [inspect.getattr_static(cls, name, None) for name in found if not hasattr(nn.Module, name)]
         nearby = filter(inspect.isfunction, map(function.__globals__.get, found))
         pending += [other for other in nearby if other.__module__ == function.__module__]
     return names
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)

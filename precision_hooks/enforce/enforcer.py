@@ -9,7 +9,7 @@ from torch import nn
 
 from ..compat.distributed import has_fsdp, param_groups, units
 from ..compat.patching import Shared
-from ..compat.walk import Entry, entries, places
+from ..compat.walk import Entry, entries, places, wrappers
 from ..errors import PrecisionValueError
 from ..facts import Engine, PatternUse, Run
 from ..policy.fsdp import with_dtypes
@@ -26,6 +26,10 @@ _MATMUL_LEVEL: Shared[object] = Shared(lambda undo: undo.enter_context(SavedLeve
 _TOO_LATE_FOR_GAUDI = (
     "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the guard casts by "
     "itself instead. Start the script with `precision-hooks run` to hand them over in time."
+)
+_ROUNDED_ON_LOAD = (
+    " (a saved config will name a 16-bit dtype, so load with from_pretrained(..., dtype=torch.float32), "
+    "or they are rounded again)"
 )
 
 
@@ -86,7 +90,14 @@ class Enforcer:
         return with_dtypes(policy, version, reduce_dtype=reduce_dtype, buffer_dtype=buffer_dtype)
 
     def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine_owns_weights: bool) -> None:
-        if narrow := keep_fp32.widen(self._kept(model, engine_owns_weights), optimizers):
+        kept = self._kept(model, engine_owns_weights)
+        is_in_ddp = any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers(model))
+        if is_in_ddp and any(entry.tensor.requires_grad and entry.tensor.dtype in HALF for entry in kept):
+            raise PrecisionValueError(
+                "keep_fp32 and fp32_modules cannot change a dtype inside DistributedDataParallel; "
+                "guard the model before you wrap it"
+            )
+        if narrow := keep_fp32.widen(kept, optimizers):
             names = summarize([entry.names[0] for entry in narrow], 80)
             self._note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
 
@@ -102,7 +113,8 @@ class Enforcer:
         if engine_owns_weights:
             self._stashes.append(stash)
         if kept and (engine_owns_weights or self._narrow_dtype(model)):  # or else all is float32 anyway
-            self._note(f"keeps {count(len(kept), 'tensor')} in float32")
+            caveat = _ROUNDED_ON_LOAD if keep_fp32.is_lost_on_reload(model, kept) else ""
+            self._note(f"keeps {count(len(kept), 'tensor')} in float32{caveat}")
         if not engine_owns_weights:
             self._add_casts(model, kept, self._narrow_dtype(model) if kept or self._options.fp32_modules else None)
 

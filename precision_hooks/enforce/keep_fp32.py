@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..compat.distributed import ignored_buffers, units
-from ..compat.walk import Entry, entries, is_quantized, places, registry
+from ..compat.walk import Entry, derives_from, entries, is_quantized, places, registry
 from ..options import Options
 from ..policy.precision import HALF
 
@@ -33,6 +33,17 @@ def widen(kept: list[Entry], optimizers: Iterable[Any] = ()) -> list[Entry]:
             state = getattr(optimizer, "state", {}).get(entry.tensor, {})
             state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) == dtype})
     return narrow
+
+
+def is_lost_on_reload(model: nn.Module, kept: list[Entry]) -> bool:
+    """`save_pretrained` writes the first parameter's dtype in the config, and `from_pretrained` casts all to that."""
+    ours, modules = {id(entry.tensor) for entry in kept}, [place.module for place in places(model)]
+    classes = set(map(type, modules))
+    if any(derives_from(cls, "PeftModel") for cls in classes):  # it saves and loads its adapters by themselves
+        return False
+    pretrained = {cls for cls in classes if derives_from(cls, "PreTrainedModel")}
+    weights = next(([p for p in m.parameters() if p.is_floating_point()] for m in modules if type(m) in pretrained), [])
+    return any(id(weight) in ours for weight in weights) and weights[0].dtype in HALF
 
 
 class Stash:

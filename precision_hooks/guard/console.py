@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PrecisionError, PrecisionWarning
-from ..report import Finding, Report
+from ..finding import Finding
+from ..report import Report
+from ..util.colour import coloured
 from ..util.files import check_writable, write_whole
 from ..util.names import printable
 
@@ -58,9 +60,12 @@ class Console:
 
     def warn(self, text: str) -> None:
         """With `-W error` this raises, as asked; but not on one rank of many, which would hang the rest."""
+        warning: Any = PrecisionWarning(text)
+        if getattr(warnings.showwarning, "__module__", "").endswith("warnings"):  # and not a logger's
+            warning.shown = coloured(text, sys.stderr)
         try:
             with _clear_of_progress_bars():
-                warnings.warn_explicit(text, PrecisionWarning, "precision_hooks", 0, module="precision_hooks")
+                warnings.warn_explicit(warning, PrecisionWarning, "precision_hooks", 0, module="precision_hooks")
         except PrecisionWarning:
             if self.report.world_size == 1:
                 raise
@@ -75,7 +80,7 @@ class Console:
             error.printed = True
             if self._rank == 0:
                 say(str(error))
-        return error
+        return in_colour(error)
 
     def save(self) -> None:
         if self._path and self._rank == 0:
@@ -96,9 +101,15 @@ class Console:
                     say(printable(f"precision_hooks: cannot write {path}: {error.strerror}"))
 
 
+def in_colour(error: PrecisionError) -> PrecisionError:
+    """For the traceback, should the error end the program."""
+    error.shown = coloured(str(error), sys.stderr)
+    return error
+
+
 def say(text: str) -> None:
     with suppress(OSError, ValueError, AttributeError), _clear_of_progress_bars():  # stderr may be closed, or None
-        sys.stderr.write(text + "\n")
+        sys.stderr.write(coloured(text, sys.stderr) + "\n")
         sys.stderr.flush()
 
 

@@ -12,13 +12,14 @@ from torch import nn
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
 from ..facts import Halt, Model, NonFinite, RangeCast, RankStates, Resumed, Run
+from ..finding import Finding
 from ..observe.inventory import Inventory
 from ..observe.probes.base import Host, ProbeContext
 from ..observe.stopper import Stopper
 from ..observe.watcher import Watcher
 from ..options import Options
 from ..policy.matmul import current_level
-from ..report import Finding, Report
+from ..report import Report
 from .console import Console
 from .lifecycle import Lifecycle, Phase
 from .merge import state_of
@@ -173,6 +174,8 @@ class Guard:
             self._enforcer.wrapped(model)
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
+            if self._run().settings.is_by_hand:
+                self._context.ownership.adopt(optimizer)
         if not self._inventory.labels or (not added and len(self._inventory.optimizers) > _FEW_OPTIMIZERS):
             return
         runs_loop = self._run().settings.runs_loop
@@ -248,11 +251,8 @@ class Guard:
         if self.phase in (Phase.READY, Phase.WATCHING):
             self._checks.check_unproven(run_died=False)
             self._conclude(ops_ran=not self._goes_on)
-            if (
-                not (self._watcher.steps or self._context.ownership.saw_backward or self._goes_on)
-                and self._run().uses_16_bits
-            ):
-                self._queue.skip([NonFinite, RangeCast], "the run did not train, and evaluation is not watched")
+            if not (self._watcher.steps or self._goes_on):
+                self._tell_no_steps()
         if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
@@ -313,14 +313,14 @@ class Guard:
         if not self._watcher.steps:
             self._resolver.from_models(models)
         if models:
-            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored)
+            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored, self._resolver.layout)
 
     def _resolve_from_ops(self) -> None:
         before = self._run()
         if not self._watcher.steps:
             self._resolver.from_ops(self._watcher.matmul_work)
         if self._run() is not before:
-            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored)
+            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored, self._resolver.layout)
             self._checks.check_device()
 
     @_event
@@ -345,6 +345,12 @@ class Guard:
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
 
+    def _tell_no_steps(self) -> None:
+        if self._context.ownership.saw_backward:
+            self._queue.skip(["the rules on steps"], "no step of a torch.optim.Optimizer was seen")
+        elif self._run().uses_16_bits:
+            self._queue.skip([NonFinite, RangeCast], "the run did not train, and evaluation is not watched")
+
     @_event
     def _halt(self, halt: Halt) -> None:
         self._watcher.interrupt()
@@ -362,7 +368,8 @@ class Guard:
     ) -> None:
         """With `models`, the ranks also compare what they hold."""
         run, state = self._run(), None
-        is_resolved = bool(run.requests or self._watcher.steps or leaving or not run.options.watch_steps)
+        ops_may_decide = run.options.watch_steps or run.settings.is_by_hand
+        is_resolved = bool(run.requests or self._watcher.steps or leaving or not ops_may_decide)
         if self._resumed and is_resolved and self.is_checking:
             self._queue.judge(self._resumed)
             self._resumed = None
@@ -378,7 +385,8 @@ class Guard:
             self._console.list_unchecked()
 
     def _log(self, findings: list[Finding]) -> None:
-        self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)
+        if self._run().options.log_findings:
+            self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)
 
     def _disable(self, reason: str) -> None:
         """Stop checking, but keep the changes that the run relies on."""

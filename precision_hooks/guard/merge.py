@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..facts import Model, RankState, RankStates
+from ..finding import Finding, describe_ranks
 from ..policy.precision import dtype_name
-from ..report import Finding, describe_ranks
+from ..rules.non_finite import FROM_ANOTHER_RANK
 from .store import Payloads, SyncPoints
 
 _NEED_EVERY_RANK = ("unused-pattern",)  # on one pipeline stage, a pattern for another matches nothing
@@ -79,9 +80,11 @@ def _merge(
 def _union(payloads: Payloads) -> list[Finding]:
     """One finding for each cause, in the words of the lowest rank where it is gravest, with the names from all."""
     causes: dict[object, tuple[Finding, dict[str, None], list[int]]] = {}
-    for ranks, payload in payloads:
+    by_ranks = [(ranks, list(map(Finding.from_dict, payload["findings"]))) for ranks, payload in payloads]
+    firsthand = {f.rule for _, findings in by_ranks for f in findings if FROM_ANOTHER_RANK not in f.evidence}
+    for ranks, findings in by_ranks:
         seen: Counter[object] = Counter()
-        for finding in map(Finding.from_dict, payload["findings"]):
+        for finding in (f for f in findings if FROM_ANOTHER_RANK not in f.evidence or f.rule not in firsthand):
             words = finding.message if finding.rule in _NEED_EVERY_RANK else finding.why
             kind = (finding.rule, finding.model, words)
             seen[kind] += 1

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from ..errors import CannotCheck
 from ..facts import Halt, Run, Unchecked
-from ..report import Finding
+from ..finding import Finding
 from ..rules import RULES
 from ..rules.base import Candidate, same_tensors
 from ..rules.non_finite import NON_FINITE

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ..compat.distributed import default_store
 from ..errors import CannotCheck, PrecisionValueError
 from ..facts import RankState, RankStates
-from ..report import Finding
+from ..finding import Finding
 from .lifecycle import Lifecycle
 from .merge import RankReport, merge
 from .store import Missed, SyncPoints

@@ -8,10 +8,11 @@ import torch
 
 from ..errors import PrecisionRuntimeError
 from ..facts import RankState, Run
+from ..finding import Finding
 from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
 from ..policy.resolve import support_for
-from ..report import Finding, Report
+from ..report import Report
 from ..util.names import count
 from .console import Console
 from .merge import RankReport
@@ -30,7 +31,7 @@ class Reporter:
         self._console, self._queue, self._sync, self._fail_on, self._log = console, queue, sync, fail_on, log
         self._earlier = dataclasses.replace(self.report)
 
-    def describe(self, run: Run, labels: list[str], stored: torch.dtype) -> None:
+    def describe(self, run: Run, labels: list[str], stored: torch.dtype, layout: str = "") -> None:
         """What the run is. The description of an earlier fit stays, since that knew more."""
         report, engine = self.report, run.engine
         report.models = list(dict.fromkeys((*report.models, *labels)))
@@ -40,6 +41,8 @@ class Reporter:
         report.precision, report.device = str(run.precision), str(run.settings.device)
         report.support = support_for(run.precision.compute_dtype, run.settings.device).level
         report.policy = {"stored": dtype_name(stored), "computed": dtype_name(run.precision.compute_dtype)}
+        if layout:
+            report.policy["layout"] = layout
         if engine:
             report.policy["reduced"] = dtype_name(engine.reduced or stored)
         if engine and engine.owns_weights:
@@ -97,7 +100,7 @@ class Reporter:
             self._tell(RankReport(*self._queue.peek()), headline=False, shared=False)
 
     def _stops(self, finding: Finding) -> bool:
-        return self._fail_on in ("warning", "unchecked", finding.severity)
+        return finding.is_fatal(self._fail_on)
 
     def _tell(self, news: RankReport, *, headline: bool, shared: bool) -> None:
         report, console = self.report, self._console

@@ -8,14 +8,17 @@ import torch
 
 from ..facts import OPTION, Engine, Model, Request, Run, Settings, TensorInfo
 from ..options import Options
-from ..policy.precision import FP8, FP32, HALF, Precision, precision_of
+from ..policy.precision import FP8, FP32, HALF, Precision, dtype_name, precision_of
 from ..policy.resolve import resolve_precision
+
+_SHORT = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Resolver:
     def __init__(self, options: Options, settings: Settings, all_names: Callable[[], Iterable[str]]) -> None:
         self.run = Run(options, settings, all_names=all_names)
         self.stored = torch.float32  # the dtype of most trained weights
+        self.layout = ""  # in words, where frozen and trained weights differ
 
     def from_settings(self, settings: Settings) -> None:
         self.run = replace(self.run, settings=settings)
@@ -24,6 +27,8 @@ class Resolver:
         trained = [model for model in models if any(tensor.trained for tensor in model.tensors)] or models
         run = replace(self.run, engine=next((model.engine for model in trained if model.engine), None))
         run = replace(run, requests=_requests(run), stored={t.dtype for model in models for t in model.tensors})
+        run = replace(run, sizes={m.label: sum(t.size for t in m.tensors if not t.is_buffer) for m in models})
+        self.layout = next(filter(None, map(_layout, trained)), "")
         self.stored = main_dtype(tensor for model in trained for tensor in model.tensors)
         default = FP32 if run.settings.casts_model else precision_of(self.stored, self.stored)
         self.run = replace(run, precision=run.requests[-1].precision if run.requests else default)
@@ -44,18 +49,34 @@ def main_dtype(tensors: Iterable[TensorInfo]) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
+def _layout(model: Model) -> str:
+    frozen: Counter[str] = Counter()
+    trained: Counter[str] = Counter()
+    for tensor in model.tensors:
+        if not tensor.is_buffer and (tensor.is_float or tensor.is_quantized):
+            kind = tensor.quantized_as or _SHORT.get(tensor.dtype) or dtype_name(tensor.dtype)
+            (trained if tensor.requires_grad else frozen)[kind] += tensor.size
+    if not (frozen and trained):
+        return ""
+    quantized = (tensor.quantized_as for tensor in model.tensors if tensor.is_quantized and not tensor.is_buffer)
+    base, rest = next(quantized, frozen.most_common(1)[0][0]), trained.most_common(1)[0][0]
+    if base == rest:
+        return ""
+    return f"base {base}, adapters {rest}" if trained.total() < frozen.total() else f"frozen {base}, trained {rest}"
+
+
 def _requests(run: Run) -> tuple[Request, ...]:
     """From the user's wish to what wins: the option, the framework's settings, then the engine."""
     settings, wanted = run.settings, run.options.precision
     chain = list(settings.requests)
     if isinstance(wanted, str):  # "auto" yields to whatever the framework was told
-        yields = wanted == "auto" and chain
+        yields = wanted == "auto" and (chain or settings.is_by_hand)
         wanted = settings.applied or (None if yields else resolve_precision(wanted, settings.device))
     if wanted is not None:
         if wanted.weight_dtype == wanted.compute_dtype != torch.float32 and not settings.casts_model:  # it only asserts
             chain = [r for r in chain if r.precision.compute_dtype not in (torch.float32, wanted.compute_dtype)]
-        elif not chain:
-            fix = f"ask the framework itself, with {settings.wording.ask_for(wanted)}"
+        elif not chain and not settings.is_by_hand:
+            fix = f"ask the framework itself, with {settings.wording.ask_for(wanted) or wanted}"
             chain = [Request("the framework's default", FP32, fix)]
         chain.insert(0, Request(OPTION, wanted))
     if run.engine and (request := _engine_request(run.engine, chain[-1].precision if chain else FP32, settings)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from ..compat.walk import Place, derives_from, places, unwrap, wrappers
@@ -99,7 +100,10 @@ class Inventory:
         for held in self.held:
             tensors[held.fact.model].append(held.fact)
         modules = {label: [place.module for place in paths] for label, paths in self.paths.items()}
-        return [Model(label, tensors[label], read_engine(m), _loader(m), settled) for label, m in modules.items()]
+        return [
+            Model(label, tensors[label], read_engine(m), _loader(m), settled, loaded_as=_loaded_as(m))
+            for label, m in modules.items()
+        ]
 
 
 def parameters_of(optimizer: Any) -> Iterator[Any]:
@@ -116,3 +120,9 @@ def _loader(modules: list[nn.Module]) -> Literal["transformers", "peft", None]:
     if any(derives_from(cls, "PeftModel") for cls in classes):
         return "peft"
     return "transformers" if any(hasattr(cls, "from_pretrained") for cls in classes) else None
+
+
+def _loaded_as(modules: list[nn.Module]) -> torch.dtype | None:
+    classes = {cls for cls in set(map(type, modules)) if derives_from(cls, "PreTrainedModel")}
+    dtype = next((getattr(module.config, "dtype", None) for module in modules if type(module) in classes), None)
+    return dtype if isinstance(dtype, torch.dtype) else None

@@ -66,6 +66,11 @@ class Ownership:
             self._inventory.add_optimizer(optimizer)
         return self._verdicts.setdefault(optimizer, True)
 
+    def adopt(self, optimizer: Any) -> None:
+        """The user has said that this one is ours, and steps it by hand."""
+        self._verdicts[optimizer] = True
+        self.unmanaged.add(optimizer)
+
     def is_foreign(self, optimizer: Any) -> bool:
         """By what is known already, which is quick enough for every step."""
         return not self._verdicts.get(optimizer, optimizer in self._inventory.optimizers)

@@ -13,9 +13,9 @@ from ..compat.walk import derives_from
 
 
 class LossScaling:
-    def __init__(self, before_unscale: Callable[[Any], None]) -> None:
-        """`before_unscale` gets the optimizer whose gradients the scaler is about to unscale."""
-        self._before_unscale = before_unscale
+    def __init__(self, before_unscale: Callable[[Any], None], after_step: Callable[[Any], None]) -> None:
+        """Each gets the optimizer. `after_step` comes also when the scaler has skipped the update."""
+        self._before_unscale, self._after_step = before_unscale, after_step
         self._latest: tuple[Any, Any] = (None, None)
         self._hooks, self._engine_hooks = ExitStack(), ExitStack()
 
@@ -28,8 +28,8 @@ class LossScaling:
         self.take()
 
     def follow_scaler(self, scaler: Any) -> None:
-        for method in ("unscale_", "step"):
-            self._hooks.callback(intercept_on(scaler, method, self._unscale))
+        self._hooks.callback(intercept_on(scaler, "unscale_", self._unscale))
+        self._hooks.callback(intercept_on(scaler, "step", self._step))
 
     def follow_engines(self, models: Iterable[nn.Module]) -> None:
         self._engine_hooks.close()
@@ -54,3 +54,9 @@ class LossScaling:
         if not torch.compiler.is_compiling():
             self._before_unscale(optimizer)
         return proceed(optimizer, *args, **kwargs)
+
+    def _step(self, proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._unscale(proceed, optimizer, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self._after_step(optimizer)
+        return result

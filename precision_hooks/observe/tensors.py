@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..compat.distributed import FLAT_PARAMETER, Shard, flat_names, shards
-from ..compat.walk import Place, is_quantized, registered
+from ..compat.walk import Place, is_quantized, quantized_as, registered
 from ..facts import TensorInfo
 
 _IsTrained = Callable[[str, torch.Tensor], bool]
@@ -68,8 +68,9 @@ def describe(
     if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
         shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 leaves an empty tensor in its place
     trained = tensor.requires_grad and is_trained is not None and is_trained(name, tensor)
+    kind = quantized_as(tensor) if is_quantized(tensor) else ""
     return TensorInfo(
-        label, (name,), classes, tensor.dtype, shape, is_buffer, is_quantized(tensor), tensor.requires_grad, trained
+        label, (name,), classes, tensor.dtype, shape, is_buffer, bool(kind), tensor.requires_grad, trained, kind
     )
 
 

@@ -35,12 +35,13 @@ class Watcher:
         self._context, self._sink, self._supervisor = context, sink, supervisor
         self._probes = ProbeSet(context, sink)
         self._ownership = context.ownership
-        self._scaling = LossScaling(self._before_unscale)
+        self._scaling = LossScaling(self._before_unscale, self._after_scaled_step)
         self._window: Window | None = None
         self._missing: dict[Need, str] = {}
         self._gradient_hooks, self._step_hooks, self._window_hooks = ExitStack(), ExitStack(), ExitStack()
         self._is_watching = self._saw_update = self._in_backward = False
         self._updating: int | None = None
+        self._may_skip = False  # a loss scaler has the gradients, and no update has followed yet
         self._leader: int | None = None
         self._followers: set[int] = set()
 
@@ -180,11 +181,20 @@ class Watcher:
 
     def after_update(self, optimizer: Any) -> None:
         if self._updating == id(optimizer):
-            self._updating = None
-            if optimizer in self._ownership.unmanaged and not self._context.run.settings.runs_loop:
-                self._supervisor.on_step(optimizer)
+            self._updating, self._may_skip = None, False
+            self._count_unmanaged(optimizer)
+
+    def _after_scaled_step(self, optimizer: Any) -> None:
+        if self._may_skip:
+            self._count_unmanaged(optimizer)
+
+    def _count_unmanaged(self, optimizer: Any) -> None:
+        """No framework says when such an optimizer has stepped."""
+        if optimizer in self._ownership.unmanaged and not self._context.run.settings.runs_loop:
+            self._supervisor.on_step(optimizer)
 
     def _before_unscale(self, optimizer: Any) -> None:
+        self._may_skip = True
         if self._is_watching:
             self._before_watched_update(optimizer, "unscale")
         elif self._counts(optimizer):

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 
 from ..facts import Amplification, HiddenOverflow, Named, OpCall, Region, Run, SpoiledLoss
+from ..finding import Finding
 from ..policy.precision import HALF, dtype_name
-from ..report import Finding
 from ..table import percent
 from ..util.patterns import suggest
 from .base import Findings, Rule
 from .non_finite import NON_FINITE
-from .wording import dtypes, either
+from .wording import dtypes, either, pass_option
 
 AMPLIFIED_ROUNDING = Rule(
     "amplified-rounding",
+    "An op turns 16-bit rounding into a large error.",
     what="An op turned ordinary 16-bit rounding into a large error, and it reaches the loss.",
     why="""bfloat16 keeps under three digits. That is enough for a matmul, but the cosine of 1,000 needs more, and so
         does a divisor that is the difference of two large numbers. The loss stays finite and looks normal. The guard
@@ -30,6 +31,7 @@ AMPLIFIED_ROUNDING = Rule(
 
 HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
+    "An overflow is turned into wrong finite values.",
     what="""A 16-bit op made inf or NaN from finite values, where float32 would not have, and a later op turned them
         into wrong finite values that reach the loss.""",
     why="""`nan_to_num`, a clamp or a division hides the overflow from the loss and from the loss scaler. The model then
@@ -145,4 +147,4 @@ def _option(region: Region | None, run: Run) -> str | None:
     names = region.whole or (region.parts if run.weight_dtype not in HALF else ())
     inside = tuple(f"{name}." for name in names)
     patterns = suggest(names, [name for name in region.all_names if not name.startswith(inside)])
-    return run.settings.wording.pass_option("fp32_modules", patterns) if patterns else None
+    return pass_option("fp32_modules", patterns, run) if patterns else None

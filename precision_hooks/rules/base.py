@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from ..facts import Named, Run, Site
-from ..report import Finding
+from ..finding import Finding
 
 
 class Candidate(NamedTuple):
@@ -27,6 +27,7 @@ class Rule:
     """`explained_by` names the rules whose finding on the same tensors takes this one's as its evidence."""
 
     name: str
+    summary: str  # one short sentence
     what: str
     why: str
     example: str

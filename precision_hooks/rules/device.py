@@ -4,10 +4,11 @@ import torch
 
 from ..facts import DeviceSupport, Engine, Run
 from .base import Findings, Rule
-from .wording import dtypes
+from .wording import dtypes, pass_option
 
 UNSUPPORTED = Rule(
     "unsupported-precision",
+    "The device cannot run the precision.",
     severity="error",
     what="The device cannot run the precision, or NCCL is older than 2.10 and has to carry bfloat16.",
     why="Autocast switches itself off with a warning that is easy to miss, or a collective fails deep in the run.",
@@ -18,6 +19,7 @@ UNSUPPORTED = Rule(
 
 EMULATED = Rule(
     "emulated-precision",
+    "The device only emulates the precision, slowly.",
     what="The precision runs, but the device has no native support for it.",
     why="""Emulated matmuls can be tens of times slower than float32, while `torch.cuda.is_bf16_supported()`
         still says yes.""",
@@ -33,7 +35,7 @@ def device_cannot(fact: DeviceSupport, run: Run) -> Findings:
         yield UNSUPPORTED.finding(
             f"{run.settings.device.type} cannot run {fact.precision} ({fact.support.reason})",
             why="the run would fail, or fall back to another dtype",
-            fix=f'use one of {", ".join(fact.alternatives)}, or the guard\'s precision="auto"',
+            fix=f"use one of {', '.join(fact.alternatives)}; or {_choose_natively(run)}",
         )
 
 
@@ -55,5 +57,13 @@ def device_emulates(fact: DeviceSupport, run: Run) -> Findings:
         yield EMULATED.finding(
             f"{dtypes([fact.precision.compute_dtype])} is emulated on this device ({fact.support.reason})",
             why="it can be far slower than float32; `precision-hooks doctor` measures by how much",
-            fix='leave the choice to the guard with precision="auto", which takes only what is native',
+            fix=_choose_natively(run),
         )
+
+
+def _choose_natively(run: Run) -> str:
+    """`auto` yields to the framework's own setting, and the guard applies it only where there is a framework."""
+    if run.settings.is_by_hand:
+        return "take the dtype from precision_hooks.resolve_precision('auto').compute_dtype"
+    unset = "leave the framework's precision unset, and " * bool(run.settings.requests and not run.settings.applied)
+    return f"{unset}{pass_option('precision', 'auto', run)}, which takes only what is native"

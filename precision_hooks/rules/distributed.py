@@ -5,14 +5,15 @@ from collections import defaultdict
 import torch
 
 from ..facts import GradientSum, Named, RankStates, Run
+from ..finding import describe_ranks
 from ..policy.precision import HALF
-from ..report import describe_ranks
 from ..util.names import count
 from .base import Findings, Rule, by_model
-from .wording import dtypes, mixed
+from .wording import dtypes, mixed, name_of, pass_option
 
 MISMATCH = Rule(
     "rank-mismatch",
+    "The ranks disagree on a dtype or a setting.",
     severity="error",
     what="Ranks disagree on the precision, on the float32 matmul level, or on the dtype of a tensor that they share.",
     why="Collectives on different dtypes hang or mix up bytes, and replicas that compute differently drift apart.",
@@ -27,6 +28,7 @@ MISMATCH = Rule(
 
 SUM = Rule(
     "low-precision-sum",
+    "Many gradients are added up in 16 bits.",
     what="Gradients are summed in 16 bits over 64 or more terms: data-parallel ranks times accumulated batches.",
     why="Once the sum is a few hundred times larger than a term, bfloat16 drops the term altogether.",
     example='Trainer(precision="bf16-true", accumulate_grad_batches=256)',
@@ -56,7 +58,7 @@ def disagree(fact: RankStates, run: Run) -> Findings:
                 f"the ranks disagree on the {key}: {_who_has(values)}",
                 why="replicas that compute differently drift apart",
                 fix="set it on every rank, outside any `if rank == 0`"
-                + ("; the guard's matmul_precision option does that" if "matmul" in key else ""),
+                + (f"; the guard's {name_of('matmul_precision', run)} option does that" if "matmul" in key else ""),
             )
     split = {(model, name): found for (model, name, _), found in tensors.items() if len(found) > 1}
     for items in by_model(Named(model, (name,), ()) for model, name in split):
@@ -89,7 +91,7 @@ def summed_coarsely(fact: GradientSum, run: Run) -> Findings:
         elif tensors[0].dtype in HALF and not (run.is_sharded and fact.batches < _MANY_TERMS):
             fix = f"{mixed(used[0], run)}, so that gradients are float32 too; or add up fewer batches"
         elif run.is_sharded:
-            fix = 'pass the guard fsdp_reduce_dtype="float32", or give FSDP a precision_hooks.fsdp_policy(...)'
+            fix = f"{pass_option('fsdp_reduce_dtype', 'float32', run)}, or give FSDP a precision_hooks.fsdp_policy(...)"
         else:
             fix = "remove DDP's 16-bit communication hook"
         yield SUM.finding(

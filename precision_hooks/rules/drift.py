@@ -4,10 +4,11 @@ from ..facts import Change, Resumed, RoundedState, Run
 from ..policy.precision import SPELLINGS
 from ..util.names import count
 from .base import Findings, Rule, by_model
-from .wording import ask_for, dtypes
+from .wording import ask_for, dtypes, pass_option
 
 DRIFT = Rule(
     "precision-drift",
+    "A dtype, autocast or the matmul level changes in mid-run.",
     what="""Mid-run, the dtype of a parameter, the float32 matmul level or autocast changed, or float32 weights were
         cast to 16 bits and back. A spawned rank that lost its parent's matmul level counts too.""",
     why="""A cast down and back leaves every dtype right, and throws away all the small updates since the last one.
@@ -24,6 +25,7 @@ DRIFT = Rule(
 
 RESUME = Rule(
     "resume-mismatch",
+    "A run resumes in another precision than it was saved in.",
     what="""The checkpoint that training resumes from was written under another precision. Or optimizer state that the
         optimizer keeps in float32 came back with only the bits of a 16-bit dtype.""",
     why="Weights and optimizer state are cast without a word, and the loss scaler's state is dropped or missing.",
@@ -55,7 +57,7 @@ _CHANGES = {
     "spawn": (
         "the float32 matmul level is {after} in the spawned ranks, but was {before} in their parent",
         "a spawned process does not inherit torch's flags",
-        'pass the guard matmul_precision="{before}"',
+        "{set_level}",
     ),
     "autocast": (
         "autocast changed from {before} to {after} by step {step:,}",
@@ -71,6 +73,7 @@ def changed(fact: Change, run: Run) -> Findings:
         return
     for tensors in by_model(t for t in fact.tensors if not run.excludes(t)) if fact.tensors else [[]]:
         words = {**fact._asdict(), "tensors": count(len(tensors), "parameter")}
+        words["set_level"] = pass_option("matmul_precision", fact.before, run)
         message, why, fix = (text.format(**words) for text in _CHANGES[fact.kind])
         yield DRIFT.finding(message, why=why, fix=fix, about=tensors)
 
@@ -82,7 +85,7 @@ def resumed_differently(fact: Resumed, run: Run) -> Findings:
         yield RESUME.finding(
             f"the checkpoint was written under {fact.saved}, and this run is {run.precision}",
             why="weights and optimizer state are cast without a word, and the loss curve will not continue as it was",
-            fix=f'resume with {saved}; or, if you mean it, pass severity={{"resume-mismatch": "off"}}',
+            fix=f"resume with {saved}; or, if you mean it, {pass_option('severity', {RESUME.name: 'off'}, run)}",
         )
 
 

@@ -6,10 +6,11 @@ from ..facts import OPTION, Matmuls, Model, PatternUse, Replicas, Requests, Run
 from ..policy.precision import FP8, HALF
 from ..util.names import count
 from .base import Findings, Rule
-from .wording import ask_for, dtypes
+from .wording import ask_for, dtypes, name_of
 
 IGNORED = Rule(
     "precision-ignored",
+    "What runs is not the precision that was asked for.",
     severity="error",
     what="""What runs is not what was asked. Either another setting wins (a strategy's own plugin, an FSDP policy,
         DeepSpeed's JSON, the script over the launcher), or no matmul or convolution of the watched steps ran in the
@@ -31,6 +32,7 @@ IGNORED = Rule(
 
 UNUSED = Rule(
     "unused-pattern",
+    "A pattern or a listed op matches nothing.",
     what="""By step 1, a pattern in `exclude` or `keep_fp32` has matched no tensor of any guarded model, or one in
         `fp32_modules` no module; or an op in `fp32_ops` or `low_precision_ops` has not run in the watched steps.""",
     why="A misspelt pattern does nothing, and you go on believing that it does.",
@@ -52,7 +54,11 @@ def overruled(fact: Requests, run: Run) -> Findings:
     if not fact.chain or (asked := fact.chain[0]).precision == (runs := fact.chain[-1].precision):
         return
     winner = next(request for request in fact.chain if request.precision == runs)
-    drop = "drop the guard's precision option" if asked.source == OPTION else f"ask for {runs} if you mean it"
+    drop = (
+        f"drop the guard's {name_of('precision', run)} option"
+        if asked.source == OPTION
+        else f"ask for {runs} if you mean it"
+    )
     yield IGNORED.finding(
         f"{asked.source} asks for {asked.precision}, but {winner.source} wins, and the run is {runs}",
         why="the setting that loses is dropped without a word",
@@ -77,6 +83,8 @@ def never_computed(fact: Matmuls, run: Run) -> Findings:
         fix = "remove the autocast block or the casts around the model, or ask for the precision that they give"
     elif run.weight_dtype == wanted:
         fix = f"cast the model and its inputs to {dtypes([wanted])}, and remove any other autocast"
+    elif run.settings.is_by_hand:
+        fix = f"put the forward pass and the loss inside {ask_for(run.precision, run)}"
     else:
         fix = run.settings.wording.autocast
     yield IGNORED.finding(
@@ -113,16 +121,18 @@ def not_kept(model: Model, run: Run) -> Findings:
         return
     kept = [t for t in model.tensors if t.is_float and not t.is_buffer and run.keeps(t)]
     matchers = {"keep_fp32": run.options.keep_fp32.match_within, "fp32_modules": run.options.fp32_modules.match_owner}
-    option = " and ".join(name for name, match in matchers.items() if any(match(t.names, t.classes) for t in kept))
+    used = [name for name, match in matchers.items() if any(match(t.names, t.classes) for t in kept)]
+    option = " and ".join(name_of(name, run) for name in used)
     narrow = [tensor for tensor in kept if tensor.dtype in HALF]
     engine, lowers = model.engine.name, all(dtype in HALF for dtype in model.engine.computed)
     if engine == "DeepSpeed":
-        fix = f"take them out of {option}: DeepSpeed updates float32 masters; fp32_ops runs chosen ops in float32"
-    elif "fp32_modules" in option:
+        fix = f"take them out of {option}: DeepSpeed updates float32 masters; "
+        fix += f"{name_of('fp32_ops', run)} runs chosen ops in float32"
+    elif "fp32_modules" in used:
         fix = 'under a mixed precision, make their modules FSDP units of their own with fsdp_policy("32-true")'
     else:
         fix = (
-            "use a mixed precision, which stores every weight in float32, and take them out of keep_fp32; "
+            f"use a mixed precision, which stores every weight in float32, and take them out of {option}; "
             'to compute in float32 too, make their modules FSDP units of their own with fsdp_policy("32-true")'
         )
     if affected := narrow or (kept if lowers else []):
@@ -149,4 +159,4 @@ def unused(fact: PatternUse, run: Run) -> Findings:
         if fact.option == "fp32_modules":
             problem, names = "matched no module", sorted({name.rpartition(".")[0] for name in names} - {""})
         fix = f"correct or remove it; names here look like {', '.join(names) or 'none'}"
-    yield UNUSED.finding(f"in {fact.option}, {listed} {problem}", why="it has no effect", fix=fix)
+    yield UNUSED.finding(f"in {name_of(fact.option, run)}, {listed} {problem}", why="it has no effect", fix=fix)

@@ -12,6 +12,7 @@ from .wording import ask_for
 
 NON_FINITE = Rule(
     "non-finite",
+    "The loss or the gradients are inf or NaN.",
     severity="error",
     what="""The loss or the gradients are inf or NaN, at any step. The finding gives the first bad step, what went
         first, and the weights, running statistics and optimizer state that have gone bad. In the watched steps, and if
@@ -28,6 +29,7 @@ NON_FINITE = Rule(
         `exclude` does not apply.""",
 )
 
+FROM_ANOTHER_RANK = "they may have come from another rank, which then says more"
 _WENT_FIRST = {
     "batch": "the batch of step {step:,} brought them in",
     "unwatched": "they came in at step {step:,} with the batch, or from code that is not watched",
@@ -95,7 +97,7 @@ def _evidence(fact: NonFinite, run: Run) -> Iterator[str]:
         yield f"the first op that made inf or NaN is {'the backward pass of ' * (fact.first == 'backward')}{fact.op}"
     yield _WENT_FIRST[fact.first].format(step=fact.step, before=fact.step - 1)
     if fact.first == "backward" and not fact.op and run.settings.world_size > 1:
-        yield "they may have come from another rank, which then says more"
+        yield FROM_ANOTHER_RANK
     for what, tensors in (
         ("weights", fact.weights),
         ("running statistics", fact.statistics),

@@ -11,6 +11,7 @@ from .wording import are, either, mixed
 
 EPS_UNDERFLOW = Rule(
     "eps-underflow",
+    "The optimizer's epsilon is zero in float16.",
     severity="error",
     what="""The optimizer's epsilon rounds to zero in the dtype that it computes in. A float16 copy of the optimizer
         takes one step on a zero gradient and gives NaN, where a float32 copy does not.""",
@@ -23,6 +24,7 @@ EPS_UNDERFLOW = Rule(
 
 STALE_OPTIMIZER = Rule(
     "stale-optimizer",
+    "The optimizer steps tensors that the model no longer has.",
     severity="error",
     what="""The optimizer steps tensors that are no longer the model's and get no gradient, while parameters of the
         model get gradients and belong to no optimizer, and neither moves in the watched steps.
@@ -39,6 +41,7 @@ STALE_OPTIMIZER = Rule(
 
 STEP_UNDER_AUTOCAST = Rule(
     "step-under-autocast",
+    "Autocast keeps using the weights from before the update.",
     severity="error",
     what="Autocast's cache of cast weights outlives the optimizer step, so the forward pass keeps the old weights.",
     why="The cache is emptied only when the outermost autocast block ends. Until then, the model does not learn.",

@@ -11,6 +11,7 @@ from .wording import ask_for
 
 MISSING_SCALE = Rule(
     "missing-loss-scale",
+    "The run computes in float16 without loss scaling.",
     what="The run computes in float16, and the loss is not scaled.",
     why="Gradients below 6e-8 become zero in float16, and most deep layers have many.",
     example='Trainer(precision="16-true")',
@@ -21,6 +22,7 @@ MISSING_SCALE = Rule(
 
 SCALED_CLIP = Rule(
     "scaled-clip",
+    "Gradients are clipped while they are still scaled.",
     what="Gradients were clipped after the backward pass, while they were still multiplied by the loss scale.",
     why="Unscaling then divides them by the scale again, and the step is thousands of times too small.",
     example="""
@@ -37,6 +39,7 @@ SCALED_CLIP = Rule(
 
 COLLAPSE = Rule(
     "loss-scale-collapse",
+    "The loss scaler keeps skipping steps.",
     what="The loss scaler goes on skipping steps: it has backed off 25 times from its peak, and the scale is below 1.",
     why="A skipped step trains nothing, and with a fused optimizer nothing shows that it was skipped.",
     example='Trainer(precision="16-mixed")  # for a model pretrained in bfloat16, whose activations overflow',
@@ -47,6 +50,7 @@ COLLAPSE = Rule(
 
 DOUBLE_UNSCALE = Rule(
     "double-unscale",
+    "Gradients are divided by the loss scale twice.",
     what="Gradients were divided by the loss scale once by the script, and once more by the scaler.",
     why="The step is thousands of times too small, or, under Adam, drowns in its epsilon.",
     example="""

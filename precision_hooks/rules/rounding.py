@@ -16,10 +16,11 @@ from ..facts import (
 from ..policy.precision import dtype_name
 from ..util.names import count
 from .base import Findings, Rule, by_model
-from .wording import are, dtypes, either, mixed, option_for
+from .wording import are, dtypes, either, mixed, name_of, pass_option, pass_patterns
 
 BUFFER_ROUNDED = Rule(
     "buffer-rounded",
+    "A cast changed the values of a buffer.",
     what="""The framework's cast changed the values of a buffer, dropped its imaginary part, or left running statistics
         in 16 bits.""",
     why="""Buffers hold constants that later math magnifies: rotary frequencies rounded to bfloat16 give cosines that
@@ -33,6 +34,7 @@ BUFFER_ROUNDED = Rule(
 
 INPUT_ROUNDED = Rule(
     "input-rounded",
+    "The cast of the batch merged distinct values.",
     what="""The framework's cast of the batch merged distinct whole numbers, such as timesteps, ids or labels; or it
         flattened real values that lie close together and far from zero, such as prices or coordinates.""",
     why="bfloat16 holds whole numbers only up to 256, and float16 up to 2,048. 1,000 timesteps become 507.",
@@ -47,6 +49,7 @@ INPUT_ROUNDED = Rule(
 
 INTEGERS_ROUNDED = Rule(
     "integers-rounded",
+    "Positions are put in a dtype that cannot tell them apart.",
     what="Inside the step, a range of whole numbers (positions) was put in a dtype that cannot tell them apart.",
     why="In bfloat16, 4,096 positions become 769, so neighbouring tokens get the same position.",
     example="angles = torch.arange(4096.0)[:, None] @ frequencies[None]  # autocast lowers the matmul",
@@ -58,6 +61,7 @@ INTEGERS_ROUNDED = Rule(
 
 LOSS = Rule(
     "low-precision-loss",
+    "Log-probabilities over many classes are computed in 16 bits.",
     what="Log-probabilities over 1,024 or more classes were computed in 16 bits, on the way to a gradient.",
     why="""Near -10, bfloat16 has steps of 0.06, which is more than the differences that a loss is after. FSDP2,
         DeepSpeed and the `-true` precisions bring no autocast that would lift the loss to float32.""",
@@ -165,8 +169,8 @@ def log_probabilities(fact: LogProbabilities, run: Run) -> Findings:
 
 
 def _keep(buffers: list[TensorInfo], run: Run) -> str:
-    keep = option_for("keep_fp32", buffers, run)
+    keep = pass_patterns("keep_fp32", buffers, run)
     if run.engine and run.engine.name == "FSDP1" and run.weight_dtype == torch.float32:
-        return either('pass the guard fsdp_buffer_dtype="float32"', keep)
-    keep = f"pass the guard {keep}" if keep else "name them in the guard's keep_fp32"
+        return either(pass_option("fsdp_buffer_dtype", "float32", run), keep)
+    keep = keep or f"name them in the guard's {name_of('keep_fp32', run)}"
     return keep if run.is_sharded else either(keep, mixed(run.precision.compute_dtype, run))

@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 
 from ..facts import LARGE_SHARE, Average, LostDecay, Run, TensorInfo, Updates, UpdatesSoFar
-from ..report import Finding
+from ..finding import Finding
 from ..util.names import bytes_of, count
 from .base import Findings, Rule, by_model
-from .wording import dtypes, either, mixed, option_for
+from .wording import dtypes, either, keep_in_float32, mixed, name_of
 
 _Shares = Sequence[tuple[TensorInfo, float]]
 _WHY_LOST = "an update below half the gap between neighbouring values leaves the weight as it was"
 
 LOST_UPDATES = Rule(
     "lost-updates",
+    "16-bit weights lose their updates to rounding.",
     what="""16-bit weights lose the optimizer's work to rounding, in one of three ways. A tensor loses most of a first
         step at the schedule's peak rate. Or all weights together have lost a third of the run's updates, by size: at
         steps 1, 2, 4, 8, ..., and ever more rarely after that, a float32 copy of your optimizer repeats the
@@ -38,6 +39,7 @@ LOST_UPDATES = Rule(
 
 STALLED_AVERAGE = Rule(
     "stalled-average",
+    "A 16-bit moving average no longer follows the weights.",
     what="""A 16-bit tensor resembles a trained one and keeps being written, but its values stay, although they are far
         from the weights that they follow. It may live anywhere: in a model, in a callback, or in a plain list, as in
         diffusers' `EMAModel`.""",
@@ -117,7 +119,7 @@ def stalled(fact: Average, run: Run) -> Findings:
             f"values that are far from the weights did not move in {count(fact.steps, 'step')}",
             why="each step's share of the difference is too small for the dtype to hold",
             fix="keep the average in float32: copy it from a float32 model or call .float() on it, "
-            "and name it in keep_fp32 if the framework casts it"
+            f"and name it in {name_of('keep_fp32', run)} if the framework casts it"
             if fact.is_named
             else "keep the average in float32: call .float() on its tensors, "
             "or .to(dtype=torch.float32) on diffusers' EMAModel",
@@ -133,14 +135,11 @@ def _part_of_loss(tensors: list[TensorInfo], shares: _Shares) -> float:
 
 
 def _ways_to_keep_updates(tensors: list[TensorInfo], shares: _Shares, run: Run) -> str:
-    """The cheapest comes first: float32 for a few tensors, or else another optimizer."""
-    shares = [(tensor, share) for tensor, share in shares if tensor.model == tensors[0].model]
-    size = sum(tensor.size for tensor in tensors)
-    keep = None if run.is_sharded or _part_of_loss(tensors, shares) <= 0.5 else option_for("keep_fp32", tensors, run)
-    keep = keep and (
-        f"pass the guard {keep}; that adds {bytes_of(2 * size)} of weights, "
-        "and as much for their gradients and for each optimizer state"
-    )
-    compensate, widen = run.settings.wording.compensate, mixed(tensors[0].dtype, run)
-    is_few = size <= sum(tensor.size for tensor, _ in shares) / 2
-    return either(keep, compensate, widen) if is_few else either(compensate, keep, widen)
+    """The cheapest comes first. Float32 for most of a model is no fix of its own: that is a mixed precision."""
+    model, size = tensors[0].model, sum(tensor.size for tensor in tensors)
+    shares = [(tensor, share) for tensor, share in shares if tensor.model == model]
+    is_few = size <= run.sizes.get(model, sum(tensor.size for tensor, _ in shares)) / 2
+    keep = keep_in_float32(tensors, run) if is_few and _part_of_loss(tensors, shares) > 0.5 else None
+    if keep:
+        keep += f" (adds {bytes_of(2 * size)} of weights, and as much for their gradients and each optimizer state)"
+    return either(keep, run.settings.wording.compensate, mixed(tensors[0].dtype, run))

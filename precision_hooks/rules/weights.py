@@ -5,21 +5,23 @@ from collections import Counter
 import torch
 
 from ..facts import Model, Run, TensorInfo
+from ..finding import Finding
 from ..policy.precision import FP8, HALF, dtype_name, precision_of
-from ..report import Finding
 from ..util.names import count, summarize
+from ..util.patterns import suggest
 from .base import Candidate, Findings, Rule
-from .wording import are, ask_for, dtypes, either, option_for
+from .wording import are, ask_for, dtypes, either, keep_in_float32, name_of, pass_option, pass_patterns, spell
 
 PARAM_DTYPE = Rule(
     "param-dtype",
+    "Trained weights are stored in the wrong dtype.",
     severity="error",
     what="""After wrapping, a trained parameter is not stored in the precision's weight dtype. Trained means that it
         requires grad and an optimizer holds it, or, where no optimizer is known, that it gets a gradient. Where trained
         weights differ in dtype, some may be a teacher that nobody froze, so the finding waits for their first gradient,
         and still comes before the first update. Three cases only warn: a few trained 16-bit weights beside a frozen
         16-bit or quantized base, a few weights that are wider than asked, and an untrained parameter of another dtype
-        in a 16-bit `-true` run.""",
+        in a 16-bit `-true` run. Float32 adapters on a frozen 16-bit base pass.""",
     why="""Mixed precision relies on float32 weights. In bfloat16, an update smaller than 1/512 of a weight rounds to
         nothing, and at fine-tuning rates nearly all are. A loss scaler refuses float16 weights outright.""",
     example="""
@@ -51,7 +53,8 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
     trained = [t for t in wrong if t.trained and t.key not in model.unproven]
     trained = [t for t in trained if t.key not in model.compensated or _is_refused([t], run)]
     for are_wider in (False, True):
-        if group := [t for t in trained if (t.dtype.itemsize > run.weight_dtype.itemsize) == are_wider]:
+        group = [t for t in trained if (t.dtype.itemsize > run.weight_dtype.itemsize) == are_wider]
+        if group and not (are_wider and _are_adapters(group, weights) and run.options.weight_dtype is None):
             yield _trained(group, weights, model, run)
     idle = [tensor for tensor in wrong if not tensor.trained]
     if idle and model.settled and run.precision.weight_dtype == run.precision.compute_dtype in HALF:
@@ -65,16 +68,21 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
         )
 
 
-def unexpected(wrong: list[TensorInfo], expected: torch.dtype, run: Run) -> Finding:
+def unexpected(wrong: list[TensorInfo], expected: torch.dtype, run: Run, *, is_file: bool = False) -> Finding:
     """The finding of `validate_param_dtypes`."""
+    cast = f"load with dtype={expected} (as in from_pretrained), or cast with model.to({expected})"
+    patterns = suggest([tensor.name for tensor in wrong], run.all_names())
+    ways = [
+        f"cast with model.to({expected}) before you save" if is_file else cast,
+        f"if that is meant, pass {spell('exclude', patterns, run)}" if patterns else None,
+    ]
+    if all(tensor.dtype.itemsize > expected.itemsize for tensor in wrong):  # as adapters and norms are on purpose
+        ways.reverse()
     noun = "tensor" if any(tensor.is_buffer for tensor in wrong) else "parameter"
     return PARAM_DTYPE.finding(
         f"{_subject(wrong, noun)}, expected {dtype_name(expected)}",
         why="",
-        fix=either(
-            f"load with dtype={expected} (as in from_pretrained), or cast with model.to({expected})",
-            _if_meant(wrong, run),
-        ),
+        fix=either(*ways),
         about=wrong,
         evidence=_by_dtype(wrong),
     ).finding
@@ -87,16 +95,18 @@ def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, r
     is_wider = found.itemsize > expected.itemsize
     base = [t for t in weights if is_wider or (narrow and not t.trained and (t.dtype in HALF or t.is_quantized))]
     few = sum(tensor.size for tensor in wrong) < _FEW * sum(tensor.size for tensor in base)
-    if few or model.loader == "peft":
-        cast = f"cast just the trained ones before the optimizer is built: p.data = p.data.to({expected})"
-    elif model.loader == "transformers":
-        cast = f"load with from_pretrained(..., dtype={expected})"
+    cast = _cast(wrong, model, run, only_these=few or model.loader == "peft")
+    if is_wider and _are_adapters(wrong, weights):
+        fix = f"drop {name_of('weight_dtype', run)}: {dtype_name(found)} is right for adapters"
+    elif is_wider and few:
+        fix = either(_if_meant(wrong, run), cast)
+    elif narrow and not refused:
+        stay = pass_option("weight_dtype", dtype_name(found), run)
+        if run.settings.casts_model:
+            stay = f"use {ask_for(precision_of(found, found), run)} or {spell('weight_dtype', dtype_name(found), run)}"
+        fix = either(cast, f"to train in 16 bits on purpose, {stay}")
     else:
-        cast = f"call model.to({expected}) before the optimizer is built"
-    stay = None
-    if narrow and not refused:
-        true = ask_for(precision_of(found, found), run)
-        stay = f'to train in 16 bits on purpose, use {true} or weight_dtype="{dtype_name(found)}"'
+        fix = either(cast, None if refused else _if_meant(wrong, run))
     if refused:
         why = "the loss scaler refuses to unscale float16 gradients"
     elif narrow:
@@ -107,11 +117,33 @@ def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, r
     return PARAM_DTYPE.finding(
         f"{_subject(wrong, 'trainable parameter')}, but {keeps} {dtype_name(expected)}",
         why=why,
-        fix=either(cast, stay or (None if refused else _if_meant(wrong, run))),
+        fix=fix,
         about=wrong,
         evidence=_by_dtype(wrong) + ["the run ended before a gradient showed that they are trained"] * model.is_guess,
         severity="warning" if model.is_guess or (few and not refused) else None,
     )
+
+
+def _cast(wrong: list[TensorInfo], model: Model, run: Run, *, only_these: bool) -> str:
+    """The way to the right dtype. If a cast made the wrong one, loading the model differently would not help."""
+    expected, found, wording = run.weight_dtype, wrong[0].dtype, run.settings.wording
+    load = f"load with from_pretrained(..., dtype={expected})"
+    if wording.cast_by and wording.cast_by[1] == found:
+        again = load if model.loaded_as == found and not only_these else "load the model again"
+        return f"remove {wording.cast_by[0]}: an evaluation before training cast the model itself; then {again}"
+    if only_these:
+        keep = keep_in_float32(wrong, run) if found in HALF and expected == torch.float32 else None
+        return either(keep, f"cast just the trained ones {wording.cast_when}: p.data = p.data.to({expected})")
+    if model.loaded_as == expected:
+        return f"remove the cast to {dtype_name(found)} that comes after from_pretrained"
+    return load if model.loader == "transformers" else f"call model.to({expected}) {wording.cast_when}"
+
+
+def _are_adapters(tensors: list[TensorInfo], weights: list[TensorInfo]) -> bool:
+    """Whether these float32 tensors are all that is trained, and small beside the frozen rest."""
+    size, frozen = sum(t.size for t in tensors), sum(t.size for t in weights if not t.trained)
+    is_all = size == sum(t.size for t in weights if t.trained)
+    return is_all and size < frozen and all(tensor.dtype == torch.float32 for tensor in tensors)
 
 
 def _is_refused(tensors: list[TensorInfo], run: Run) -> bool:
@@ -130,5 +162,5 @@ def _by_dtype(tensors: list[TensorInfo]) -> list[str]:
 
 
 def _if_meant(tensors: list[TensorInfo], run: Run) -> str | None:
-    option = option_for("exclude", tensors, run)
-    return option and f"if that is meant, pass {option}"
+    option = pass_patterns("exclude", tensors, run)
+    return option and f"if that is meant, {option}"

@@ -1,28 +1,65 @@
 """Phrases that several rules share, in the words of the framework in use."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from ..facts import Named, Run
-from ..policy.precision import Precision, dtype_name, precision_of
-from ..util.patterns import suggest
+from ..policy.precision import FP32, HALF, Precision, dtype_name, precision_of
+from ..util.patterns import as_text, suggest
+
+_Value = str | list[str] | Mapping[str, str]
+
+
+def spell(option: str, value: _Value, run: Run) -> str:
+    """`keep_fp32=['norm']`, or `--keep-fp32 norm`. It would replace the patterns that are set, so it holds them too."""
+    if isinstance(value, list):
+        value = list(dict.fromkeys((*map(as_text, getattr(run.options, option)), *value)))
+    if not run.settings.wording.has_flags:
+        return f'{option}="{value}"' if isinstance(value, str) else f"{option}={value!r}"
+    words = map("=".join, value.items()) if isinstance(value, Mapping) else [value] if isinstance(value, str) else value
+    return " ".join(f"{name_of(option, run)} {shlex.quote(word)}" for word in words)
+
+
+def name_of(option: str, run: Run) -> str:
+    return f"--{option.replace('_', '-')}" if run.settings.wording.has_flags else option
+
+
+def pass_option(option: str, value: _Value, run: Run) -> str:
+    return f"{'add' if run.settings.wording.has_flags else 'pass the guard'} {spell(option, value, run)}"
+
+
+def pass_patterns(option: str, items: Iterable[Named], run: Run) -> str | None:
+    """The option with patterns that match these tensors and no others, if there are any."""
+    patterns = suggest([item.name for item in items], run.all_names())
+    return pass_option(option, patterns, run) if patterns else None
 
 
 def ask_for(precision: Precision, run: Run) -> str:
-    """The code that asks this framework for a precision."""
-    return run.settings.wording.ask_for(precision)
+    """What asks for a precision: the framework's setting, and the guard's own option where that has a say."""
+    option = "the guard's " * (not run.settings.wording.has_flags) + spell("precision", str(precision), run)
+    if (setting := run.settings.wording.ask_for(precision)) is None or run.settings.applied not in (None, FP32):
+        return option
+    is_contradicted = isinstance(run.options.precision, Precision) and run.options.precision != precision
+    return f"{setting} and {option}" if is_contradicted else setting
 
 
 def mixed(dtype: torch.dtype, run: Run) -> str:
-    """The way to float32 weights with 16-bit compute."""
-    return f"use {ask_for(precision_of(torch.float32, dtype), run)} with float32 weights"
+    """The way to float32 weights with 16-bit compute, less what the user has done already."""
+    wanted = precision_of(torch.float32, dtype)
+    declared = [name_of("weight_dtype", run)] * (run.options.weight_dtype in HALF)
+    if run.precision == wanted or any(request.precision == wanted for request in run.settings.requests[-1:]):
+        fix = "keep the trained weights in float32"
+        declared += [name_of("precision", run)] * (run.precision != wanted and run.options.precision is not None)
+    else:
+        fix = f"use {ask_for(wanted, run)} with float32 weights"
+    return f"{fix}, and drop {' and '.join(declared)}" if declared else fix
 
 
-def option_for(option: str, items: Iterable[Named], run: Run) -> str | None:
-    """`keep_fp32=["norm"]`: the option with patterns that match these tensors and no others, if there are any."""
-    patterns = suggest([item.name for item in items], run.all_names())
-    return f"{option}={patterns!r}" if patterns else None
+def keep_in_float32(tensors: Iterable[Named], run: Run) -> str | None:
+    """`keep_fp32` for these parameters, unless an engine owns them."""
+    return None if run.is_sharded else pass_patterns("keep_fp32", tensors, run)
 
 
 def either(*ways: str | None) -> str:

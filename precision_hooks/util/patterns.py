@@ -25,13 +25,14 @@ class Patterns(tuple[Pattern, ...]):
     def __init__(self, given: object = ()) -> None:
         substrings = "|".join(re.escape(p) for p in self if isinstance(p, str) and _is_substring(p))
         self._substrings = [re.compile(substrings)] if substrings else []
-        self._regexes = [_regex(p) for p in self if not isinstance(p, type) and not _is_substring(p)]
+        self._regexes = [_regex(p) for p in self if not (isinstance(p, type) or _is_substring(p) or _class_path(p))]
         self._classes = tuple(p for p in self if isinstance(p, type))
+        self._class_paths = list(filter(None, map(_class_path, self)))
 
     def match(self, names: Iterable[str], classes: Iterable[type] = ()) -> bool:
         if any(regex.search(name) for name in names for regex in (*self._substrings, *self._regexes)):
             return True
-        return bool(self._classes) and any(issubclass(cls, self._classes) for cls in classes)
+        return bool(self._classes or self._class_paths) and any(map(self._match_class, classes))
 
     def match_within(self, names: Collection[str], classes: Iterable[type] = ()) -> bool:
         """Like `match`, where the name of any module above the tensor counts too."""
@@ -48,11 +49,24 @@ class Patterns(tuple[Pattern, ...]):
         """For a tensor's names: whether it is in a module that matches."""
         return bool(self) and self.match_module([name.rpartition(".")[0] for name in names], classes)
 
+    def _match_class(self, cls: type) -> bool:
+        """A path may leave out packages, as `nn.LayerNorm` does. Nothing is imported, so a config runs no code."""
+        return issubclass(cls, self._classes) or any(
+            base.__name__ == name and set(packages) <= set(base.__module__.split("."))
+            for *packages, name in self._class_paths
+            for base in cls.__mro__
+        )
+
+
+def as_text(pattern: Pattern) -> str:
+    """As a config file or a flag would give it."""
+    if isinstance(pattern, type):
+        return f"class:{pattern.__name__}"
+    return pattern if isinstance(pattern, str) else f"re:{pattern.pattern}"
+
 
 def describe(pattern: Pattern) -> str:
-    if isinstance(pattern, type):
-        return pattern.__name__
-    return repr(pattern if isinstance(pattern, str) else f"re:{pattern.pattern}")
+    return pattern.__name__ if isinstance(pattern, type) else repr(as_text(pattern))
 
 
 def suggest(names: Collection[str], everything: Iterable[str]) -> list[str] | None:
@@ -75,7 +89,7 @@ def suggest(names: Collection[str], everything: Iterable[str]) -> list[str] | No
 
 def _words(name: str) -> set[str]:
     parts = name.split(".")[-6:]
-    stems = [stem for part in parts for stem in re.findall(r"norm|embed|lora|bias", part)]
+    stems = [stem for part in parts for stem in re.findall(r"norm|embed|lora_?|bias", part)]
     words = {*parts, *stems, *map(".".join, pairwise(parts)), name}
     return {word for word in words if len(word) > 2 and _is_substring(word) and word.isprintable()}
 
@@ -97,6 +111,8 @@ def _by_regex(names: Collection[str], others: list[str]) -> list[str]:
 def _checked(pattern: object) -> Pattern:
     if isinstance(pattern, type) and issubclass(pattern, nn.Module):
         return pattern
+    if isinstance(pattern, dict) and list(pattern) in (["class"], ["re"]):  # what YAML makes of `class: LayerNorm`
+        pattern = "{}:{}".format(*next(iter(pattern.items())))
     text = pattern.pattern if isinstance(pattern, re.Pattern) else pattern
     if not isinstance(text, str):
         raise PrecisionValueError(
@@ -104,11 +120,20 @@ def _checked(pattern: object) -> Pattern:
         )
     if not text.removeprefix("re:").strip():
         raise PrecisionValueError("a pattern is empty; it would match every tensor")
+    if not all(part.isidentifier() for part in _class_path(pattern)):
+        raise PrecisionValueError(f"the pattern {text!r:.100} names no class; write it as class:LayerNorm")
     return pattern if isinstance(pattern, re.Pattern) else text
 
 
+def _class_path(pattern: object) -> list[str]:
+    is_path = isinstance(pattern, str) and pattern.startswith("class:")
+    return str(pattern).removeprefix("class:").strip().split(".") if is_path else []
+
+
 def _is_substring(pattern: Pattern) -> bool:
-    return isinstance(pattern, str) and not pattern.startswith("re:") and not any(c in pattern for c in "*?[")
+    return (
+        isinstance(pattern, str) and not pattern.startswith(("re:", "class:")) and not any(c in pattern for c in "*?[")
+    )
 
 
 def _regex(pattern: str | re.Pattern[str]) -> re.Pattern[str]:

@@ -56,6 +56,13 @@ def test_explain(capsys):
     assert re.findall(r"\*\*(.*?)\.\*\*", capsys.readouterr().out) == ["What", "Why", "Example", "Fix", "Known limits"]
 
 
+def test_explain_lists_whole_summaries(capsys):
+    assert main(["explain"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == len(RULES) and all(line.endswith(".") and "..." not in line for line in lines)
+    assert max(map(len, lines)) <= 120
+
+
 def test_the_rules_page_is_current():
     assert (ROOT / "docs/rules.md").read_text() == manual() + "\n", "run `make docs`"
 

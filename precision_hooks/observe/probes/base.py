@@ -11,7 +11,7 @@ from torch import nn
 
 from ...compat.frames import compiled_calls
 from ...facts import Named, NonFinite, Run, Settings, Site, Unchecked
-from ...report import Finding
+from ...finding import Finding
 from ..inventory import Inventory
 from ..ownership import Ownership
 from ..sites import here
