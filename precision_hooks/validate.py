@@ -1,8 +1,10 @@
 """`validate_param_dtypes`, for tests."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from .policy.devices import Device
 from .policy.precision import dtype_name, parse_dtype
 from .report import Report
 from .rules.weights import unexpected
+from .util.checkpoints import read_checkpoint
 from .util.patterns import Patterns
 
 _Path = list[tuple[str, nn.Module]]  # from the root down, each module with its key
@@ -25,7 +28,7 @@ _MAX_DEPTH = 100  # of the fast path, which recurses
 
 
 def validate_param_dtypes(
-    model: nn.Module | Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
+    model: nn.Module | Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor] | str | os.PathLike[str],
     dtype: torch.dtype | str,
     *,
     exclude: Any = (),
@@ -34,8 +37,8 @@ def validate_param_dtypes(
 ) -> None:
     """Raise a ValueError that names every floating-point parameter which is not stored in `dtype`.
 
-    `model` is a module, wrapped or not, an iterable of (name, tensor), or a mapping. `exclude` takes substrings,
-    globs, regexes and module classes. Integer, complex and quantized tensors are skipped.
+    `model` is a module, wrapped or not, an iterable of (name, tensor), a mapping, or the path of a checkpoint.
+    `exclude` takes substrings, globs, regexes and module classes. Integer, complex and quantized tensors are skipped.
     """
     __tracebackhide__ = True
     expected, patterns = parse_dtype(dtype), Patterns(exclude)
@@ -44,6 +47,10 @@ def validate_param_dtypes(
         if _plainly_passes(model, expected, excused, buffers):
             return
         tensors = [held.fact for held in read_tensors(None, list(places(model)))]
+    elif isinstance(model, str | os.PathLike):
+        if trainable_only:
+            raise PrecisionValueError("a checkpoint does not say which tensors are trainable; use exclude instead")
+        tensors = list(read_named(_pairs(read_checkpoint(Path(os.path.expanduser(model))))))
     else:
         tensors = list(read_named(_pairs(model)))
     if not any(buffers or not tensor.is_buffer for tensor in tensors):
@@ -57,7 +64,7 @@ def validate_param_dtypes(
         return buffers if tensor.is_buffer else tensor.requires_grad or not trainable_only
 
     if wrong := [t for t in tensors if t.dtype != expected and t.is_float and is_checked(t) and not run.excludes(t)]:
-        finding = unexpected(wrong, expected, run)
+        finding = unexpected(wrong, expected, run, is_file=isinstance(model, str | os.PathLike))
         raise PrecisionValueError(str(finding), Report(precision=dtype_name(expected), findings=[finding]))
 
 
@@ -65,12 +72,12 @@ def _pairs(given: Any) -> list[tuple[str, torch.Tensor]]:
     if isinstance(given, Mapping):  # a state dict may hold extra state that is no tensor
         items: Any = [(name, value) for name, value in given.items() if isinstance(value, torch.Tensor)]
     else:
-        items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | torch.Tensor) else [given]
+        items = list(given) if isinstance(given, Iterable) and not isinstance(given, torch.Tensor) else [given]
     for item in items:
         if not isinstance(item, tuple | list) or len(item) != 2 or not isinstance(item[1], torch.Tensor):
             raise PrecisionValueError(
-                f"expected a module, a mapping, or pairs of name and tensor as from named_parameters(), "
-                f"but got {type(item).__name__}"
+                f"expected a module, a mapping, a checkpoint's path, or pairs of name and tensor "
+                f"as from named_parameters(), but got {type(item).__name__}"
             )
     return [(strip_wrappers(str(name)), tensor) for name, tensor in items]
 
