@@ -1,7 +1,10 @@
 """Real Trainers, Accelerators and launchers around the small models."""
 
+import os
+import textwrap
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import lightning
@@ -12,7 +15,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from precision_hooks import PrecisionGuard, guard_accelerator
-from tests.support import adamw, device, free_port, own_faults, python, reset_accelerate, squared_error
+from tests.support import adamw, device, free_port, own_faults, python, reset_accelerate, sentences, squared_error
 
 RUN = ("-m", "precision_hooks", "run")
 SILENT = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -126,3 +129,42 @@ def train_under(framework, net, batches, *, loss=squared_error, optimizer=None, 
     callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=ended)
     precision = "bf16-true" if next(net.parameters()).dtype == torch.bfloat16 else "32-true"
     return fit(Task(net, loss, optimizer), batches, callback, options=options, precision=precision)
+
+
+def plain_loop(net, optimizer, batches, *, autocast=None, loss=squared_error, scaler=None):
+    """No framework. Returns the losses."""
+    losses = []
+    for batch in batches:
+        with torch.autocast(device(), autocast, enabled=autocast is not None):
+            value = loss(net, send_to_device(batch, device()))
+        optimizer.zero_grad()
+        (scaler.scale(value) if scaler else value).backward()
+        scaler.step(optimizer) if scaler else optimizer.step()
+        if scaler:
+            scaler.update()
+        losses.append(value.item())
+    return losses
+
+
+def training_settings(**settings):
+    """For `TrainingArguments`, and TRL's subclasses of it."""
+    quiet = {"output_dir": "out", "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    small = {"max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-3, "use_cpu": device() == "cpu"}
+    return {**quiet, **small, "dataloader_pin_memory": False, **settings}
+
+
+def hf_trainer(net, *callbacks, cls=None, **settings):
+    from transformers import Trainer, TrainingArguments
+
+    reset_accelerate()
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves the last Trainer's there
+    rows = [{"input_ids": ids, "labels": ids} for ids in sentences(1)[0]] * 4
+    source = {"model": net} if isinstance(net, torch.nn.Module) else {"model_init": net}
+    arguments = TrainingArguments(**training_settings(**settings))
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would take every card, with nn.DataParallel
+    return (cls or Trainer)(**source, args=arguments, train_dataset=rows, eval_dataset=rows, callbacks=list(callbacks))
+
+
+def write(name, text):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(textwrap.dedent(text))

@@ -2,20 +2,14 @@
 
 import json
 import shutil
-import textwrap
 from pathlib import Path
 
 import pytest
 
-from integration_tests.support import RUN, launch, our_lines
+from integration_tests.support import RUN, launch, our_lines, write
 from tests.support import ROOT, free_port, python
 
 EXAMPLES = ROOT / "docs" / "examples"
-
-
-def write(name, text):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(textwrap.dedent(text))
 
 
 def test_the_example_script_with_the_example_config():
@@ -76,6 +70,20 @@ def test_the_script_sees_what_it_would_see_alone(target):
     arguments = [*target, "--precision", "mine", "-m", "--help", "two words"]
     guarded, alone = python(*RUN, *arguments), python(*arguments)
     assert (guarded.returncode, guarded.stdout) == (7, alone.stdout) and "__main__.Own" in alone.stdout
+
+
+@pytest.mark.parametrize("flags", [["--keep-fp32", "class:LayerNorm"], ["--config", "config.yaml"]])
+def test_a_class_pattern_as_a_flag_and_in_yaml(flags):
+    write("config.yaml", "keep_fp32:\n  - class: LayerNorm\n")
+    write(
+        "train.py",
+        """
+        import lightning, tests.support
+        net = lightning.Fabric(accelerator="cpu", precision="bf16-true").setup(tests.support.Net())
+        print(net.norm.weight.dtype, net.up.weight.dtype)
+        """,
+    )
+    assert python(*RUN, *flags, "train.py").stdout == "torch.float32 torch.bfloat16\n"
 
 
 def test_a_script_without_a_model_is_said_to_be():
@@ -152,7 +160,7 @@ def test_a_sound_spawned_run_is_quiet_and_bit_equal():
     assert guarded == unguarded and "PrecisionWarning" not in result.stderr
     assert our_lines(result) == [
         "precision_hooks: 32-true on cpu (native), float32 matmul: highest, 2 ranks",
-        "precision_hooks: 10 steps, no findings",
+        "precision_hooks: 5 steps, no findings",
     ]
 
 

@@ -10,38 +10,52 @@ from tests.support import ROOT, python
 
 PIP = ("-m", "pip", "--disable-pip-version-check", "--quiet")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
-THREE_WAYS = """
-import sys, torch, precision_hooks
-assert precision_hooks.__file__.startswith(sys.argv[1]), precision_hooks.__file__
-
-class TorchAlone:
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("lightning", "pytorch_lightning", "accelerate", "transformers", "yaml"):
-            raise ImportError(name)
-
-sys.meta_path.insert(0, TorchAlone())
-precision_hooks.validate_param_dtypes(torch.nn.Linear(2, 2), torch.float32)
-del sys.meta_path[0]
-
+ONLY = """
+import importlib.metadata as metadata, sys
+hidden = {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "transformers"} - set(sys.argv[2:])
+hidden |= set() if sys.argv[2:] else {"yaml", "safetensors", "numpy"}
+sys.modules.update(dict.fromkeys(hidden))
+find = metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: find(f"no-{name}" if name in hidden else name)
+import torch, precision_hooks as hooks
+assert hooks.__file__.startswith(sys.argv[1]), hooks.__file__
+model = torch.nn.Linear(2, 2).bfloat16()
+optimizer = torch.optim.SGD(model.parameters())
+"""
+WAYS = {
+    "": """
+hooks.validate_param_dtypes(model, torch.bfloat16)
+with hooks.compare_to_float32(model) as comparison:
+    model(torch.ones(2).bfloat16()).sum().backward()
+assert comparison.gradient_cosine > 0.99
+hooks.guard_model(model, optimizer, precision="bf16")
+""",
+    "lightning": """
 import lightning
 class Task(lightning.LightningModule):
     def training_step(self, batch): ...
-    def configure_optimizers(self): return torch.optim.SGD(self.parameters())
-
+    def configure_optimizers(self): return optimizer
 task = Task()
-task.layer = torch.nn.Linear(2, 2).bfloat16()
-try:
-    lightning.Trainer(precision="bf16-mixed", logger=False, callbacks=[precision_hooks.PrecisionGuard()]).fit(task, [0])
-except precision_hooks.PrecisionError:
-    print("lightning stopped")
-
+task.model = model
+lightning.Trainer(precision="bf16-mixed", logger=False, callbacks=[hooks.PrecisionGuard()]).fit(task, [0])
+""",
+    "accelerate": """
 import accelerate
-accelerate.Accelerator(mixed_precision="bf16").prepare(task.layer, task.configure_optimizers())
-"""
+accelerator = accelerate.Accelerator(mixed_precision="bf16")
+hooks.guard_accelerator(accelerator)
+accelerator.prepare(model, optimizer)
+""",
+    "accelerate transformers": """
+guard = hooks.PrecisionGuard()
+import transformers
+arguments = transformers.TrainingArguments("out", bf16=True, use_cpu=True, report_to=[])
+transformers.Trainer(model, arguments, train_dataset=[{"input": [1.0, 2.0]}], callbacks=[guard]).train()
+""",
+}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_all_three_ways_in_work(source):
+def test_each_way_in_works_with_only_its_own_framework(source):
     shutil.copytree(ROOT / "precision_hooks", "source/precision_hooks", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
@@ -57,7 +71,8 @@ def test_all_three_ways_in_work(source):
     site = Path("site").resolve()
     installed = python(*PIP, "install", *OFFLINE, "--target", site, package)
     assert installed.returncode == 0 and (site / "precision_hooks/py.typed").exists(), installed.stderr
-    Path("check.py").write_text(THREE_WAYS)
-    result = python(site / "bin/precision-hooks", "run", "check.py", site, env={"PYTHONPATH": str(site)})
-    assert (result.returncode, result.stdout.splitlines()[-1:]) == (1, ["lightning stopped"]), result.stderr
-    assert "error[param-dtype]: 2 trainable parameters" in result.stderr
+    for frameworks, way in WAYS.items():
+        Path("check.py").write_text(ONLY + way)
+        command = [site / "bin/precision-hooks", "run"] * (frameworks == "lightning")
+        result = python(*command, "check.py", site, *frameworks.split(), env={"PYTHONPATH": str(site)})
+        assert result.returncode == 1 and "error[param-dtype]: 2 trainable parameters" in result.stderr, result.stderr

@@ -260,6 +260,29 @@ trainer:
     assert "class_path: precision_hooks.PrecisionGuard" in Path("config.yaml").read_text()
 
 
+def test_the_help_of_lightning_cli_gives_each_option_with_its_default(monkeypatch, capsys):
+    from lightning.pytorch.cli import LightningCLI
+
+    from precision_hooks.options import OPTIONS
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    with pytest.raises(SystemExit):
+        LightningCLI(NewFromYaml, args=["fit", "--trainer.callbacks.help", "precision_hooks.PrecisionGuard"])
+    text = " ".join(capsys.readouterr().out.split())
+    entries = {name: text.rpartition(f".{name} ")[2].partition("--trainer")[0] for name in OPTIONS}
+    assert all(option["help"] in text for option in OPTIONS.values())
+    defaults = {"watch_steps": "3", "check_every": "100", "fail_on": "error", "log_findings": "True"}
+    assert all(f"default: {default})" in entries[name] for name, default in defaults.items()), entries
+
+
+def test_findings_can_be_kept_out_of_the_loggers():
+    from lightning.pytorch.loggers import CSVLogger
+
+    table = CSVLogger("table")
+    report = fit(Task(Net().to(BF16)), points(1), options={"log_findings": False}, precision="bf16-mixed", logger=table)
+    assert "param-dtype" in rules(report) and not Path(table.log_dir, "metrics.csv").exists()
+
+
 def test_findings_reach_tensorboard_and_csv():
     from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

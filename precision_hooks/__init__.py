@@ -6,11 +6,12 @@ Names load on first use, so importing the package imports neither torch nor a fr
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .adapters.accelerate.accelerator import guard_accelerator as guard_accelerator
-    from .adapters.lightning.callback import PrecisionGuard as PrecisionGuard
+    from .adapters.precision_guard import PrecisionGuard as PrecisionGuard
+    from .adapters.pytorch.model import guard_model as guard_model
     from .compare import compare_to_float32 as compare_to_float32
     from .errors import PrecisionError as PrecisionError, PrecisionWarning as PrecisionWarning
     from .policy.devices import device_support as device_support, verify_bf16_support as verify_bf16_support
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "adapters.accelerate.accelerator": ["guard_accelerator"],
-        "adapters.lightning.callback": ["PrecisionGuard"],
+        "adapters.precision_guard": ["PrecisionGuard"],
+        "adapters.pytorch.model": ["guard_model"],
         "compare": ["compare_to_float32"],
         "errors": ["PrecisionError", "PrecisionWarning"],
         "policy.devices": ["device_support", "verify_bf16_support"],

@@ -1,8 +1,50 @@
-"""What the callbacks of any framework hold."""
+"""What callbacks have in common, in any framework."""
 
-from typing import Any
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from torch import nn
+
+from ..options import Options
+from ..report import Report
+from . import launched
+
+_Kind = TypeVar("_Kind", bound="GuardCallback")
+
+
+class GuardCallback:
+    """The part of `PrecisionGuard` that knows no framework."""
+
+    yields = False  # to the script's own guard
+
+    def __init__(self, **options: Any) -> None:
+        # They are parsed again for each run, so a generator would be empty by then.
+        self._options = {name: list(v) if hasattr(v, "__next__") else v for name, v in options.items()}
+        self.parsed_options()
+        self.report = Report()
+        self._owner: weakref.ref[Any] | None = None
+
+    def parsed_options(self) -> Options:
+        return launched.options_over(self._options)
+
+    def reports_on(self, trainer: object) -> bool:
+        """Then an evaluation goes on with the report of the training before it."""
+        return self._owner is not None and self._owner() is trainer
+
+    def take_report(self, report: Report, trainer: object) -> None:
+        self.report, self._owner = report, weakref.ref(trainer)
+
+
+def leader_of(callbacks: Iterable[Any], kind: type[_Kind]) -> _Kind | None:
+    """One guard runs per Trainer or Fabric."""
+    return min((c for c in callbacks if isinstance(c, kind)), key=lambda guard: guard.yields, default=None)
+
+
+def share_report(callbacks: Iterable[Any], report: Report, trainer: object) -> None:
+    for callback in callbacks:
+        if isinstance(callback, GuardCallback):
+            callback.take_report(report, trainer)
 
 
 def modules_of(callbacks: list[Any]) -> dict[str, nn.Module]:

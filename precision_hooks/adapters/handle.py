@@ -3,6 +3,7 @@
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import TracebackType
 
 from ..errors import PrecisionError
@@ -22,12 +23,18 @@ def autocast_advice(owner: str) -> str:
 class GuardHandle:
     """Close it, or use it as a `with` block. Otherwise it closes when the framework's object or the process ends."""
 
-    def __init__(self, guard: Guard, owner: object) -> None:
+    def __init__(self, guard: Guard, owner: object, on_close: Callable[[], object] = lambda: None) -> None:
         self._guard = guard
         self._unraised: PrecisionError | None = None
         self._finalizer = weakref.finalize(owner, self._close_unasked)
+        self._on_close = on_close
         if launched.is_launched():
             launched.handles.append(self)
+
+    def start_over(self, guard: Guard, owner: object) -> None:
+        """Stand for a new run, as each `train()` of a `transformers.Trainer` is."""
+        self._finalizer.detach()
+        self._guard, self._finalizer = guard, weakref.finalize(owner, self._close_unasked)
 
     @property
     def report(self) -> Report:
@@ -35,7 +42,7 @@ class GuardHandle:
 
     def close(self) -> None:
         """End the run. One that was shorter than `watch_steps` is judged, and may raise, here."""
-        self._finalizer.detach()
+        self._let_go()
         self._guard.close()
         if self._unraised is not None:
             error, self._unraised = self._unraised, None
@@ -43,7 +50,7 @@ class GuardHandle:
 
     def abandon(self, *, run_died: bool = False) -> None:
         """Put everything back, and judge nothing more."""
-        self._finalizer.detach()
+        self._let_go()
         self._guard.abort(run_died=run_died)
 
     def __enter__(self) -> "GuardHandle":
@@ -55,8 +62,13 @@ class GuardHandle:
         else:
             self.abandon(run_died=True)
 
+    def _let_go(self) -> None:
+        self._finalizer.detach()
+        self._on_close()
+
     def _close_unasked(self) -> None:
         """Nothing can be raised from a finalizer, so an error is printed, and kept for a later `close`."""
+        self._let_go()
         if hasattr(sys, "last_value") and not threading.main_thread().is_alive():  # the script has crashed
             return self._guard.abort(run_died=True)
         if launched.is_launched() and not self.report.models:  # scripts make accelerators just to ask for the rank

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from .launched import is_launched
+from .launched import claim, is_launched
 
 
 def lightning_callbacks() -> list[Any]:
     """A guard under `precision-hooks run`, and otherwise nothing."""
     if not is_launched():
         return []
-    from .lightning.callback import LaunchedGuard
+    from .precision_guard import LaunchedGuard
 
+    claim()
     return [LaunchedGuard()]

@@ -6,10 +6,9 @@ Lightning imports this module for every Trainer, so it imports nothing heavy.
 import json
 import multiprocessing
 import os
-import shlex
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
 
 _VARIABLE = "PRECISION_HOOKS_RUN"
 handles: list[Any] = []  # for `run` to close when the script ends
+until_claimed = ExitStack()  # what looks for a plain PyTorch loop
 
 
 def announce(layers: list[dict[str, Any]], marker: Path, *, compares: bool = False) -> None:
@@ -37,15 +37,16 @@ def options_over(script: Mapping[str, object]) -> "Options":
     return parse_options(script, *_announced().get("layers", ()), rules=RULES)
 
 
+def claim() -> None:
+    """The script has made a Trainer, a Fabric, an Accelerator or a guard of its own, so `run` leaves it to that."""
+    until_claimed.close()
+
+
 def note_guarded() -> None:
     with suppress(KeyError, OSError):  # on another node there is no such folder, and nobody to look
         Path(_announced()["marker"]).touch()
     if _announced().get("comparer") not in (None, False, os.getpid()):
         _follow_comparison()
-
-
-def as_flags(option: str, values: list[str]) -> str:
-    return "add " + " ".join(f"--{option.replace('_', '-')} {shlex.quote(value)}" for value in values)
 
 
 def _follow_comparison() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from ..facts import Wording
 from ..guard.console import say
 from ..options import parse_options
 from ..rules import RULES
+from ..util.colour import coloured
 from ..util.files import write_whole
 
 # The script's guards still apply the options that change the run, and tell what they find before the first step.
@@ -35,7 +37,7 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
         nonlocal ended
         if not ended:
             ended = True
-            comparison.finish(options, Wording(pass_option=launched.as_flags))
+            comparison.finish(options, Wording(has_flags=True))
         raise SystemExit(0)
 
     with ExitStack() as stack:
@@ -54,10 +56,10 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
             say(f"precision-hooks: error: {error}")
             return 2
         if not ended:
-            comparison.finish(options, Wording(pass_option=launched.as_flags))
+            comparison.finish(options, Wording(has_flags=True))
             say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")
     if os.environ.get("RANK", "0") == "0":
-        print(comparison, flush=True)
+        print(coloured(str(comparison), sys.stdout), flush=True)
         _write(html, comparison.to_html())
         _write(options.report_path, json.dumps(comparison.report.to_dict(), indent=2) + "\n")
     return int(bool(comparison.findings))

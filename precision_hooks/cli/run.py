@@ -21,14 +21,14 @@ from . import script
 from .config import read_config
 
 _COMMANDS = {
-    "run": "run an unchanged Accelerate, transformers or Lightning script under the guard",
+    "run": "run an unchanged PyTorch, Lightning, Accelerate or transformers script under the guard",
     "compare": "run an unchanged script through its first backward pass, and show how far that is from float32",
     "doctor": "show what this machine's devices can do",
     "explain": "print a rule's page, or list the rules",
 }
 _OP_LISTS = ("fp32_ops", "low_precision_ops")
 _REPEATABLE = ("exclude", "keep_fp32", "fp32_modules", "severity", *_OP_LISTS)
-_SWITCHES = ("stop_on_non_finite",)
+_SWITCHES = ("stop_on_non_finite", "log_findings")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -83,14 +83,16 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
             f"{command} needs a script, or -m and a module; see `precision-hooks {command} --help`"
         )
     from ..adapters.accelerate.autoguard import guard_every_accelerator
+    from ..adapters.pytorch.autoguard import LoopFinder
 
-    guard_every_accelerator()
     run_script = script.prepare(target[0], target[1:], is_module=is_module)
+    guard_every_accelerator()
+    loops = LoopFinder()
     if command == "compare":
         from .compare import compare_script
 
         return lambda: compare_script(run_script, layers, html)
-    return lambda: _run(run_script, layers)
+    return lambda: _run(run_script, layers) or int(loops.has_failed())
 
 
 def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -102,7 +104,8 @@ def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
         if flag in ("-h", "--help"):
             return {"help": []}, []
         if not has_value and flag.lstrip("-").replace("-", "_") in _SWITCHES:
-            has_value, value = ("=", rest.pop(0)) if rest[:1] in (["true"], ["false"]) else ("=", "true")
+            is_given = "".join(rest[:1]).lower() in ("true", "false", "yes", "no", "on", "off")
+            has_value, value = ("=", rest.pop(0)) if is_given else ("=", "true")
         if not has_value and (not rest or rest[0].startswith("--")):
             raise PrecisionValueError(f"{flag} needs a value; the script's own flags go after its name")
         flags.setdefault(flag.lstrip("-").replace("-", "_"), []).append(value if has_value else rest.pop(0))
@@ -169,7 +172,7 @@ def _run(run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
                 handle.abandon(run_died=True)  # only then is one still open
         if not marker.exists() and os.environ.get("RANK", "0") == "0":
             _say_nothing_was_guarded()
-            return int(launched.options_over({}).fail_on == "unchecked")
+            return int(launched.options_over({}).fail_on in ("warning", "unchecked"))
     return 0
 
 
@@ -177,7 +180,7 @@ def _say_nothing_was_guarded() -> None:
     from ..guard.console import Console, say
     from ..report import Report
 
-    reason = "no model was guarded: the script gave none to a Trainer, a Fabric or an Accelerator"
+    reason = "no model was guarded: this process gave none to an optimizer, a Trainer, a Fabric or an Accelerator"
     say(f"precision_hooks: {reason}")
     Console(Report(not_checked=[f"every rule: {reason}"]), launched.options_over({}).report_path, rank=0).save()
 
@@ -194,7 +197,8 @@ def _print_help(command: str) -> int:
     for name, option in OPTIONS.items():
         notes = ["may be repeated"] * (name in _REPEATABLE) + ["changes the run"] * option["changes"]
         metavar = "RULE=LEVEL" if name == "severity" else "VALUE"
-        how: Any = {"action": "store_true"} if name in _SWITCHES else {"metavar": metavar}
+        notes += [f"default: {str(option['default']).lower()}"] * (option["default"] not in (None, (), {}))
+        how: Any = {"nargs": "?", "metavar": "true|false"} if name in _SWITCHES else {"metavar": metavar}
         parser.add_argument(_flag(name), **how, help="; ".join([option["help"], *notes]))
     parser.print_help()
     return 0

@@ -9,8 +9,8 @@ from ...compat.patching import intercept, when_imported
 from ...policy.precision import FP32
 from ...policy.resolve import resolve_precision
 from .. import launched
-from .accelerator import AcceleratorRun
 from .settings import LAUNCHER_VARIABLE
+from .trainer_calls import StandingGuard
 from .transformers import calling_trainer
 
 
@@ -19,6 +19,7 @@ def guard_every_accelerator() -> None:
 
 
 def _construct(proceed: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    launched.claim()
     options = launched.options_over({})
     call = inspect.signature(proceed).bind(accelerator, *args, **kwargs)
     given, applied = call.arguments.get("mixed_precision"), False
@@ -30,7 +31,7 @@ def _construct(proceed: Callable[..., None], accelerator: Any, /, *args: Any, **
             given = call.arguments["mixed_precision"] = wanted.accelerate
             applied = True
     proceed(*call.args, **call.kwargs)
-    AcceleratorRun(accelerator, options, given=given and str(given), is_applied=applied)
+    StandingGuard(accelerator, options, given=given and str(given), is_applied=applied)
 
 
 def _is_at_default(given: object) -> bool:

@@ -4,9 +4,12 @@ import functools
 import os
 from typing import Any
 
+import torch
+
 from ...facts import Request, Settings, Wording
 from ...policy.devices import parse_device
 from ...policy.precision import FP32, HALF, PRECISIONS, Precision
+from .. import launched
 from ..handle import autocast_advice
 
 LAUNCHER_VARIABLE = "ACCELERATE_MIXED_PRECISION"
@@ -36,7 +39,8 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
         requests.append(Request(f"Accelerate, which has no {mode} on a CPU,", FP32, "use bf16"))
     elif not (has_autocast := getattr(accelerator.autocast_handler, "enabled", True)):
         requests.append(Request("AutocastKwargs(enabled=False)", FP32, "remove that handler"))
-    wording = Wording(functools.partial(_ask_for, has_trainer=bool(trainer)), autocast_advice("accelerator"), _CLIP)
+    ask_for = functools.partial(_ask_for, has_trainer=bool(trainer), mode=mode, launcher=launcher)
+    wording = Wording(ask_for, autocast_advice("accelerator"), _CLIP, has_flags=launched.is_launched())
     return Settings(
         parse_device(accelerator.device),
         tuple(requests),
@@ -46,17 +50,30 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
         steps_before=trainer.state.global_step if trainer else 0,
-        wording=wording._replace(compensate=_KAHAN) if trainer else wording,
+        wording=_for_trainer(wording, trainer) if trainer else wording,
         applied=_MODES[str(given)] if is_applied else None,
     )
 
 
-def _ask_for(precision: Precision, *, has_trainer: bool) -> str:
-    if precision.accelerate is None:
-        return Wording().ask_for(precision)
-    if has_trainer and precision.accelerate in ("bf16", "fp16"):
-        return f"TrainingArguments({precision.accelerate}=True)"
-    return f'Accelerator(mixed_precision="{precision.accelerate}")'
+def _ask_for(precision: Precision, *, has_trainer: bool, mode: str, launcher: str) -> str | None:
+    """At the place that sets the present `mode`, so that the two do not contradict each other."""
+    if (wanted := precision.accelerate) is None:
+        return None
+    if mode == launcher != "no" and "ACCELERATE_DYNAMO_BACKEND" in os.environ:  # transformers 4 sets the first too
+        return f"accelerate launch --mixed_precision {wanted}"
+    if has_trainer and wanted in ("bf16", "fp16", "no"):
+        flags = {name: name == wanted for name in ("bf16", "fp16") if name in (wanted, mode)} or {"bf16": False}
+        return f"TrainingArguments({', '.join(f'{name}={value}' for name, value in flags.items())})"
+    return f'Accelerator(mixed_precision="{wanted}")'
+
+
+def _for_trainer(wording: Wording, trainer: Any) -> Wording:
+    """TRL's trainers cast adapters when they are built. An evaluation outside `train` may cast the whole model."""
+    wording = wording._replace(compensate=_KAHAN, cast_when="after the trainer is built")
+    for flag, dtype in (("fp16_full_eval", torch.float16), ("bf16_full_eval", torch.bfloat16)):
+        if getattr(trainer.args, flag, False) and trainer.callback_handler.eval_dataloader is not None:
+            return wording._replace(cast_by=(f"{flag}=True from TrainingArguments", dtype))
+    return wording
 
 
 def uses(accelerator: Any, *kinds: str) -> bool:

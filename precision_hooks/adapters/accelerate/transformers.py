@@ -1,6 +1,7 @@
 """What `transformers.Trainer` knows that its Accelerator does not."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,19 @@ def calling_trainer() -> Any:
     return next((caller for caller in callers if isinstance(caller, cls)), None)
 
 
-def follow_trainer(guard: Guard, trainer: Any, rank: int) -> None:
-    """It writes its checkpoints without `save_state`, and so without that method's hooks."""
+def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[[], dict[str, int]]) -> None:
+    """It has loggers of its own, and writes its checkpoints without `save_state` and that method's hooks."""
+    owner = weakref.ref(trainer)
+
+    def load_weights(proceed: Callable[..., Any], checkpoint: str, model: Any = None, **kwargs: Any) -> Any:
+        """This comes before `prepare`, and would round what was saved in float32."""
+        if model is None and (alive := owner()) is not None:
+            guard.on_built(alive.model, engine_owns_weights=False)
+        return proceed(checkpoint, *(() if model is None else (model,)), **kwargs)
+
+    def log(proceed: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
+        counts = take_counts()
+        return proceed(args, state, control, logs | counts if counts else logs, **kwargs)
 
     def save(proceed: Callable[..., Any], output_dir: str, *args: Any, **kwargs: Any) -> Any:
         if rank == 0:
@@ -35,7 +47,11 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int) -> None:
             load_entry(guard, checkpoint)
         return proceed(checkpoint, *args, **kwargs)
 
+    with guard.protect(Resumed):
+        guard.add_cleanup(intercept_on(trainer, "_load_from_checkpoint", load_weights))
     if guard.is_checking:
+        if hasattr(trainer, "callback_handler"):  # or else it is still being built
+            guard.add_cleanup(intercept_on(trainer.callback_handler, "on_log", log))
         with guard.protect(Resumed):
             guard.add_cleanup(intercept_on(trainer, "_save_optimizer_and_scheduler", save))
             guard.add_cleanup(intercept_on(trainer, "_load_optimizer_and_scheduler", load))
@@ -49,4 +65,4 @@ def unprepared_model(trainer: Any, accelerator: Any) -> list[nn.Module]:
     """A Trainer that wraps its model by itself, as in `nn.DataParallel`, prepares only the optimizer."""
     if trainer is None or any(unwrap(model) is unwrap(trainer.model) for model in accelerator._models):
         return []
-    return [trainer.model]
+    return [trainer.model_wrapped if unwrap(trainer.model_wrapped) is unwrap(trainer.model) else trainer.model]

@@ -1,38 +1,23 @@
-"""`PrecisionGuard`, the callback for Lightning's Trainers and for Fabric."""
+"""The hooks of `PrecisionGuard` for Lightning's Trainers, and its place among a Fabric's callbacks."""
 
-import inspect
 import os
-import weakref
 from typing import Any
 
-from ...compat.patching import when_imported
 from ...errors import PrecisionError
 from ...guard.console import say
 from ...guard.guard import CHECKPOINT_KEY, Guard
-from ...options import OPTIONS
 from ...policy.matmul import current_level
 from ...report import Report
-from .. import launched
+from ..callbacks import GuardCallback, leader_of, share_report
 from .fabric import FabricCallback, FabricPatcher, FabricRun, run_of
 from .trainer import TrainerStage
 
 
-class _Base:
-    """`object` cannot be replaced as a base class, and this can."""
-
-
-class PrecisionGuard(_Base):
-    """Checks that the precision you asked for is the one you get. docs/options.md describes the options.
-
-    `report` holds what was found in the latest run.
-    """
-
+class LightningCallback(GuardCallback):
     def __init__(self, **options: Any) -> None:
-        launched.options_over(options := {name: _lasting(value) for name, value in options.items()})
-        self.report = Report()
-        self._options = options
+        super().__init__(**options)
         self._stage: TrainerStage | None = None
-        self._last: tuple[weakref.ref[Any], Guard] | None = None
+        self._guard: Guard | None = None  # of the latest stage
         self._fabric: FabricRun | None = None
         self._origin = (os.getpid(), current_level())
         _patcher.wait_for(self)
@@ -45,7 +30,7 @@ class PrecisionGuard(_Base):
 
     def __getstate__(self) -> dict[str, Any]:
         origin = (os.getpid(), current_level())
-        return {**vars(self), "_stage": None, "_last": None, "_fabric": None, "_origin": origin}
+        return {**vars(self), "_stage": None, "_guard": None, "_owner": None, "_fabric": None, "_origin": origin}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -55,12 +40,11 @@ class PrecisionGuard(_Base):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _patcher.release(self)
-        self._abandon()
-        if _leader(trainer.callbacks) is self:
-            goes_on = stage != "fit" and self._last is not None and self._last[0]() is trainer
-            previous = self.report if goes_on else None
+        self.abandon()
+        if leader_of(trainer.callbacks, LightningCallback) is self:
+            previous = self.report if stage != "fit" and self.reports_on(trainer) else None
             try:
-                self._stage = TrainerStage(trainer, launched.options_over(self._options), previous)
+                self._stage = TrainerStage(trainer, self.parsed_options(), previous)
             except PrecisionError:
                 raise
             except Exception as error:
@@ -69,10 +53,8 @@ class PrecisionGuard(_Base):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if stage := self._stage:
-            self.report, self._last = stage.guard.report, (weakref.ref(trainer), stage.guard)
-            for other in trainer.callbacks:
-                if isinstance(other, PrecisionGuard):
-                    other.report = self.report
+            self._guard = stage.guard
+            share_report(trainer.callbacks, stage.guard.report, trainer)
             pid, level = self._origin
             stage.check(level if pid == os.getppid() else None)
 
@@ -95,7 +77,7 @@ class PrecisionGuard(_Base):
         if self._stage:
             self._stage.guard.on_batch_end()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         if self._stage:
             self._stage.guard.on_train_end()
 
@@ -109,10 +91,10 @@ class PrecisionGuard(_Base):
             ended.guard.abort()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._abandon(run_died=True)
+        self.abandon(run_died=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._last and self._last[0]() is trainer and (entry := self._last[1].checkpoint_entry()):
+        if self._guard and self.reports_on(trainer) and (entry := self._guard.checkpoint_entry()):
             checkpoint[CHECKPOINT_KEY] = entry
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -120,55 +102,23 @@ class PrecisionGuard(_Base):
         if self._stage and trainer.state.fn == "fit" and not is_a_tuners:
             self._stage.guard.on_resume(checkpoint.get(CHECKPOINT_KEY))
 
-    def _abandon(self, *, run_died: bool = False) -> None:
+    def abandon(self, *, run_died: bool = False) -> None:
+        """Put everything back, and judge nothing more."""
         stage, self._stage = self._stage, None
         if stage:
             stage.guard.abort(run_died=run_died)
-
-
-class LaunchedGuard(PrecisionGuard):
-    """The one that `precision-hooks run` adds. It yields to the script's own."""
-
-
-def _leader(callbacks: list[Any]) -> PrecisionGuard | None:
-    """One guard runs per Trainer or Fabric."""
-    guards = [callback for callback in callbacks if isinstance(callback, PrecisionGuard)]
-    return min(guards, key=lambda guard: isinstance(guard, LaunchedGuard), default=None)
+        if self._fabric is not None:
+            self._fabric.handle.abandon(run_died=run_died)
 
 
 def _fabric_run(fabric: Any) -> FabricRun | None:
     """Fabric calls any method of a callback that the loop names, with any arguments. So the guards leave its list."""
-    if (leader := _leader(callbacks := getattr(fabric, "_callbacks", []))) is not None:
-        if leader._fabric is not None:
-            leader._fabric.handle.abandon()
-        run = leader._fabric = FabricRun(fabric, launched.options_over(leader._options))
+    if (leader := leader_of(callbacks := getattr(fabric, "_callbacks", []), LightningCallback)) is not None:
+        leader.abandon()
+        run = leader._fabric = FabricRun(fabric, leader.parsed_options())
         leader.report = run.guard.report
-        fabric._callbacks = [c for c in callbacks if not isinstance(c, PrecisionGuard)] + [FabricCallback(run, leader)]
+        fabric._callbacks = [c for c in callbacks if not isinstance(c, GuardCallback)] + [FabricCallback(run, leader)]
     return run_of(fabric)
 
 
-def _inherit(module: Any) -> None:
-    """Each Trainer and each CLI wants its own package's `Callback`. Importing a package would reset its log level."""
-    PrecisionGuard.__bases__ = (*PrecisionGuard.__bases__, module.Callback)
-
-
-def _lasting(value: Any) -> Any:
-    """Options are parsed again for each run, so a generator would be empty by then."""
-    return list(value) if hasattr(value, "__next__") else value
-
-
-def _signature() -> inspect.Signature:
-    """What LightningCLI and `help` see."""
-    named = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option["accepts"] | None)
-        for name, option in OPTIONS.items()
-    ]
-    return inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD), *named])
-
-
-PrecisionGuard.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
-PrecisionGuard.__init__.__annotations__ = {p.name: p.annotation for p in list(_signature().parameters.values())[1:]}
-PrecisionGuard.__module__ = "precision_hooks"  # the path that configs and pickles store
 _patcher = FabricPatcher(_fabric_run)
-for _package in ("lightning.pytorch", "pytorch_lightning"):
-    when_imported(f"{_package}.callbacks.callback", _inherit)

@@ -11,17 +11,16 @@ from torch import nn
 
 from ...compat.patching import Shared, intercept, intercept_on, when_imported
 from ...compat.walk import unwrap
-from ...facts import Resumed, Settings, Unchecked
+from ...facts import Resumed, Settings, Unchecked, Wording
+from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
-from ...report import Finding
 from .. import launched
 from ..callbacks import modules_of
 from ..handle import GuardHandle, autocast_advice
 from . import plugins
 
-_WORDING = plugins.wording(
-    "Fabric",
+_WORDING = Wording(
     autocast=autocast_advice("fabric"),
     clip="clip with fabric.clip_gradients(model, optimizer, ...), which unscales first",
 )

@@ -12,22 +12,19 @@ import torch
 from ...compat.patching import intercept_on
 from ...compat.walk import derives_from
 from ...facts import Request, Settings, Wording
+from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.devices import Device, parse_device
 from ...policy.precision import FP8, FP16_MIXED, FP32, FP64, HALF, SPELLINGS, Precision, precision_of
 from ...policy.resolve import resolve_precision
-from ...report import Finding
+from .. import launched
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
 _applied: "weakref.WeakKeyDictionary[Any, Precision]" = weakref.WeakKeyDictionary()  # by plugin
 
 
-def wording(owner: str, **more: Any) -> Wording:
-    return Wording(lambda precision: f'{owner}(precision="{precision.lightning}")', **more)
-
-
-def read_settings(owner: str, flag: str, plugin: Any, strategy: Any, **more: Any) -> Settings:
+def read_settings(owner: str, flag: str, plugin: Any, strategy: Any, wording: Wording, **more: Any) -> Settings:
     device = parse_device(strategy.root_device)
     asked, runs = SPELLINGS.get(str(flag), FP32), precision_of_plugin(plugin)
     requests = [Request(f"{owner}(precision=...)", asked)] if asked != FP32 else []
@@ -50,6 +47,9 @@ def read_settings(owner: str, flag: str, plugin: Any, strategy: Any, **more: Any
         has_scaler=getattr(plugin, "scaler", None) is not None,
         rank=getattr(strategy, "global_rank", 0),
         world_size=getattr(strategy, "world_size", 1),
+        wording=wording._replace(
+            ask_for=lambda precision: f'{owner}(precision="{precision.lightning}")', has_flags=launched.is_launched()
+        ),
         applied=_applied.get(plugin),
         casts_model=True,
         **more,
@@ -122,7 +122,7 @@ def log_findings(loggers: list[Any], findings: Mapping[Finding, str], step: int)
 def _new_plugin(owner: Any, precision: Precision, device: Device) -> Any:
     """Of the exact class that the owner's own package would pick, since checkpoints name it."""
     modules = [base.__module__ for base in type(owner).__mro__]
-    package = next(package for module in modules for package in _PACKAGES if module.startswith(package))
+    package = next(package for module in modules for package in PACKAGES if module.startswith(package))
     plugins, strategy, name = import_module(f"{package}.plugins"), type(owner.strategy), precision.lightning
     for kind in ("XLA", "DeepSpeed", "FSDP"):
         if derives_from(strategy, f"{kind}Strategy", f"SingleDevice{kind}Strategy"):

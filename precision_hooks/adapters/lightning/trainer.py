@@ -8,17 +8,17 @@ from typing import Any
 from torch import nn
 
 from ...compat.patching import intercept_on
-from ...facts import Change, Settings
+from ...facts import Change, Settings, Wording
+from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.matmul import current_level
-from ...report import Finding, Report
+from ...report import Report
 from .. import launched
 from ..callbacks import modules_of
 from . import plugins
 
-_WORDING = plugins.wording(
-    "Trainer",
+_WORDING = Wording(
     clip="clip in on_before_optimizer_step, after calling the scaler's unscale_ if the optimizer is fused",
 )
 

@@ -1,0 +1,1 @@
+"""Plain PyTorch: loops that no framework runs."""

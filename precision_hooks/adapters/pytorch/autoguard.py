@@ -1,0 +1,158 @@
+"""Guard the loop of a script that makes no Trainer, Fabric or Accelerator.
+
+A new optimizer starts a wait for the first forward pass through its parameters. By then the model has its dtype, its
+device and its wrappers.
+"""
+
+import dataclasses
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...compat.events import STEPS, before_calls
+from ...compat.frames import frames
+from ...compat.patching import intercept
+from ...errors import PrecisionError, PrecisionWarning
+from ...guard.console import say
+from ...report import Report
+from ...util.modules import names_in_code
+from .. import launched
+from .model import PlainRun, run_of
+
+_MOST_SEARCHES = 32  # a loop may make a new optimizer at every step
+_FRAMEWORKS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning", "trl", "transformers.trainer"})
+
+
+class LoopFinder:
+    def __init__(self) -> None:
+        self._waiting: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # optimizers, in order
+        self._cleared: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules that hold none of their parameters
+        self._wait = ExitStack()
+        self._searches = 0
+        self._unstopped: list[Report] = []
+        for undo in (
+            intercept(torch.optim.Optimizer, "__init__", self._construct),
+            intercept(DistributedDataParallel, "__init__", self._wrap),
+            self._wait.close,
+            self._unstopped.clear,
+        ):
+            launched.until_claimed.callback(undo)
+
+    def has_failed(self) -> bool:
+        """Whether a loop was let go on, in case a framework followed, and none did."""
+        fail_on = launched.options_over({}).fail_on
+        return any(
+            any(finding.is_fatal(fail_on) for finding in report.findings)
+            or (fail_on == "unchecked" and report.not_checked)
+            for report in self._unstopped
+        )
+
+    def _construct(self, proceed: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        proceed(optimizer, *args, **kwargs)
+        if self._searches > _MOST_SEARCHES:
+            return
+        with self._shield():
+            self._waiting[optimizer] = None
+            self._cleared.clear()
+            self._wait.close()
+            if self not in STEPS.listeners:  # for good: torch's hooks cannot be changed from inside one
+                launched.until_claimed.callback(STEPS.add(self))
+            if not _may_make_framework():  # or else a trial forward pass would pass for a loop
+                self._wait.callback(before_calls(self._before_call))
+
+    def _wrap(self, proceed: Callable[..., None], ddp: nn.Module, /, module: Any, *args: Any, **kwargs: Any) -> None:
+        """Inside DDP no dtype can change any more, so these options cannot wait."""
+        options = launched.options_over({})
+        if not (options.keep_fp32 or options.fp32_modules) or run_of(module) or _may_make_framework():
+            return proceed(ddp, module, *args, **kwargs)
+        run = self._start(module, steps_before=0)
+        run.add([module], [])
+        run.wrap(proceed, ddp, module, *args, **kwargs)
+
+    def _before_call(self, module: nn.Module | None) -> None:
+        """`None` is a compiled function, whose modules cannot be seen."""
+        with self._shield():
+            if module is None or not self._waiting:
+                self._guard_waiting(None)
+            elif torch.is_grad_enabled() and module not in self._cleared:
+                if self._held().keys().isdisjoint(map(id, module.parameters())):
+                    self._cleared.update(module.modules())
+                else:
+                    self._guard_waiting(module)
+
+    def before_update(self, optimizer: Any) -> None:
+        pass
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_update(self, optimizer: Any) -> None:
+        if optimizer in self._waiting:
+            with self._shield():
+                self._guard_waiting(None, steps_before=1)
+
+    @contextmanager
+    def _shield(self) -> Iterator[None]:
+        """A bug of ours must not end the script."""
+        try:
+            yield
+        except (PrecisionError, PrecisionWarning):
+            raise
+        except Exception as error:
+            self._wait.close()
+            self._waiting.clear()
+            say(f"precision_hooks: not checked: the search for an optimizer's model failed with {error!r}")
+
+    def _held(self) -> dict[int, int]:
+        """The `id` of each parameter of the waiting optimizers, with its place among them."""
+        groups = (group for optimizer in self._waiting for group in optimizer.param_groups)
+        return {id(p): at for at, p in enumerate(p for group in groups for p in group["params"])}
+
+    def _guard_waiting(self, called: nn.Module | None, *, steps_before: int = 0) -> None:
+        held, optimizers = self._held(), list(self._waiting)
+        self._wait.close()
+        self._waiting.clear()
+        self._searches += bool(held)
+        if self._searches > _MOST_SEARCHES:
+            say(f"precision_hooks: not checked: optimizers after the first {_MOST_SEARCHES} that the script made")
+        elif held and (models := _owners(held, called)):
+            run = next(filter(None, map(run_of, models)), None) or self._start(models[0], steps_before)
+            ours = {id(p) for model in models for p in model.parameters()}
+            run.add(models, [o for o in optimizers if any(id(p) in ours for g in o.param_groups for p in g["params"])])
+
+    def _start(self, model: nn.Module, steps_before: int) -> PlainRun:
+        options = launched.options_over({})
+        if in_doubt := _may_make_framework():
+            options = dataclasses.replace(options, fail_on="never", stop_on_non_finite=False)
+        run = PlainRun(model, options, steps_before=steps_before)
+        self._unstopped += [run.guard.report] * in_doubt
+        launched.until_claimed.callback(run.handle.abandon)
+        return run
+
+
+def _owners(held: dict[int, int], called: nn.Module | None) -> list[nn.Module]:
+    """The outermost modules that hold these parameters, in an order that is the same on every rank."""
+    if called is not None and held.keys() <= set(map(id, called.parameters())):
+        return [called]
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
+    inner = {id(child) for module in modules for child in module.children()}
+    roots = [(root, held.keys() & map(id, root.parameters())) for root in modules if id(root) not in inner]
+    owners, covered = [], set[int]()
+    for root, own in sorted(roots, key=lambda pair: -len(pair[1])):
+        if not own <= covered:
+            owners.append((min(held[key] for key in own), root))
+            covered |= own
+    return [root for _, root in sorted(owners, key=lambda pair: pair[0])]
+
+
+def _may_make_framework() -> bool:
+    """Whether the script has imported or mentions one. transformers imports Accelerate, so that alone is no sign."""
+    names = {name for frame in frames() for name in (*names_in_code(frame.f_code), *frame.f_globals)}
+    has_trainer = "transformers" in names and any(name.endswith("Trainer") for name in names)
+    packages = {name.partition(".")[0] for name in names} | sys.modules.keys()
+    return has_trainer or "Accelerator" in names or not _FRAMEWORKS.isdisjoint(packages)

@@ -1,0 +1,129 @@
+"""`guard_model`. torch's own events show the steps, so there is little to translate."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...compat.distributed import has_fsdp
+from ...compat.patching import intercept
+from ...compat.walk import unwrap, wrappers
+from ...errors import PrecisionValueError
+from ...facts import Settings, Wording
+from ...finding import Finding
+from ...guard.guard import Guard
+from ...guard.lifecycle import Phase
+from ...options import Options
+from ...policy.devices import parse_device
+from ...policy.precision import HALF, Precision
+from .. import launched
+from ..handle import GuardHandle
+
+_runs: "weakref.WeakKeyDictionary[nn.Module, PlainRun]" = weakref.WeakKeyDictionary()
+
+
+def guard_model(model: nn.Module, optimizer: Any = None, **options: Any) -> GuardHandle:
+    """Guard a loop of your own. Call it once the model has its device and dtype; docs/options.md has the options.
+
+    `optimizer` may be a list. Without one, it is found at its first step. A `precision` is checked, not applied.
+    The result has `.report` and `close()`, and is a `with` block. Guarding the model again replaces the guard.
+    """
+    parsed = launched.options_over(options)
+    if not isinstance(model, nn.Module):
+        raise PrecisionValueError(f"guard_model needs a torch.nn.Module, not {type(model).__name__}")
+    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for given in optimizers:
+        if not hasattr(given, "param_groups"):
+            raise PrecisionValueError(f"guard_model needs an optimizer, or a list of them, not {type(given).__name__}")
+    launched.claim()
+    if (replaced := run_of(model)) is not None:
+        replaced.handle.abandon()
+    run = PlainRun(model, parsed)
+    run.add([model], optimizers)
+    return run.handle
+
+
+def run_of(model: nn.Module) -> "PlainRun | None":
+    run = _runs.get(unwrap(model))
+    return run if run and run.guard.phase is not Phase.CLOSED else None
+
+
+class PlainRun:
+    def __init__(self, model: nn.Module, options: Options, *, steps_before: int = 0) -> None:
+        """The run ends, at the latest, when `model` is freed."""
+        self._model = weakref.ref(unwrap(model))
+        rank, ranks = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+        )
+        self._settings = Settings(
+            parse_device("cpu"), rank=rank, world_size=ranks, steps_before=steps_before, is_by_hand=True
+        )
+        self.guard = Guard(options, self)
+        self.handle = GuardHandle(self.guard, unwrap(model))
+        self.guard.on_start(lambda: self.guard.add_cleanup(intercept(DistributedDataParallel, "__init__", self.wrap)))
+
+    def add(self, models: Sequence[nn.Module], optimizers: list[Any]) -> None:
+        """These have their dtype, and may be wrapped or sharded."""
+        launched.note_guarded()
+        new = [model for model in models if run_of(model) is not self]
+        for model in new:
+            _runs[unwrap(model)], is_sharded = self, has_fsdp(model.modules())
+            self.guard.on_built(model, optimizers, engine_owns_weights=is_sharded)
+            with self.guard.shield(), self.guard.casting(unwrap(model), engine_owns_weights=is_sharded):
+                pass  # the user's own cast is over
+        if on_all_ranks := any(map(_is_distributed, new)):
+            self.guard.on_wrapping(new)
+        self.guard.on_prepared(models, optimizers, on_all_ranks=on_all_ranks)
+
+    def wrap(self, proceed: Callable[..., None], ddp: nn.Module, /, module: Any, *args: Any, **kwargs: Any) -> None:
+        """Around DDP's constructor."""
+        if is_ours := isinstance(module, nn.Module) and run_of(module) is self:
+            self.guard.on_wrapping([module])
+        proceed(ddp, module, *args, **kwargs)
+        if is_ours:
+            self.guard.on_prepared([ddp], [], on_all_ranks=True)
+
+    # The guard's host
+
+    def settings(self) -> Settings:
+        """The device is the last that could be read: the model may have moved, or be gone."""
+        model = self._model()
+        device = _device_of(() if model is None else model.parameters()) or self._settings.device
+        wording = Wording(functools.partial(_ask_for, device=device.type), has_flags=launched.is_launched())
+        self._settings = self._settings._replace(device=device, wording=wording)
+        return self._settings
+
+    def scaler(self) -> None:
+        """A loss scaler is found when it first scales."""
+
+    def autocast(self) -> str:
+        return "the loop's own"
+
+    def other_modules(self) -> Mapping[str, nn.Module]:
+        return {}
+
+    def log(self, findings: Mapping[Finding, str], step: int) -> None:
+        """There are no loggers."""
+
+
+def _device_of(parameters: Iterable[torch.Tensor]) -> Any:
+    """Part of a model may wait on the CPU, or have no storage yet."""
+    device = next((p.device for p in parameters if p.device.type not in ("cpu", "meta")), None)
+    return device and parse_device(device)
+
+
+def _is_distributed(model: nn.Module) -> bool:
+    """Then every rank has it."""
+    return has_fsdp(model.modules()) or any(isinstance(wrapper, DistributedDataParallel) for wrapper in wrappers(model))
+
+
+def _ask_for(precision: Precision, *, device: str) -> str | None:
+    if precision.weight_dtype != torch.float32 or precision.compute_dtype not in HALF:
+        return None
+    scaler = " and a torch.amp.GradScaler" * (precision.compute_dtype == torch.float16)
+    return f'torch.autocast("{device}", {precision.compute_dtype}){scaler}'
