@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from integration_tests.support import Task, loader
-from tests.support import ROOT, Net, points
+from tests.support import ROOT, Net, points, python, reset_accelerate
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -27,7 +27,21 @@ def test_the_demo_and_the_message_in_the_readme(capsys):
     out = example("demo.py", capsys)
     unguarded, fixed = map(int, re.findall(r"After 20 steps, (\d+)% of", out))
     assert unguarded < 20 and fixed > 95
-    assert blocks(ROOT / "README.md", "text")[0].split("\n\n")[1] in out
+    assert blocks(ROOT / "README.md", "text")[0].split("\n\n")[1] in out and "No op blew up the rounding" in out
+
+
+@pytest.mark.parametrize("name", ["my-loss-is-nan.md", "is-bf16-hurting.md"])
+def test_a_worked_example_prints_what_its_page_shows(name):
+    def rough(text):
+        """Measured figures differ a little from one CPU to the next."""
+        return re.sub(r"\d+\.\d+%?|\d+%", "N", text.replace(f"{DOCS / 'examples'}/", ""))
+
+    steps = list(zip(blocks(DOCS / name, "sh"), blocks(DOCS / name, "text"), strict=True))
+    assert len(steps) == 2
+    for command, shown in steps:
+        result = python("-m", "precision_hooks", *shlex.split(command)[1:], cwd=DOCS / "examples")
+        printed = rough(result.stderr + result.stdout)
+        assert all(line in printed for line in rough(shown).splitlines()), printed
 
 
 def test_keep_fp32(capsys):
@@ -55,6 +69,7 @@ def test_python_blocks_run(page, monkeypatch):
         exec(compile(block, str(page), "exec"), scope)
         for test in [value for name, value in scope.items() if name.startswith("test_")]:
             test()
+        reset_accelerate()
         assert set(scope) > {"torch", "model", "module", "loader", "__builtins__"}
 
 

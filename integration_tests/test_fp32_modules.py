@@ -177,8 +177,8 @@ def test_autocast_comes_back_when_forward_raises(error):
 @each_precision
 def test_it_survives_a_second_fit_a_copy_and_a_pickle(precision):
     task, by_hand = Task(Deep()), Task(cast_by_hand(Deep(), *CHOSEN))
-    for twin in (lambda net: net, copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net)), lambda net: net):
-        task.net = twin(task.net)
+    for other in (lambda net: net, copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net)), lambda net: net):
+        task.net = other(task.net)
         with torch.autocast("cpu", BF16, enabled=precision == "bf16-mixed"):
             x = points(1, task.net.up.weight.dtype)[0][0]
             assert not task.losses or torch.equal(task.net(x), by_hand.net(x))

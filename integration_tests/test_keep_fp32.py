@@ -87,8 +87,8 @@ def test_the_model_pickles_copies_compiles_and_loads_elsewhere():
     fit(Task(net, language_loss), sentences(2), options={"keep_fp32": ["norm", "inv_freq", "o_proj"]}, **TRUE)
     expected = net.eval()(ids).logits
     torch._dynamo.reset()
-    for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net)), torch.compile(net, backend="aot_eager")):
-        assert torch.equal(twin(ids).logits, expected)
+    for other in (copy.deepcopy(net), pickle.loads(pickle.dumps(net)), torch.compile(net, backend="aot_eager")):
+        assert torch.equal(other(ids).logits, expected)
     assert not llama().load_state_dict(net.state_dict()).missing_keys
     assert copy.deepcopy(net).float()(ids).logits.dtype == FP32 and net(ids).logits.dtype == BF16
 

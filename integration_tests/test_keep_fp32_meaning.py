@@ -411,9 +411,9 @@ def test_forward_keeps_its_signature_and_follows_copies_and_replicas():
     assert list(inspect.signature(net.norm.forward).parameters) == ["input"]
     replica = net.norm._replicate_for_data_parallel()
     replica.weight, replica.bias = net.norm.weight.detach(), net.norm.bias.detach()
-    for twin in (copy.deepcopy(net).norm, pickle.loads(pickle.dumps(net)).norm, replica):
-        twin.eps = 1e30
-        assert twin(x).dtype == BF16 and twin(x).abs().max() < 1e-9 < net.norm(x).abs().max()
+    for other in (copy.deepcopy(net).norm, pickle.loads(pickle.dumps(net)).norm, replica):
+        other.eps = 1e30
+        assert other(x).dtype == BF16 and other(x).abs().max() < 1e-9 < net.norm(x).abs().max()
 
 
 def test_equal_layers_share_their_compiled_code():

@@ -100,20 +100,20 @@ def test_updates_that_survive_only_the_first_step_are_told_once(framework, lost_
 )
 def test_the_share_of_lost_updates_is_that_of_a_float32_optimizer_fed_the_same_gradients(rate, factor, lost_share):
     net = llama().to(BF16)
-    twins = [p.detach().float() for p in net.parameters()]
-    reference, before, sums = adamw(rate)(twins), [], torch.zeros(2)
+    masters = [p.detach().float() for p in net.parameters()]
+    reference, before, sums = adamw(rate)(masters), [], torch.zeros(2)
 
     def step_reference(run):
         for optimizer in (run.optimizer, reference):
             optimizer.param_groups[0]["lr"] = rate * factor(run.step)
         before[:] = weights(net).values()
-        for twin, p in zip(twins, net.parameters(), strict=True):
-            twin.copy_(p.detach()).grad = p.grad.float()
+        for wide, p in zip(masters, net.parameters(), strict=True):
+            wide.copy_(p.detach()).grad = p.grad.float()
         reference.step()
 
     def add_up(run):
-        for twin, old, new in zip(twins, before, net.parameters(), strict=True):
-            size = (twin - old).abs()
+        for wide, old, new in zip(masters, before, net.parameters(), strict=True):
+            size = (wide - old).abs()
             sums.add_(torch.stack([size[old == new].sum(), size.sum()]))
 
     text = torch.randint(48, (200, 2, 16))

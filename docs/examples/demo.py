@@ -1,4 +1,4 @@
-"""A real training run that the guard stops, and the same run with the printed fix."""
+"""A real training run that the guard stops, the same run with the printed fix, and a comparison with float32."""
 
 import logging
 import warnings
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from precision_hooks import PrecisionError, PrecisionGuard
+from precision_hooks import PrecisionError, PrecisionGuard, compare_to_float32
 
 
 class Regression(L.LightningModule):
@@ -45,6 +45,15 @@ def train(model, callbacks):
     print(f"After {trainer.global_step} steps, {moved:.0%} of the weights have moved.", flush=True)
 
 
+def compare(model):
+    x = torch.randn(32, 16)
+    with compare_to_float32(model) as comparison:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = Regression(model).training_step((x, x[:, :1]))
+        loss.backward()
+    print(comparison)
+
+
 if __name__ == "__main__":
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
@@ -60,3 +69,6 @@ if __name__ == "__main__":
 
     print("\n3. With the fix that it printed.", flush=True)
     train(load_pretrained().to(torch.float32), callbacks=[PrecisionGuard()])
+
+    print("\n4. How far is the fixed run from float32?", flush=True)
+    compare(load_pretrained().to(torch.float32))

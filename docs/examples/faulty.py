@@ -1,7 +1,6 @@
 """A small model whose norm takes the variance from two moments. Run it under `precision-hooks compare`."""
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 
@@ -33,9 +32,11 @@ class Model(nn.Module):
 
 
 torch.manual_seed(0)
-accelerator, model = Accelerator(mixed_precision="bf16"), Model()
-model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-for x in torch.randn(100, 64, 32).to(accelerator.device):
-    accelerator.backward((model(x) - x[:, :1]).square().mean())
+model = Model()
+optimizer = torch.optim.AdamW(model.parameters())
+for x in torch.randn(100, 64, 32):
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = (model(x).float() - x[:, :1]).square().mean()
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()

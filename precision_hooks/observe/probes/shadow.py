@@ -12,11 +12,6 @@ _MOST_OPS = 16_384
 _MOST_OPS_AHEAD = 8192  # before the training forward pass: encoders, but also evaluation and generation
 
 
-class _Everything:
-    def __contains__(self, name: object) -> bool:
-        return True
-
-
 class ShadowProbe(Probe):
     """It takes the first pass. In a loop that the user writes, that is seen only from the model's call on, so it takes
     the next one instead if 16-bit ops come before the model there: a frozen encoder, or a cast of the timesteps.
@@ -24,7 +19,6 @@ class ShadowProbe(Probe):
 
     facts = (Amplification, HiddenOverflow)
     needs = (Need.OPS,)
-    ops = _Everything()
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

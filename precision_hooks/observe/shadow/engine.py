@@ -14,8 +14,8 @@ from .memory import is_out_of_memory
 from .ops import Role, Spec, role_in, sensitive_arguments, spec_of, tensors_in
 from .places import Places
 from .sampling import FULL, Budget
+from .second_call import SecondCall, is_weight
 from .store import Store, can_shadow, wide
-from .twin import Twin, is_weight
 
 _RECENT = 8  # ops
 _NOWHERE = Site(None, "")
@@ -52,14 +52,16 @@ class Shadow:
         self.met_subclasses = False
         self.device_type = "cpu"
         self._saw_float16 = False
-        self._ahead: dict[int, Twin | None] = {}  # by thread: the twin of an in-place op that has yet to run
+        self._ahead: dict[
+            int, SecondCall | None
+        ] = {}  # by thread, for an in-place op that has yet to run
 
     def before_op(self, op: Op) -> None:
         spec = spec_of(op.name, op.function)
         if spec.is_in_place:
             self._ahead[threading.get_ident()] = None
             if isinstance(target := op.args[0], torch.Tensor) and (self.nodes or target.dtype in HALF):
-                self._ahead[threading.get_ident()] = self._run_twin(op, spec, [target])
+                self._ahead[threading.get_ident()] = self._call_again(op, spec, [target])
 
     def after_op(self, op: Op) -> None:
         results = tensors_in(op.result if isinstance(op.result, tuple) else (op.result,))
@@ -77,13 +79,13 @@ class Shadow:
             return  # it has returned its argument
         if not (outputs := _dense(results)):
             return
-        twin = self._ahead.pop(threading.get_ident(), None) if spec.is_in_place else self._run_twin(op, spec, results)
+        call = self._ahead.pop(threading.get_ident(), None) if spec.is_in_place else self._call_again(op, spec, results)
         node = self._add_node(op, spec, inputs, outputs)
-        if twin is None:
+        if call is None:
             for output in outputs:
                 self.store.forget(output)
         else:
-            self._keep(twin, node)
+            self._keep(call, node)
         if not outputs[0].is_cpu:
             self.device_type = outputs[0].device.type
         self._saw_float16 |= node.dtype == torch.float16
@@ -116,9 +118,9 @@ class Shadow:
         self.nodes.append(node)
         return node
 
-    def _keep(self, twin: Twin, node: Node) -> None:
-        node.input_readings, node.is_fair = twin.input_readings, twin.is_fair
-        for at, (real, shadow) in enumerate(zip(twin.reals, twin.shadows, strict=False)):
+    def _keep(self, call: SecondCall, node: Node) -> None:
+        node.input_readings, node.is_fair = call.input_readings, call.is_fair
+        for at, (real, shadow) in enumerate(zip(call.reals, call.shadows, strict=False)):
             if plain(real) is not real or not can_shadow(real):
                 continue
             if shadow.shape != real.shape or shadow.dtype != wide(real.dtype):
@@ -130,7 +132,7 @@ class Shadow:
                 node.reading, shadow = measure(self.numbers, real, shadow, l1=l1, may_be_mask=may_be_mask)
             self.store.write(real, shadow)
 
-    def _run_twin(self, op: Op, spec: Spec, results: list[torch.Tensor]) -> Twin | None:
+    def _call_again(self, op: Op, spec: Spec, results: list[torch.Tensor]) -> SecondCall | None:
         """None where the real result has to stand for its own shadow."""
         if not (spec.may_run_twice and spec.makes_values and results and can_shadow(first := results[0])):
             return None
@@ -143,14 +145,14 @@ class Shadow:
             return None
         if first.dtype not in HALF and not any(map(self.store.has, inputs)):
             return None
-        twin = Twin(op, spec, self.store, self._is_activation, None if self.in_backward else self.numbers)
+        call = SecondCall(op, spec, self.store, self._is_activation, None if self.in_backward else self.numbers)
         try:
-            twin.run(inputs, results, self.budget)
+            call.run(inputs, results, self.budget)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             if is_out_of_memory(error):
                 raise
             self.refused.add(spec.name)
-        return twin if twin.shadows else None
+        return call if call.shadows else None
 
     def _is_activation(self, tensor: torch.Tensor) -> bool:
         writer = self.store.writer(tensor)

@@ -47,8 +47,8 @@ class Tally:
         writer = store.writer(real)
         node = None if writer is None else self.shadow.nodes[writer]
         reading = node.reading if node else None  # beyond the budget, the op's sample stands for the whole
-        if (node is None or node.values != real.numel()) and (twin := store.read(real)) is not None:
-            reading = measure(numbers, real, twin)[0]
+        if (node is None or node.values != real.numel()) and (shadow := store.read(real)) is not None:
+            reading = measure(numbers, real, shadow)[0]
         values = real.abs() if real.is_complex() else real
         mask = max(_NO_ACTIVATION, torch.finfo(values.dtype).min)
         if may_be(values.amin() <= mask):
@@ -57,17 +57,17 @@ class Tally:
 
     def add_loss(self, real: torch.Tensor) -> None:
         if self.loss is None and real.numel() == 1 and real.is_floating_point():
-            twin = self.shadow.store.read(real)
-            self.loss = self.shadow.numbers.add(real.sum(), (real if twin is None else twin).sum())
+            shadow = self.shadow.store.read(real)
+            self.loss = self.shadow.numbers.add(real.sum(), (real if shadow is None else shadow).sum())
 
     def add_gradient(self, real: torch.Tensor) -> None:
         """The shadow goes afterwards: the optimizer is not compared."""
         if not (self.is_whole and real.is_floating_point() and can_shadow(real)):
             return
-        if (twin := self.shadow.store.read(real)) is None:
-            twin = real
+        if (shadow := self.shadow.store.read(real)) is None:
+            shadow = real
         self.shadow.store.forget(real)
-        for part, exact in zip(_pieces(real), _pieces(twin), strict=True):
+        for part, exact in zip(_pieces(real), _pieces(shadow), strict=True):
             part, exact = part.float().flatten(), exact.float().flatten()
             spoiled: torch.Tensor | float = 0.0
             products = [part.dot(exact), part.dot(part), exact.dot(exact)]

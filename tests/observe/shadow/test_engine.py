@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_hooks import compare_to_float32
-from precision_hooks.observe.shadow import engine, memory, rerun, twin
+from precision_hooks.observe.shadow import engine, memory, rerun, second_call
 from precision_hooks.observe.shadow.recorder import Recorder
 from precision_hooks.observe.shadow.sampling import LIGHT
 from precision_hooks.observe.shadow.store import Store
@@ -103,7 +103,7 @@ def test_no_real_tensor_is_kept_alive_and_its_shadow_goes_with_it():
 
 
 def test_a_float32_run_computes_nothing(monkeypatch):
-    monkeypatch.setattr(twin, "rerun", None)
+    monkeypatch.setattr(second_call, "rerun", None)
     recorder = Recorder({}, full=False)
     recorder.start()
     loss = squared_error(Net(), points(1)[0])
@@ -192,7 +192,7 @@ def failing_once(function, error, when=lambda *args: True):
 def test_a_lack_of_memory_ends_in_a_lighter_comparison(who, monkeypatch):
     expected, error = compare_net()[1], torch.OutOfMemoryError("CUDA out of memory")
     if who == "the shadow":
-        monkeypatch.setattr(twin, "rerun", failing_once(twin.rerun, error))
+        monkeypatch.setattr(second_call, "rerun", failing_once(second_call.rerun, error))
     elif who == "the real op":
         from precision_hooks.observe import tracer
 
@@ -219,8 +219,8 @@ def test_a_bug_in_the_shadow_does_not_reach_the_run(monkeypatch):
 
 
 def test_an_op_that_refuses_float32_is_taken_afresh_and_named(monkeypatch):
-    refuse = failing_once(twin.rerun, RuntimeError("only bfloat16"), lambda spec, *rest: spec.name == "gelu")
-    monkeypatch.setattr(twin, "rerun", refuse)
+    refuse = failing_once(second_call.rerun, RuntimeError("only bfloat16"), lambda spec, *rest: spec.name == "gelu")
+    monkeypatch.setattr(second_call, "rerun", refuse)
     assert compare_net()[0].not_checked == ["gelu would not run in float32"]
 
 

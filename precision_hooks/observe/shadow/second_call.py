@@ -19,7 +19,7 @@ _COPIED = 1 << 16  # values: `native_batch_norm` writes to its running statistic
 
 
 @dataclass
-class Twin:
+class SecondCall:
     """After `run`, `shadows` stand for `reals`. Where there are none, the real results stand for themselves."""
 
     op: Op
