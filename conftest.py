@@ -12,9 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from integration_tests.ranks.worker import fsdp2_on_cpu
 from tests.support import global_state, reset_accelerate
 
 pytest_plugins = ["integration_tests.simulated_cuda.plugin"]
+torch.backends.disable_global_flags = lambda: None  # torch 2.6's dynamo imports torch's test helpers, which call it
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +41,7 @@ def clean_state(tmp_path, monkeypatch):
 @pytest.fixture
 def one_rank(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    fsdp2_on_cpu()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()

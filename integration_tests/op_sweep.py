@@ -114,7 +114,7 @@ def traced_outcomes(cases, setting):
 
 def differences(op, expected, traced):
     keys = [key for key in expected | traced if expected.get(key) != traced.get(key)]
-    if op.has_nondeterministic_output or "empty" in op.name:
+    if getattr(op, "has_nondeterministic_output", False) or "empty" in op.name:
         keys = [key for key in keys if not key.endswith("bits")]
     return [key if key.endswith("bits") else f"{key}: {expected.get(key)} -> {traced.get(key)}" for key in keys]
 

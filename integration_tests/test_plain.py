@@ -8,7 +8,20 @@ import torch
 
 from integration_tests.support import plain_loop
 from precision_hooks import PrecisionError, guard_model
-from tests.support import BF16, FP16, FP32, Net, adamw, device, finding, points, random_states, rules, weights
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    Net,
+    adamw,
+    device,
+    finding,
+    points,
+    random_states,
+    rules,
+    squared_error,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::precision_hooks.PrecisionWarning")
 
@@ -85,6 +98,19 @@ def test_keep_fp32_and_lost_updates():
     lost, kept = report(), report(keep_fp32="norm")
     assert (finding(lost[0], "lost-updates").names, lost[1]) == (("norm.weight",), BF16)
     assert (rules(kept[0]), kept[1]) == ([], FP32)
+
+
+def test_a_large_teacher_that_nobody_froze_does_not_decide_the_precision():
+    def distil(both, batch):
+        with torch.no_grad():
+            target = both["teacher"](batch[0])
+        return squared_error(both["student"], (batch[0], target))
+
+    both = torch.nn.ModuleDict({"student": Net(), "teacher": Net(width=64).to(BF16)})
+    optimizer = adamw()(both.parameters())
+    with guard_model(both, optimizer) as guard:
+        plain_loop(both, optimizer, points(6), autocast=BF16, loss=distil)
+    assert (guard.report.precision, rules(guard.report), guard.report.not_checked) == ("bf16-mixed", [], [])
 
 
 def test_two_optimizers_count_one_step(capsys):

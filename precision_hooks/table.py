@@ -76,7 +76,8 @@ class Table:
         if self.largest_in:
             share = self.largest / FLOAT16_LIMIT
             fits = f"{percent(share)} of float16's limit" if share <= 1 else "too large for float16"
-            lines.append(("largest activation", f"{number(self.largest)}, {fits}, in {shorten(self.largest_in)}"))
+            where = f'module "{self.largest_in}"' if self.largest_in.isdigit() else shorten(self.largest_in)
+            lines.append(("largest activation", f"{number(self.largest)}, {fits}, in {where}"))
         return lines
 
     def groups(self) -> list[Group]:

@@ -232,7 +232,7 @@ def scenario_fp32_modules_under_an_engine_work_only_without_parameters(kind):
         train(kind, PrecisionGuard(fp32_modules="norm"), precision="bf16-true")
     guard, net = PrecisionGuard(fp32_modules="dropout"), Net()
     net.dropout = Spy()
-    train(kind, guard, lambda: net, precision="bf16-true")
+    train(kind, guard, lambda: net.to(BF16), precision="bf16-true")  # Lightning 2.4 does not cast under FSDP1
     assert net.dropout.seen == {(FP32, False)} and "precision-ignored" not in rules(guard.report)
 
 

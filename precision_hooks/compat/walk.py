@@ -13,6 +13,7 @@ _WRAPPED = frozenset(
     {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "_original_module"}
 )
 _WRAPPERS_OF_MODULE = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+_SHARED_HOOK = -1  # torch counts its own from 0
 _MAX_PATHS = 128  # to one module: nested sharing has exponentially many
 
 
@@ -101,6 +102,11 @@ def registered(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:
 def registry(module: nn.Module, is_buffer: bool) -> dict[str, Any]:
     """The live table of a module's own buffers or parameters."""
     return module._buffers if is_buffer else module._parameters
+
+
+def add_shared_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """With keyword arguments, and under one key on every module: dynamo would compile equal layers apart by it."""
+    module._forward_pre_hooks[_SHARED_HOOK], module._forward_pre_hooks_with_kwargs[_SHARED_HOOK] = hook, True
 
 
 def remove_forward_hooks(module: nn.Module, is_meant: Callable[[Any], bool]) -> None:

@@ -17,6 +17,7 @@ from ..policy.precision import HALF
 
 CASTABLE = (*HALF, torch.float32)
 _SCALARS = (type(None), bool, int, float, str)
+_IS_OLD_DYNAMO = torch.__version__ < "2.9"
 _CONTAINERS = (tuple, list, dict, deque, UserDict, UserList, SimpleNamespace)
 
 
@@ -47,13 +48,13 @@ class CastArguments:
                     return original
                 if dtype is None or value.dtype not in CASTABLE or not value.dim():
                     return value
-            elif not _is_container(value) or any(value is given for given in self._containers):
+            elif not _is_container(value) or any(_is(value, given) for given in self._containers):
                 return value
-            if done.get(value) is None:
+            if (new := done.get(value)) is None:
                 done.put(value, value)  # in case it holds itself
-                is_tensor = isinstance(value, torch.Tensor)
-                done.put(value, value.to(dtype) if is_tensor else _map(returned, value, in_place=False))
-            return done.get(value)
+                new = value.to(dtype) if isinstance(value, torch.Tensor) else _map(returned, value, in_place=False)
+                done.put(value, new)
+            return new
 
         def stored(value: Any) -> Any:
             original = None if isinstance(value, _SCALARS) else self._originals.get(value)
@@ -102,14 +103,23 @@ class _Memo:
     def get(self, key: Any) -> Any:
         if not self._is_traced:
             return self._pairs.get(id(key), (None, None))[1]
-        found = [value for other, value in self._pairs.values() if type(other) is type(key) and other is key]
+        found = [value for other, value in self._pairs.values() if type(other) is type(key) and _is(other, key)]
         return found[-1] if found else None
 
 
+def _is(one: Any, other: Any) -> bool:
+    """An older dynamo takes `is` on lists for `==`. Taking them for different only costs a second walk."""
+    if _IS_OLD_DYNAMO and torch.compiler.is_compiling() and isinstance(one, (list, tuple, deque)):
+        return False
+    return one is other
+
+
 def _is_container(value: Any) -> bool:
-    return isinstance(value, _CONTAINERS) or (
-        not isinstance(value, (*_SCALARS, torch.nn.Module)) and hasattr(type(value), "__dataclass_fields__")
-    )
+    if isinstance(value, (*_SCALARS, torch.nn.Module, type)):
+        return False
+    # An older dynamo cannot ask a class. Elsewhere, asking the instance could run its `__getattr__`.
+    asked = value if _IS_OLD_DYNAMO and torch.compiler.is_compiling() else type(value)
+    return isinstance(value, _CONTAINERS) or hasattr(asked, "__dataclass_fields__")
 
 
 def _map(function: Callable[[Any], Any], container: Any, *, in_place: bool) -> Any:
@@ -133,7 +143,7 @@ def _map(function: Callable[[Any], Any], container: Any, *, in_place: bool) -> A
 
 
 def _differs(new: Any, old: Any) -> bool:
-    return (isinstance(old, torch.Tensor) or _is_container(old)) and new is not old
+    return (isinstance(old, torch.Tensor) or _is_container(old)) and not _is(new, old)
 
 
 def _contents(container: Any) -> list[tuple[Callable[..., None], Any, Any]]:

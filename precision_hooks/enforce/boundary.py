@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..compat.casts import weight_hooks
-from ..compat.walk import remove_forward_hooks
+from ..compat.walk import add_shared_pre_hook, remove_forward_hooks
 from .arguments import CastArguments
 from .edges import Edge
 from .own_tensors import OwnTensors, TensorRef
@@ -72,7 +72,7 @@ def wrap_forward(module: nn.Module) -> None:
     if _INNER not in state:
         state[_INNER] = state.get("forward")
         state["forward"] = Wrapper(module).forward
-        module.register_forward_pre_hook(functools.partial(_pass_module, module), with_kwargs=True)
+        add_shared_pre_hook(module, functools.partial(_pass_module, module))
 
 
 def attach(module: nn.Module, boundary: Boundary) -> None:

@@ -311,7 +311,7 @@ class Guard:
         """Once a step has run, the precision is what it is."""
         self._resolver.from_settings(self._host.settings())
         if not self._watcher.steps:
-            self._resolver.from_models(models)
+            self._resolver.from_models(models, self._inventory.unproven() if models else ())
         if models:
             self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored, self._resolver.layout)
 

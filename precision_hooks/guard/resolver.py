@@ -1,12 +1,12 @@
 """Which precision a run really has, and who had a say in it. Nothing else makes a `Run`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import torch
 
-from ..facts import OPTION, Engine, Model, Request, Run, Settings, TensorInfo
+from ..facts import OPTION, Engine, Key, Model, Request, Run, Settings, TensorInfo
 from ..options import Options
 from ..policy.precision import FP8, FP32, HALF, Precision, dtype_name, precision_of
 from ..policy.resolve import resolve_precision
@@ -23,13 +23,16 @@ class Resolver:
     def from_settings(self, settings: Settings) -> None:
         self.run = replace(self.run, settings=settings)
 
-    def from_models(self, models: list[Model]) -> None:
+    def from_models(self, models: list[Model], unproven: Collection[Key] = ()) -> None:
+        """`unproven` weights have had no gradient, and may be a teacher that nobody froze."""
         trained = [model for model in models if any(tensor.trained for tensor in model.tensors)] or models
         run = replace(self.run, engine=next((model.engine for model in trained if model.engine), None))
         run = replace(run, requests=_requests(run), stored={t.dtype for model in models for t in model.tensors})
         run = replace(run, sizes={m.label: sum(t.size for t in m.tensors if not t.is_buffer) for m in models})
         self.layout = next(filter(None, map(_layout, trained)), "")
-        self.stored = main_dtype(tensor for model in trained for tensor in model.tensors)
+        tensors = [tensor for model in trained for tensor in model.tensors]
+        proven = [tensor for tensor in tensors if tensor.trained and tensor.key not in unproven]
+        self.stored = main_dtype(proven if proven and unproven else tensors)
         default = FP32 if run.settings.casts_model else precision_of(self.stored, self.stored)
         self.run = replace(run, precision=run.requests[-1].precision if run.requests else default)
 

@@ -52,6 +52,8 @@ def mixed(dtype: torch.dtype, run: Run) -> str:
     if run.precision == wanted or any(request.precision == wanted for request in run.settings.requests[-1:]):
         fix = "keep the trained weights in float32"
         declared += [name_of("precision", run)] * (run.precision != wanted and run.options.precision is not None)
+    elif run.settings.is_by_hand:  # the loop may have its autocast already
+        fix = f"keep the weights in float32, and compute under {ask_for(wanted, run)}"
     else:
         fix = f"use {ask_for(wanted, run)} with float32 weights"
     return f"{fix}, and drop {' and '.join(declared)}" if declared else fix

@@ -262,7 +262,9 @@ def test_modules():
     wrapped = Fabric(accelerator="cpu").setup_module(nn.Sequential(torch.compile(checkpoint_wrapper(norm))))
     assert {name for entry in walk.entries(wrapped) for name in entry.names} == {f"0.{k}" for k in norm.state_dict()}
     assert {walk.PARAMETERS, walk.BUFFERS, walk.CHILDREN} <= set(vars(norm))
-    norm.register_forward_pre_hook(print, with_kwargs=True)
+    walk.add_shared_pre_hook(layer := nn.Identity(), lambda module, args, kwargs: ((2,), kwargs))
+    assert layer(1) == 2
+    walk.add_shared_pre_hook(norm, print)
     norm.register_forward_hook(print, always_call=True)
     walk.remove_forward_hooks(norm, lambda hook: hook is print)
     assert not any(table for name, table in vars(norm).items() if name.startswith("_forward"))

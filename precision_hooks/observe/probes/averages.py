@@ -4,6 +4,7 @@ import gc
 import math
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -134,9 +135,10 @@ class AverageProbe(Probe):
 
 def _may_be_average(tensor: torch.Tensor) -> bool:
     """`is_leaf` rebuilds a view's graph, and may raise for one whose base has been written to."""
-    if tensor.dtype not in HALF or plain(tensor) is None or tensor.is_inference():
-        return False
-    return not tensor.requires_grad or (base_of(tensor) is tensor and tensor.is_leaf)
+    with suppress(RuntimeError):  # the process may hold any tensor, even one whose dtype Python has no name for
+        if tensor.dtype in HALF and plain(tensor) is not None and not tensor.is_inference():
+            return not tensor.requires_grad or (base_of(tensor) is tensor and tensor.is_leaf)
+    return False
 
 
 def _storage(tensor: object) -> int | None:

@@ -11,7 +11,7 @@ from ...compat.tensors import plain, sparse_parts
 from ...errors import CannotCheck
 from ...facts import TensorInfo, Updates
 from ...policy.precision import HALF
-from ..inventory import rate_of
+from ..inventory import parameters_of, rate_of
 from ..samples import as_sample, sample, size_for, spread
 from ..schedule import is_rate_on_host, next_sampled_step
 from ..simulator import OptimizerSimulator, innermost, isolated
@@ -65,6 +65,7 @@ class UpdateProbe(Probe):
         self._rising: dict[int, list[_Group]] = {}
         self._simulations = Simulations()
         self._watching, self._has_judged = True, False
+        self._saw_gradient = False  # on any weight. If 16-bit ones then never get one, they are not trained
         self._next_try, self._last_check = 1.0, 0
         self._candidates: dict[int, TensorInfo] | None = None  # by the tensor's id, read once a step
 
@@ -105,7 +106,7 @@ class UpdateProbe(Probe):
         self._judge(final)
         if final and any(group.samples for group in self._all_groups()):
             self.cannot("the learning rate was still rising when the run ended")
-        elif final and not self._has_judged:
+        elif final and not self._has_judged and (self._all_groups() or not self._saw_gradient):
             self.cannot("no update with a finite, non-zero gradient was seen")
 
     def _all_groups(self) -> list[_Group]:
@@ -123,6 +124,8 @@ class UpdateProbe(Probe):
             self._candidates = {id(held.tensor): held.fact for held in narrow if held.is_whole}
         facts, scale = self._candidates, getattr(optimizer, "grad_scale", None)  # a fused one unscales by itself
         groups = self._groups.setdefault(id(optimizer), {})
+        if not self._saw_gradient and innermost(optimizer) is optimizer:
+            self._saw_gradient = any(p.grad is not None for p in parameters_of(optimizer))
         for index, params in enumerate(optimizer.param_groups if facts and innermost(optimizer) is optimizer else ()):
             members = [LiveTensor(facts[id(p)], p) for p in params["params"] if id(p) in facts and p.grad is not None]
             if members and index not in groups:

@@ -52,9 +52,7 @@ class Shadow:
         self.met_subclasses = False
         self.device_type = "cpu"
         self._saw_float16 = False
-        self._ahead: dict[
-            int, SecondCall | None
-        ] = {}  # by thread, for an in-place op that has yet to run
+        self._ahead: dict[int, SecondCall | None] = {}  # by thread, for an in-place op that has yet to run
 
     def before_op(self, op: Op) -> None:
         spec = spec_of(op.name, op.function)
