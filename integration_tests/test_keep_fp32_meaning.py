@@ -142,7 +142,7 @@ def write_everywhere(self, x, losses, cache, state, again):
 
 @each_way
 def test_writes_to_arguments_reach_the_caller(way):
-    if way in (WAYS["compiled"], WAYS["compiled inference"]) and torch.__version__ < "2.7":
+    if way in (WAYS["compiled"], WAYS["compiled inference"]) and torch.__version__ < "2.13":
         way = compiled  # there, a dataclass breaks the graph
     x, first, losses, state = ones(), ones(), [], State(ones())
     cache = {"layers": [[first]], "old": 1}

@@ -17,7 +17,7 @@ from ..policy.precision import HALF
 
 CASTABLE = (*HALF, torch.float32)
 _SCALARS = (type(None), bool, int, float, str)
-_IS_OLD_DYNAMO = torch.__version__ < "2.9"
+_IS_OLD_DYNAMO = torch.__version__ < "2.13"
 _CONTAINERS = (tuple, list, dict, deque, UserDict, UserList, SimpleNamespace)
 
 
@@ -108,7 +108,7 @@ class _Memo:
 
 
 def _is(one: Any, other: Any) -> bool:
-    """An older dynamo takes `is` on lists for `==`. Taking them for different only costs a second walk."""
+    """An older dynamo refuses `is` on lists, or takes it for `==`. Calling them different costs a second walk."""
     if _IS_OLD_DYNAMO and torch.compiler.is_compiling() and isinstance(one, (list, tuple, deque)):
         return False
     return one is other

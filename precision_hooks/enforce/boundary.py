@@ -115,9 +115,11 @@ def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs)
     # After a graph break this frame runs eagerly, and dynamo must not compile the helpers apart from it.
     begin, end = (_begin, _end) if torch.compiler.is_compiling() else (_begin_eagerly, _end_eagerly)
-    call, own, promotion = begin(boundary, args, kwargs)
+    try:
+        call, own, promotion = begin(boundary, args, kwargs)
+    finally:  # dynamo cannot resume inside a `try`. After a break, casts and writes would be in different graphs
+        result = None
     devices = [kind for kind in _DEVICE_TYPES if boundary.without_autocast and torch.is_autocast_enabled(kind)]
-    result = None
     try:
         with _autocast_off(devices[:1]), _autocast_off(devices[1:]), promotion:  # the CPU and an accelerator
             result = forward(*call.args, **call.kwargs)
