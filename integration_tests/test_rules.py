@@ -40,7 +40,7 @@ def sgd(lr, **settings):
 
 def printed(found, option):
     """The value that a fix gives for an option."""
-    return ast.literal_eval(re.search(rf"{option}=(\[.*?\](?=;|$)|\".*?\")", found.fix)[1])
+    return ast.literal_eval(re.search(rf"{option}=(\[.*?\](?=;|$| \()|\".*?\")", found.fix)[1])
 
 
 def dtypes_out_of(layer):

@@ -113,8 +113,8 @@ def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not boundary.casts_arguments:
         with boundary.promotion():
             return forward(*args, **kwargs)
-    # After a graph break this frame runs eagerly, and dynamo must not compile the helpers apart from it.
-    begin, end = (_begin, _end) if torch.compiler.is_compiling() else (_begin_eagerly, _end_eagerly)
+    # After a graph break this frame, or the rest of it, runs eagerly, and the helpers must not be compiled alone.
+    begin = _begin if torch.compiler.is_compiling() else _begin_eagerly
     try:
         call, own, promotion = begin(boundary, args, kwargs)
     finally:  # dynamo cannot resume inside a `try`. After a break, casts and writes would be in different graphs
@@ -124,6 +124,7 @@ def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with _autocast_off(devices[:1]), _autocast_off(devices[1:]), promotion:  # the CPU and an accelerator
             result = forward(*call.args, **call.kwargs)
     finally:
+        end = _end if torch.compiler.is_compiling() else _end_eagerly
         result = end(boundary, call, own, result, under_autocast=bool(devices))
     return result
 

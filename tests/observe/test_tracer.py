@@ -104,10 +104,17 @@ def test_an_op_that_would_take_another_path_is_shown_whole():
     assert seen == ["linalg_svdvals", "matmul", "bmm"]
 
 
+def kernels():
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key("PythonTLSSnapshot"))
+
+
+TORCHS_OWN = kernels()
+
+
 def test_no_kernel_is_left_behind():
     with tracing(lambda op: None):
-        assert "aten::linear" in torch._C._dispatch_get_registrations_for_dispatch_key("PythonTLSSnapshot")
-    assert not torch._C._dispatch_get_registrations_for_dispatch_key("PythonTLSSnapshot")
+        assert "aten::linear" in kernels()
+    assert kernels() == TORCHS_OWN
     assert not torch._C._dispatch_has_kernel("precision_hooks::run_pending")
 
 
@@ -122,4 +129,4 @@ def test_a_torch_that_lacks_a_name_is_refused_before_any_op(monkeypatch):
                     cached.cache_clear()
             with pytest.raises(AttributeError, match=name):
                 Tracer.current()
-    assert not torch._C._dispatch_get_registrations_for_dispatch_key("PythonTLSSnapshot")
+    assert kernels() == TORCHS_OWN
