@@ -159,6 +159,7 @@ def test_the_stacks_of_modes(make):
     with torch.device("cpu"), make():
         assert not dispatch.place_mode(ours, on=True)
     torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)  # an older torch trips over the None left there
     assert dispatch.place_mode(ours, on=False) and not dispatch.place_mode(ours, on=False)
 
 
