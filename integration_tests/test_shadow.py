@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from integration_tests.support import Task, fit, fp16_plugin, loop
-from precision_hooks import Report, compare_to_float32
+from precision_hooks import Report, compare_to_float32, guard_model
 from precision_hooks.observe.probes import shadow as probe
 from precision_hooks.observe.shadow.recorder import Recorder
 from tests.observe.shadow.cases import waves
@@ -102,6 +102,19 @@ def test_long_work_before_the_model_does_not_use_up_the_pass(monkeypatch):
     monkeypatch.setattr(probe, "_MOST_OPS_AHEAD", 20)
     report = fit(Task(stack_of(2, Moments), loss), points(3), precision="bf16-mixed")
     assert (rules(report), report.not_checked) == (["amplified-rounding"], [])
+
+
+def test_the_updates_of_further_optimizers_do_not_use_up_the_pass(monkeypatch):
+    monkeypatch.setattr(probe, "_MOST_OPS_AHEAD", 40)
+    net = Net().to(BF16)
+    optimizers = [torch.optim.AdamW([parameter], lr=1e-2) for parameter in net.parameters()]
+    with guard_model(net, optimizers) as guard:
+        for x, y in points(4, BF16):
+            time = (1000 * torch.rand(32)).to(BF16)
+            squared_error(net, (x + waves(time, 4).to(BF16), y)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert any(found.message.startswith("cos turned") for found in guard.report.findings)
 
 
 def test_a_pass_that_is_cut_short_is_listed(monkeypatch):

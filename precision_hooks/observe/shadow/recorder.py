@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ...compat.dispatch import hidden_from_modes
-from ...compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, SCALING
+from ...compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, SCALING, STEPS
 from ...compat.frames import compiled_calls
 from ...compat.tensors import plain, untracked, without_function_modes
 from ...compat.walk import unwrap
@@ -53,7 +53,7 @@ class Recorder:
     def __init__(self, modules: Mapping[int, Named], *, full: bool, whole_script: bool = False) -> None:
         self.shadow = Shadow(Places(modules), FULL if full and not whole_script else LIGHT)
         self.failure: Exception | None = None
-        self.saw_compiled_code = self.saw_backward = self._is_listening = False
+        self.saw_compiled_code = self.saw_backward = self._is_listening = self._resumes = False
         self.on_op: Callable[[], bool] = lambda: True  # it says whether this op is to be shadowed
         self._tally = Tally(self.shadow) if full else None
         self._runs_eagerly = self._is_loading = whole_script
@@ -77,8 +77,10 @@ class Recorder:
             self._hooks.callback(BACKWARD.add(self._around_backward))
             self._hooks.callback(SCALING.add(self._on_scale))
             self._hooks.callback(COMPILED_CALLS.add(self))
-            if not self.saw_compiled_code:
+            if not self.saw_compiled_code:  # dynamo would trace these
                 self._hooks.callback(MODULE_CALLS.add(self))
+                if self._tally is None:
+                    self._hooks.callback(STEPS.add(self))
             self.listen(True)
             if not inside_op:
                 self._tracer.settle()
@@ -124,6 +126,19 @@ class Recorder:
             self._limits.append("ops on tensor subclasses, such as DTensor, have no float32 shadow")
         table = self._tally.table(graph, facts, only_for_loss=self._runs_eagerly and has_loss) if self._tally else None
         return Recording(facts, table, tuple(self._limits), shadow.device_type, self._weight_dtype)
+
+    # Optimizers. Of several, the later ones step after the next pass has been opened
+
+    def before_update(self, optimizer: Any) -> None:
+        self._resumes |= self._is_listening
+        self.listen(False)
+        self._tracer.settle()
+
+    def after_update(self, optimizer: Any) -> None:
+        if self._resumes:  # not if this pass was opened inside the step, as by the inner one of a wrapped optimizer
+            self._resumes = False
+            self.listen(True)
+            self._tracer.settle()
 
     # The tracer
 
@@ -219,6 +234,7 @@ class Recorder:
         self.saw_compiled_code = True
         if not self._runs_eagerly:
             MODULE_CALLS.remove(self)
+            STEPS.remove(self)
             if not SUITS_COMPILE:
                 self.listen(False)
                 self._tracer.settle(own_frames)
