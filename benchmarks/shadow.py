@@ -1,6 +1,7 @@
 """What the float32 shadow costs in bf16-mixed: time, and peak memory at ten times the sequence length."""
 
 import functools
+import gc
 import io
 import os
 import statistics
@@ -46,25 +47,30 @@ def run(device: str) -> Rows:
 
             return gauge(train)
 
-    times = interleave({tool: functools.partial(measure, tool) for tool in TOOLS}, rounds=9 if is_native else 5)
     size, kind = (
         LlamaForCausalLM(config).num_parameters(),
         "native" if is_native else "emulated, which hides some of our cost",
     )
     yield f"bf16 is {kind}", f"{size / 1e6:.1f}M parameters"
-    yield "three steps, unguarded", f"{statistics.median(times['unguarded']) * 1e3:.0f} ms"
-    for tool in TOOLS[1:]:
-        yield tool, f"{ratio(times[tool], times['unguarded']):.2f}x"
     for tokens in (128, 1280):
+        variants = {tool: functools.partial(measure, tool, tokens) for tool in TOOLS}
+        times = interleave(variants, rounds=9 if is_native and tokens == 128 else 5)
+        yield (
+            f"three steps on 2 x {tokens:,} tokens, unguarded",
+            f"{statistics.median(times['unguarded']) * 1e3:.0f} ms",
+        )
+        for tool in TOOLS[1:]:
+            yield f"  {tool}", f"{ratio(times[tool], times['unguarded']):.2f}x"
         gauge = functools.partial(peak_bytes, device=device)
         with redirect_stderr(io.StringIO()):
             base, light, full = (measure(TOOLS[at], tokens, gauge, steps=1) / 2**20 for at in (0, 3, 4))
-        yield f"peak memory of a step on 2 x {tokens:,} tokens, unguarded", f"{base:.0f} MB"
-        yield "  light, and full", f"{light - base:.0f} MB more, and {full - base:.0f} MB more"
+        yield "  peak memory of a step, unguarded", f"{base:.0f} MB"
+        yield "  peak memory, light and full", f"{light - base:.0f} MB more, and {full - base:.0f} MB more"
 
 
 def peak_bytes(work, device: str) -> float:
     """Of the tensors that the work allocates."""
+    gc.collect()  # or an earlier run's garbage would count against the peak
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
