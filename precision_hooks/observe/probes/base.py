@@ -17,6 +17,7 @@ from ..ownership import Ownership
 from ..sites import here
 from ..threads import OtherThreads
 from ..tracer import Op, Tracer
+from ..trials import Simulations
 
 
 class Host(Protocol):
@@ -66,6 +67,7 @@ class ProbeContext:
     scaler: Any = None
     work: Counter[torch.dtype] = field(default_factory=Counter)  # of the guarded models' matmuls
     threads: OtherThreads = field(default_factory=OtherThreads)
+    simulations: Simulations = field(default_factory=Simulations)
     modules: Mapping[int, Named] = field(default_factory=dict)
     compiled: bool = False  # compiled code has run, and may have hidden some ops
     partial: bool = False  # a step had more ops than are watched

@@ -11,7 +11,6 @@ from ...facts import RoundedState
 from ...policy.precision import HALF
 from ..samples import sample, spread
 from ..simulator import OptimizerSimulator, innermost
-from ..trials import Simulations
 from .base import Probe, ProbeContext
 
 _SIZE = 256
@@ -37,7 +36,6 @@ class LoadedStateProbe(Probe):
         super().__init__(context)
         self._seen: set[int] = set()
         self._suspects: list[_Suspect] = []
-        self._simulations = Simulations()
 
     def update(self, optimizer: Any) -> None:
         is_loaded = self.context.has_resumed and self.context.steps_before != 1  # then momentum is just one gradient
@@ -74,7 +72,7 @@ class LoadedStateProbe(Probe):
         with suppress(CannotCheck):  # the check on lost updates lists an optimizer that cannot be copied
             if group is not None:
                 simulator = OptimizerSimulator(optimizer, group, parameter.device)
-                return self._simulations.keeps_wide(simulator, parameter, key)
+                return self.context.simulations.keeps_wide(simulator, parameter, key)
         return False
 
 

@@ -63,7 +63,6 @@ class UpdateProbe(Probe):
         super().__init__(context)
         self._groups: dict[int, dict[int, _Group]] = {}  # by the optimizer's id, and their place in it
         self._rising: dict[int, list[_Group]] = {}
-        self._simulations = Simulations()
         self._watching, self._has_judged = True, False
         self._saw_gradient = False  # on any weight. If 16-bit ones then never get one, they are not trained
         self._next_try, self._last_check = 1.0, 0
@@ -159,7 +158,7 @@ class UpdateProbe(Probe):
             group.samples, group.is_judged, self._has_judged = {}, True, True
         for group in alike.values():
             try:
-                lost.setdefault(group.simulator.name, []).extend(_shares(group, self._simulations))
+                lost.setdefault(group.simulator.name, []).extend(_shares(group, self.context.simulations))
             except CannotCheck as limit:
                 self.cannot(str(limit))
         for optimizer, shares in lost.items():

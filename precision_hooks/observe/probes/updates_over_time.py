@@ -14,7 +14,6 @@ from ...policy.precision import HALF
 from ..schedule import RateTrend, next_sampled_step
 from ..simulator import OptimizerSimulator, innermost
 from ..tensors import LiveTensor
-from ..trials import Simulations
 from ..update_samples import Movement, UpdateSample, pick, replay, take
 from .base import Probe, ProbeContext
 from .updates import narrow_weights
@@ -55,7 +54,7 @@ class UpdatesOverTimeProbe(Probe):
         self._open: _Step | None = None
         self._pending: list[_Step] = []
         self._first_simulators: dict[tuple[int, int], OptimizerSimulator] = {}
-        self._simulations, self._rate = Simulations(), RateTrend()
+        self._rate = RateTrend()
         self._whole = Movement()
         self._since_peak = Movement()  # without the warm-up and the converged end, which both lose more, harmlessly
         self._by_tensor: dict[Key, Movement] = {}
@@ -173,7 +172,7 @@ class UpdatesOverTimeProbe(Probe):
     def _compensates(self, group: _Group, sample: UpdateSample) -> bool:
         like = sample.gradient.to_sparse(1) if sample.is_sparse else sample.gradient
         dtype, rate = sample.before.dtype, None if group.simulator.rate is None else group.simulator.rate or 1e-3
-        return dtype not in HALF or self._simulations.compensates(group.first_simulator, like, dtype, rate)
+        return dtype not in HALF or self.context.simulations.compensates(group.first_simulator, like, dtype, rate)
 
     def _cannot_follow(self, fact: TensorInfo, reason: str) -> None:
         if fact.dtype in HALF:

@@ -10,7 +10,6 @@ from ...facts import LARGE_SHARE, LostDecay
 from ..inventory import rate_of
 from ..schedule import is_rate_on_host, next_sampled_step
 from ..simulator import Group, OptimizerSimulator, groups_of
-from ..trials import Simulations
 from .base import Probe, ProbeContext
 from .updates import narrow_weights
 
@@ -37,7 +36,6 @@ class WeightDecayProbe(Probe):
         super().__init__(context)
         self._due = 1
         self._decays: dict[int, _Decay] = {}  # by the id of the group's first tensor, which outlasts a resume
-        self._simulations = Simulations()
 
     def tick(self) -> None:
         if self.context.steps >= self._due:
@@ -79,7 +77,7 @@ class WeightDecayProbe(Probe):
         simulator = OptimizerSimulator(group.optimizer, group.settings, tensor.device)
         decay = self._decays[id(group.settings["params"][0])]
         try:
-            return self._simulations.loses_decay(simulator, tensor, fact.dtype, decay.total / self.context.steps)
+            return self.context.simulations.loses_decay(simulator, tensor, fact.dtype, decay.total / self.context.steps)
         except CannotCheck as limit:
             self.cannot(str(limit))
             return False
