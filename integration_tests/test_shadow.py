@@ -97,6 +97,7 @@ def test_long_work_before_the_model_does_not_use_up_the_pass(monkeypatch):
         with torch.no_grad():
             for _ in range(10):
                 net(batch[0])
+        torch.clear_autocast_cache()  # Lightning 2.4 leaves the cache on, and these casts have no gradient
         return squared_error(net, batch)
 
     monkeypatch.setattr(probe, "_MOST_OPS_AHEAD", 20)
