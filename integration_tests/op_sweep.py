@@ -125,6 +125,8 @@ def samples_of(op, setting, most):
     torch.default_generator.manual_seed(0)
     requires_grad = setting.requires_grad and op.supports_autograd
     samples = list(op.sample_inputs_func(op, "cpu", setting.dtype, requires_grad))  # `sample_inputs` is far slower
+    # With this driver, two plain calls of `lstsq` differ in their last bits.
+    samples = [sample for sample in samples if sample.kwargs.get("driver") != "gelsy"]
     return random.Random(0).sample(samples, most) if most and most < len(samples) else samples
 
 
