@@ -112,9 +112,15 @@ def traced_outcomes(cases, setting):
     return outcomes
 
 
-def differences(op, expected, traced):
+def has_stable_bits(op, sample):
+    """Whether two plain calls agree. Those of `lstsq` with the `gelsy` driver do not."""
+    is_marked = getattr(op, "has_nondeterministic_output", False)
+    return not (is_marked or "empty" in op.name or sample.kwargs.get("driver") == "gelsy")
+
+
+def differences(op, sample, expected, traced):
     keys = [key for key in expected | traced if expected.get(key) != traced.get(key)]
-    if getattr(op, "has_nondeterministic_output", False) or "empty" in op.name:
+    if not has_stable_bits(op, sample):
         keys = [key for key in keys if not key.endswith("bits")]
     return [key if key.endswith("bits") else f"{key}: {expected.get(key)} -> {traced.get(key)}" for key in keys]
 
@@ -125,8 +131,6 @@ def samples_of(op, setting, most):
     torch.default_generator.manual_seed(0)
     requires_grad = setting.requires_grad and op.supports_autograd
     samples = list(op.sample_inputs_func(op, "cpu", setting.dtype, requires_grad))  # `sample_inputs` is far slower
-    # With this driver, two plain calls of `lstsq` differ in their last bits.
-    samples = [sample for sample in samples if sample.kwargs.get("driver") != "gelsy"]
     return random.Random(0).sample(samples, most) if most and most < len(samples) else samples
 
 
@@ -137,7 +141,8 @@ def sweep(ops, label, most):
     while batch := list(itertools.islice(cases, 50)):  # a step watches only so many ops
         calls += len(batch)
         for (op, sample), traced in zip(batch, traced_outcomes(batch, setting), strict=True):
-            if (found := differences(op, outcome(op, sample, setting), traced)) and op.full_name not in differing:
+            found = differences(op, sample, outcome(op, sample, setting), traced)
+            if found and op.full_name not in differing:
                 differing.add(op.full_name)
                 print(f"{op.full_name}: {'; '.join(found[:3])}\n    {sample.summary()[:400]}")
     print(f"{label}: {calls} samples, {len(differing)} ops differ", flush=True)
