@@ -2,6 +2,7 @@ import argparse
 import platform
 
 import torch
+from accelerate.state import AcceleratorState
 
 from . import later, many, shadow, start, validate, watched
 from .timing import settle_down
@@ -26,5 +27,6 @@ settle_down()
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {arguments.device}, one thread")
 for name in arguments.names or BENCHMARKS:
     print(f"\n{name}")
+    AcceleratorState._reset_state(True)  # it would hold on to the precision of the benchmark before
     for row, result in BENCHMARKS[name](arguments.device):
         print(f"  {row:58} {result}", flush=True)

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 
 from precision_hooks import guard_accelerator
@@ -23,7 +22,6 @@ def one_group_each(model: nn.Module) -> list[torch.optim.Optimizer]:
 
 def train(make, dtype: torch.dtype, tensors: int, guarded: bool) -> float:
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(tensors // 2))).to(dtype)
-    AcceleratorState._reset_state(True)
     accelerator, made, x = Accelerator(cpu=True), make(model), torch.randn(4, 8, dtype=dtype)
 
     def work() -> None:

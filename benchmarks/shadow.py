@@ -9,7 +9,6 @@ from contextlib import ExitStack, redirect_stderr
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch.profiler import ProfilerActivity, profile
 
 from precision_hooks import compare_to_float32, guard_accelerator, verify_bf16_support
@@ -27,7 +26,6 @@ def run(device: str) -> Rows:
     config = LlamaConfig(vocab_size=4096, **sizes)
 
     def measure(tool: str, tokens: int = 128, gauge=timed, steps: int = 3) -> float:
-        AcceleratorState._reset_state(True)
         accelerator = Accelerator(cpu=device == "cpu", mixed_precision="bf16")
         model, ids = LlamaForCausalLM(config).to(device), torch.randint(4096, (2, tokens), device=device)
         optimizer = torch.optim.AdamW(model.parameters())

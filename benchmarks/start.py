@@ -8,7 +8,6 @@ from contextlib import redirect_stderr, suppress
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 
 from precision_hooks import PrecisionError, guard_accelerator
@@ -19,7 +18,6 @@ from .validate import blocks
 
 def check(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
     """The guard takes over what is prepared already, so that none of Accelerate's own work is timed."""
-    AcceleratorState._reset_state(True)
     accelerator = Accelerator(cpu=True, mixed_precision="bf16")
     accelerator._models, accelerator._optimizers = [model], [optimizer]
 
