@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...compat.capture import in_cuda_graph
 from ...compat.dispatch import hidden_from_modes
 from ...compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, SCALING, STEPS
 from ...compat.frames import compiled_calls
@@ -178,7 +179,7 @@ class Recorder:
 
     def _may_compute(self) -> bool:
         """Compiled code reuses its buffers unseen, and an op of ours would join a CUDA graph that is being captured."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if in_cuda_graph():
             return False
         return self._runs_eagerly or not (self.saw_compiled_code and compiled_calls())
 
