@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
 
 from integration_tests.support import Task, fit, loop
 from precision_hooks import guard_accelerator
@@ -45,6 +46,20 @@ class KeepsGradient(torch.optim.SGD):
             self.state[p]["last_gradient"] = p.grad.to(BF16).float()
 
 
+def linears():
+    """Under autocast, all its gradients have 16 bits."""
+    return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 1))
+
+
+def with_island():
+    """The scale's gradient is computed in float32."""
+    return nn.Sequential(nn.RMSNorm(8), linears())
+
+
+def with_momentum(params):
+    return torch.optim.SGD(params, 0.01, momentum=0.9)
+
+
 def store_in(dtype, path):
     """Rewrite a checkpoint as a script does that saves space."""
     saved = torch.load(path, weights_only=False)
@@ -53,20 +68,20 @@ def store_in(dtype, path):
     torch.save(saved, path)
 
 
-def resume(framework, *, stored=FP32, optimizer=None, dtype=FP32, steps=4):
+def resume(framework, *, stored=FP32, optimizer=None, dtype=FP32, steps=4, net=Net):
     if framework == "lightning":
         precision = "bf16-true" if dtype == BF16 else "bf16-mixed"
         saving = LambdaCallback(on_train_end=lambda trainer, _: trainer.save_checkpoint("last.ckpt"))
-        fit(Task(Net(), optimizer=optimizer), points(steps), saving, precision=precision)
+        fit(Task(net(), optimizer=optimizer), points(steps), saving, precision=precision)
         store_in(stored, "last.ckpt")
-        task = Task(Net(), optimizer=optimizer)
+        task = Task(net(), optimizer=optimizer)
         return fit(task, points(steps), ckpt_path="last.ckpt", max_epochs=2, precision=precision)
     mode, batches = "no" if dtype == BF16 else "bf16", points(steps, dtype)
     save = lambda run: run.accelerator.save_state("state")  # noqa: E731
     load = lambda run: run.accelerator.load_state("state") or torch.enable_grad()  # noqa: E731
-    loop(Net().to(dtype), batches, mode, optimizer=optimizer, each_step=save)
+    loop(net().to(dtype), batches, mode, optimizer=optimizer, each_step=save)
     store_in(stored, "state/optimizer.bin")
-    return loop(Net().to(dtype), batches, mode, optimizer=optimizer, around=load).report
+    return loop(net().to(dtype), batches, mode, optimizer=optimizer, around=load).report
 
 
 @both_frameworks
@@ -103,8 +118,21 @@ def test_sound_resumes_stay_quiet(framework, settings):
 
 @pytest.mark.parametrize(("steps", "stored", "expected"), [(1, FP32, []), (4, BF16, ["resume-mismatch"])])
 def test_momentum_after_one_step_is_as_round_as_its_gradient(steps, stored, expected):
-    optimizer = lambda params: torch.optim.SGD(params, 0.01, momentum=0.9)  # noqa: E731
-    assert rules(resume("lightning", optimizer=optimizer, steps=steps, stored=stored)) == expected
+    assert rules(resume("lightning", net=linears, optimizer=with_momentum, steps=steps, stored=stored)) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "found", "unchecked"),
+    [
+        ({"net": linears, "steps": 1}, [], ["resume-mismatch"]),
+        ({"net": linears}, [], []),
+        ({"stored": BF16, "net": with_island}, ["resume-mismatch"], []),
+    ],
+    ids=["one step", "four steps", "rounded, beside float32 gradients"],
+)
+def test_momentum_where_the_number_of_steps_is_unknown(settings, found, unchecked):
+    report = resume("accelerate", optimizer=with_momentum, **settings)
+    assert (rules(report), [entry.partition(":")[0] for entry in report.not_checked]) == (found, unchecked)
 
 
 def test_rounded_state_under_transformers_trainer():

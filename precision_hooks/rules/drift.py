@@ -34,8 +34,8 @@ RESUME = Rule(
         you mean the change.""",
     limits="""Only checkpoints written under the guard record their precision; others go in `not_checked`. State is
         judged at the first update, if the framework loaded the checkpoint. Quantized state is not judged. Accelerate
-        does not say how many steps a checkpoint holds, so there SGD's momentum after a single 16-bit gradient looks
-        rounded.""",
+        does not say how many steps a checkpoint holds, and SGD's momentum is a single gradient after one step: where
+        both have only 16 bits, it goes in `not_checked`.""",
 )
 
 _CHANGES = {

@@ -16,6 +16,7 @@ from .base import Probe, ProbeContext
 _SIZE = 256
 _MOST_TENSORS = 32
 _FEWEST_VALUES = 8  # different ones: zeros and a constant fit any dtype
+_Entries = list[tuple[torch.Tensor, torch.Tensor]]  # parameters, each with a sample of one kind of state
 
 
 class _Suspect(NamedTuple):
@@ -44,7 +45,10 @@ class LoadedStateProbe(Probe):
         self._seen.add(id(optimizer))
         narrowed: dict[str, torch.dtype] = {}
         for key, entries in _entries(optimizer).items():
-            if dtype := _fits([value for _, value in entries]):
+            dtype = _fits([value for _, value in entries])
+            if dtype and self._may_be_one_gradient(key, entries, dtype):
+                self.cannot("the loaded momentum has 16 bits: it was rounded, or saved after a single step")
+            elif dtype:
                 self._suspects.append(_Suspect(weakref.ref(optimizer), key, dtype))
             elif all(value.dtype in HALF for _, value in entries) and self._starts_wide(optimizer, entries[0][0], key):
                 narrowed[key] = entries[0][1].dtype
@@ -66,6 +70,13 @@ class LoadedStateProbe(Probe):
     def verdict(self) -> None:
         self.done = True
 
+    def _may_be_one_gradient(self, key: str, entries: _Entries, dtype: torch.dtype) -> bool:
+        """SGD's momentum starts as a copy of the gradient, which autocast can leave with 16 bits."""
+        if key != "momentum_buffer" or self.context.steps_before:
+            return False
+        gradients = [values for parameter, _ in entries if (values := sample(parameter.grad, _SIZE)) is not None]
+        return _fits(gradients) == dtype
+
     def _starts_wide(self, optimizer: Any, parameter: torch.Tensor, key: str) -> bool:
         """Whether a fresh optimizer keeps this state in float32."""
         group = next((g for g in optimizer.param_groups if any(p is parameter for p in g["params"])), None)
@@ -76,9 +87,8 @@ class LoadedStateProbe(Probe):
         return False
 
 
-def _entries(optimizer: Any) -> dict[str, list[tuple[torch.Tensor, torch.Tensor]]]:
-    """For each kind of state, some parameters, each with a sample of it."""
-    entries: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+def _entries(optimizer: Any) -> dict[str, _Entries]:
+    entries: dict[str, _Entries] = {}
     for parameter, state in spread(list(getattr(optimizer, "state", {}).items()), _MOST_TENSORS):
         for key, value in state.items() if isinstance(state, dict) else ():
             values = sample(value, _SIZE)
