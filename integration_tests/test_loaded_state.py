@@ -9,7 +9,7 @@ from torch import nn
 
 from integration_tests.support import Task, fit, loop
 from precision_hooks import guard_accelerator
-from tests.support import BF16, FP16, FP32, Net, adamw, finding, llama, points, rules, sentences
+from tests.support import BF16, FP16, FP32, Net, adamw, finding, llama, points, rules, sentences, sgd
 
 both_frameworks = pytest.mark.parametrize("framework", ["lightning", "accelerate"])
 
@@ -54,10 +54,6 @@ def linears():
 def with_island():
     """The scale's gradient is computed in float32."""
     return nn.Sequential(nn.RMSNorm(8), linears())
-
-
-def with_momentum(params):
-    return torch.optim.SGD(params, 0.01, momentum=0.9)
 
 
 def store_in(dtype, path):
@@ -118,7 +114,7 @@ def test_sound_resumes_stay_quiet(framework, settings):
 
 @pytest.mark.parametrize(("steps", "stored", "expected"), [(1, FP32, []), (4, BF16, ["resume-mismatch"])])
 def test_momentum_after_one_step_is_as_round_as_its_gradient(steps, stored, expected):
-    assert rules(resume("lightning", net=linears, optimizer=with_momentum, steps=steps, stored=stored)) == expected
+    assert rules(resume("lightning", net=linears, optimizer=sgd(momentum=0.9), steps=steps, stored=stored)) == expected
 
 
 @pytest.mark.parametrize(
@@ -131,7 +127,7 @@ def test_momentum_after_one_step_is_as_round_as_its_gradient(steps, stored, expe
     ids=["one step", "four steps", "rounded, beside float32 gradients"],
 )
 def test_momentum_where_the_number_of_steps_is_unknown(settings, found, unchecked):
-    report = resume("accelerate", optimizer=with_momentum, **settings)
+    report = resume("accelerate", optimizer=sgd(momentum=0.9), **settings)
     assert (rules(report), [entry.partition(":")[0] for entry in report.not_checked]) == (found, unchecked)
 
 

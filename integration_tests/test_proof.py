@@ -13,17 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from integration_tests.support import Task, fit, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, PrecisionWarning, guard_accelerator
-from tests.support import BF16, FP16, FP32, Net, adamw, finding, points, rules, squared_error, unmoved, weights
+from tests.support import BF16, FP16, FP32, Net, adamw, finding, points, rules, sgd, squared_error, unmoved, weights
 
 MIXED = {"precision": "bf16-mixed"}
 
 
 def severities(report):
     return [(found.rule, found.severity) for found in report.findings if found.rule != "emulated-precision"]
-
-
-def sgd(lr=0.01):
-    return lambda params: torch.optim.SGD(params, lr=lr)
 
 
 # param-dtype

@@ -28,14 +28,11 @@ from tests.support import (
     points,
     rules,
     sentences,
+    sgd,
     squared_error,
     unmoved,
     weights,
 )
-
-
-def sgd(lr, **settings):
-    return lambda params: torch.optim.SGD(params, lr=lr, **settings)
 
 
 def printed(found, option):

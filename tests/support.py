@@ -89,6 +89,10 @@ def adamw(lr=1e-2, **settings):
     return lambda params: torch.optim.AdamW(params, lr=lr, **{"weight_decay": 0.0, **settings})
 
 
+def sgd(lr=1e-2, **settings):
+    return lambda params: torch.optim.SGD(params, lr=lr, **settings)
+
+
 def weights(module):
     return {name: p.detach().clone() for name, p in module.named_parameters()}
 
