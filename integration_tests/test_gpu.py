@@ -25,6 +25,7 @@ from tests.support import (
     python,
     random_states,
     rules,
+    sgd,
     squared_error,
     unmoved,
     weights,
@@ -175,7 +176,7 @@ def test_clipping_for_a_fused_optimizer_under_a_scaler(clip, expected):
 def test_lost_updates_with_a_fused_optimizer_under_a_scaler(scale):
     net = Net().half()
     before = weights(net)
-    report = train_with_own_scaler(net, lambda params: torch.optim.SGD(params, 1e-4, fused=True), 8, scale=scale)
+    report = train_with_own_scaler(net, sgd(1e-4, fused=True), 8, scale=scale)
     assert unmoved(before, net, "norm.weight") == 1
     assert "norm.weight" in finding(report, "lost-updates").names
 

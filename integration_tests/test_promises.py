@@ -31,7 +31,7 @@ from precision_hooks.observe.probes.base import Probe
 from precision_hooks.observe.probes.non_finite import NonFiniteProbe
 from precision_hooks.observe.window import Window
 from precision_hooks.rules import RULES
-from tests.support import BF16, Net, Waves, adamw, global_state, own_faults, points, rules, squared_error, weights
+from tests.support import BF16, Net, Waves, adamw, global_state, own_faults, points, rules, sgd, squared_error, weights
 
 CHANGES = {"matmul_precision": "medium", "fp32_ops": ["layer_norm"]}
 
@@ -108,7 +108,7 @@ def test_memory_does_not_grow_with_the_model():
             net,
             points(3),
             loss=loss,
-            optimizer=lambda p: torch.optim.SGD(p, 1e-4),
+            optimizer=sgd(1e-4),
             options=options,
             before_step=measure,
         )

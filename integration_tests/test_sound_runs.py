@@ -27,6 +27,7 @@ from tests.support import (
     random_states,
     rules,
     sentences,
+    sgd,
     squared_error,
     weights,
 )
@@ -139,7 +140,7 @@ CASES = {
         Task(
             nn.Embedding(48, 4, sparse=True),
             lambda n, b: n(b).float().square().sum(),
-            lambda p: torch.optim.SGD(p, 0.1),
+            sgd(0.1),
         ),
         sentences(6),
         TRUE,

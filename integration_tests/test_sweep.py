@@ -10,7 +10,7 @@ from integration_tests.architectures import NAMES, tiny
 from integration_tests.support import loop
 from integration_tests.test_pretrained import FINE_TUNES
 from precision_hooks import compare_to_float32
-from tests.support import BF16, FP16, rules
+from tests.support import BF16, FP16, rules, sgd
 
 IS_SWEEP = bool(os.environ.get("SWEEP"))
 FEW = ["bert", "mamba", "mixtral", "unet"]
@@ -30,7 +30,7 @@ def assert_quiet(net, loss, device, dtype=BF16, *, autocast=True):
     with compare_to_float32(net) as comparison:
         cast_loss(net).backward()
     assert (comparison.findings, comparison.not_checked) == ([], [])
-    report = loop(net, [None], loss=cast_loss, optimizer=lambda params: torch.optim.SGD(params, 0.1)).report
+    report = loop(net, [None], loss=cast_loss, optimizer=sgd(0.1)).report
     assert not MEASURED & set(rules(report)) and "amplified-rounding" not in str(report.not_checked)
 
 

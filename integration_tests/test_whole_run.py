@@ -22,6 +22,7 @@ from tests.support import (
     own_faults,
     points,
     rules,
+    sgd,
     squared_error,
     weights,
 )
@@ -237,7 +238,7 @@ def test_the_run_stops_with_its_weights_whole(step, framework):
 def test_an_update_that_makes_nan_is_raised_just_after(framework):
     steps = []
     with pytest.raises(PrecisionError, match="the update of step 1 made inf or NaN"):
-        optimizer = lambda params: torch.optim.SGD(params, torch.inf)  # noqa: E731
+        optimizer = sgd(torch.inf)
         train(framework, Net(), points(9), optimizer=optimizer, before_step=steps.append, stop_on_non_finite=True)
     assert steps == [1]
 
