@@ -1,4 +1,7 @@
-"""What was written against version 0.1, or stored by it, still works. That version wrote tests/released/."""
+"""What was written against a release, or stored by it, still works.
+
+Version 0.1 wrote the files in tests/released/, and 0.2 those in tests/released/0.2.0/.
+"""
 
 import inspect
 import json
@@ -10,6 +13,7 @@ from torch import nn
 
 import precision_hooks
 from integration_tests.support import Task, fit
+from precision_hooks.cli import main
 from precision_hooks.cli.config import read_config
 from precision_hooks.options import parse_options
 from precision_hooks.rules import RULES
@@ -17,25 +21,45 @@ from tests.support import BF16, ROOT, finding, points
 
 RELEASED = ROOT / "tests/released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+SECOND = RELEASED / "0.2.0"
+SECOND_INTERFACE = json.loads((SECOND / "interface.json").read_text())
 
 
-@pytest.mark.parametrize("name", INTERFACE["parameters"])
-def test_names_and_parameters(name):
-    expected, exported = INTERFACE["parameters"][name], getattr(precision_hooks, name)
+@pytest.mark.parametrize(("name", "expected"), [*INTERFACE["parameters"].items(), *SECOND_INTERFACE["names"].items()])
+def test_names_and_parameters(name, expected):
+    exported = getattr(precision_hooks, name)
     assert name in precision_hooks.__all__
     assert not expected or list(inspect.signature(exported).parameters)[: len(expected)] == expected
 
 
 def test_rules_and_entry_points():
-    assert set(INTERFACE["rules"]) <= set(RULES)
+    assert {*INTERFACE["rules"], *SECOND_INTERFACE["rules"]} <= set(RULES)
     points = {point.value: point.load() for point in distribution("precision-hooks").entry_points}
-    assert set(points) == {"precision_hooks.adapters.launch:lightning_callbacks", "precision_hooks.cli:main"}
+    assert set(points) == set(SECOND_INTERFACE["entry_points"])
 
 
-def test_a_report():
-    stored = json.loads((RELEASED / "report.json").read_text())
-    opened = precision_hooks.Report.from_dict(stored).to_dict()
-    assert stored["findings"] and all(opened[key] == stored[key] for key in stored if key != "version")
+def test_commands_and_flags(capsys):
+    assert main(["run", "--help"]) == 0
+    flags = capsys.readouterr().out.split()
+    assert all(f"--{name.replace('_', '-')}" in flags for name in SECOND_INTERFACE["options"])
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    assert set(SECOND_INTERFACE["commands"]) <= set(capsys.readouterr().out.split())
+
+
+def test_a_comparisons_attributes():
+    with precision_hooks.compare_to_float32(net := nn.Linear(8, 1)) as comparison, torch.autocast("cpu"):
+        net(points(1)[0][0]).sum().backward()
+    assert all(getattr(comparison, name) is not None for name in SECOND_INTERFACE["comparison"])
+    assert comparison.modules[""].dtype == BF16 and 0 < comparison.modules[""].error < comparison.modules[""].largest
+
+
+@pytest.mark.parametrize("folder", [RELEASED, SECOND], ids=["0.1", "0.2"])
+def test_a_report(folder):
+    stored = json.loads((folder / "report.json").read_text())
+    opened = precision_hooks.Report.from_dict(stored)
+    assert opened.to_dict() == stored and stored["findings"][0]["message"] in str(opened)
+    assert stored["findings"][0]["rule"] in opened._repr_html_()
 
 
 def test_a_config_and_an_op_list():
@@ -54,3 +78,16 @@ def test_a_model_that_was_pickled_with_keep_fp32():
     net, x = torch.load(RELEASED / "kept_model.pt", weights_only=False), points(1, BF16)[0][0]
     normed = nn.functional.layer_norm(net[0](x).float(), (8,), net[1].weight, net[1].bias.float()).to(BF16)
     assert torch.equal(net(x), nn.functional.linear(normed.float(), net[2].weight, net[2].bias).to(BF16))
+
+
+def test_a_config_of_the_second_release():
+    options = parse_options(read_config(SECOND / "precision.yaml", lambda name, value: None), rules=RULES)
+    assert (options.compare, options.stop_on_non_finite, options.log_findings) == ("full", True, False)
+    assert (options.fail_on, options.fp32_modules) == ("unchecked", ("lm_head", "*.router"))
+    assert options.severity == {"amplified-rounding": "error", "double-unscale": "off"}
+
+
+def test_a_model_that_was_pickled_with_fp32_modules():
+    stored = torch.load(SECOND / "fp32_modules_model.pt", weights_only=False)
+    torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
+    assert torch.float32 in {weight.dtype for weight in stored["model"].parameters()}
