@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from integration_tests.support import loop
 from precision_hooks.compat.composites import COMPOSITE_HOOKS
-from tests.observe.support import tracing
 from tests.support import BF16, FP16, FP32, Net, points, squared_error
+from tests.trace.support import tracing
 
 C64 = torch.complex64
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from precision_hooks import guard_accelerator
-from precision_hooks.observe.optimizer_state import Block, sample_state
+from precision_hooks.observe.optimizer.state import Block, sample_state
 from tests.support import BF16, finding, llama, rules, unmoved, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::precision_hooks.PrecisionWarning")

@@ -25,7 +25,7 @@ from precision_hooks.compat import events
 from precision_hooks.facts import Named
 from precision_hooks.guard.resolver import Resolver
 from precision_hooks.guard.startup import StartupChecks
-from precision_hooks.observe.inventory import Inventory
+from precision_hooks.observe.model.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
 from precision_hooks.observe.probes.base import Probe
 from precision_hooks.observe.probes.non_finite import NonFiniteProbe

@@ -14,8 +14,8 @@ from torch import nn
 from integration_tests.support import Task, fit, fp16_plugin, loop
 from precision_hooks import Report, compare_to_float32, guard_model
 from precision_hooks.observe.probes import shadow as probe
-from precision_hooks.observe.shadow.recorder import Recorder
-from tests.observe.shadow.cases import waves
+from precision_hooks.shadow.recorder import Recorder
+from tests.shadow.cases import waves
 from tests.support import BF16, FP16, FP32, Moments, Net, finding, points, rules, squared_error, stack_of
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .adapters.accelerate.accelerator import guard_accelerator as guard_accelerator
     from .adapters.precision_guard import PrecisionGuard as PrecisionGuard
     from .adapters.pytorch.model import guard_model as guard_model
-    from .compare import compare_to_float32 as compare_to_float32
+    from .api.compare import compare_to_float32 as compare_to_float32
     from .errors import PrecisionError as PrecisionError, PrecisionWarning as PrecisionWarning
     from .policy.devices import device_support as device_support, verify_bf16_support as verify_bf16_support
     from .policy.fsdp import fsdp_policy as fsdp_policy
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from .policy.resolve import get_dtype as get_dtype, resolve_precision as resolve_precision
     from .policy.resolve import set_default_dtype as set_default_dtype, supported_precisions as supported_precisions
     from .report import Finding as Finding, Report as Report
-    from .validate import validate_param_dtypes as validate_param_dtypes
+    from .api.validate import validate_param_dtypes as validate_param_dtypes
 else:
     _EXPORTS = {
         "adapters.accelerate.accelerator": ["guard_accelerator"],
         "adapters.precision_guard": ["PrecisionGuard"],
         "adapters.pytorch.model": ["guard_model"],
-        "compare": ["compare_to_float32"],
+        "api.compare": ["compare_to_float32"],
         "errors": ["PrecisionError", "PrecisionWarning"],
         "policy.devices": ["device_support", "verify_bf16_support"],
         "policy.fsdp": ["fsdp_policy"],
@@ -35,7 +35,7 @@ else:
         "policy.precision": ["Precision"],
         "policy.resolve": ["get_dtype", "resolve_precision", "set_default_dtype", "supported_precisions"],
         "report": ["Finding", "Report"],
-        "validate": ["validate_param_dtypes"],
+        "api.validate": ["validate_param_dtypes"],
     }
     _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_HOMES)

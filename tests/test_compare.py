@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-import precision_hooks.compare
+import precision_hooks.api.compare
 from precision_hooks import Finding, PrecisionError, Report, compare_to_float32
 from tests.support import BF16, FP16, FP32, Moments, Net, points, python, squared_error, stack_of
 
@@ -151,7 +151,7 @@ def test_misuse_is_refused_in_plain_words():
 def test_long_work_shows_progress(monkeypatch, capsys):
     compare(Net())
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(precision_hooks.compare, "_PROGRESS_EVERY", -1)
+    monkeypatch.setattr(precision_hooks.api.compare, "_PROGRESS_EVERY", -1)
     compare(Net())
     assert re.search(r"forward pass: \d+ ops.*backward pass", capsys.readouterr().err, re.DOTALL)
 

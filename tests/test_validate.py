@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from precision_hooks import PrecisionError, validate, validate_param_dtypes
-from precision_hooks.observe.tensors import read_tensors
+from precision_hooks import PrecisionError, validate_param_dtypes
+from precision_hooks.api import validate
+from precision_hooks.observe.model.tensors import read_tensors
 from precision_hooks.util.patterns import Patterns
 from tests.support import BF16, FP16, FP32, Net, Waves, python
 

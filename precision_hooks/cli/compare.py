@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..adapters import launched
-from ..compare import Comparison
+from ..api.compare import Comparison
 from ..compat.events import after_first_pass
 from ..errors import PrecisionValueError
 from ..facts import Wording

@@ -114,7 +114,7 @@ def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
 
 def _checked_layers(flags: dict[str, list[str]]) -> list[dict[str, Any]]:
     """The file's options, then the flags', in a form that still holds after the script changes its folder."""
-    from ..guard.rank_sync import timeout_seconds
+    from ..guard.ranks.sync import timeout_seconds
     from ..options import OPTIONS, parse_option, parse_options
     from ..rules import RULES
 

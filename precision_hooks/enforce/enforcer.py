@@ -139,7 +139,7 @@ class Enforcer:
         for model, engine in models:
             if lists and not run.settings.runs_loop:
                 lists.follow(model)
-            if engine and engine.owns_weights:
+            if engine and engine.traits.owns_weights:
                 kept, computed = self._kept(model, engine_owns_weights=True), engine.computed[0] or run.weight_dtype
                 keep_fp32.spare_buffers_from_fsdp1(model, kept)
                 self._add_casts(model, kept, computed if computed in HALF else None, engine_casts=True)

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PrecisionError, PrecisionWarning
-from ..finding import Finding
-from ..report import Report
+from ..report import Finding, Report
 from ..util.colour import coloured
 from ..util.files import check_writable, write_whole
 from ..util.names import printable

@@ -12,19 +12,18 @@ from torch import nn
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
 from ..facts import Halt, Model, NonFinite, RangeCast, RankStates, Resumed, Run
-from ..finding import Finding
-from ..observe.inventory import Inventory
+from ..observe.model.inventory import Inventory
 from ..observe.probes.base import Host, ProbeContext
 from ..observe.stopper import Stopper
 from ..observe.watcher import Watcher
 from ..options import Options
 from ..policy.matmul import current_level
-from ..report import Report
+from ..report import Finding, Report
 from .console import Console
 from .lifecycle import Lifecycle, Phase
-from .merge import state_of
 from .queue import FindingQueue
-from .rank_sync import RankSync
+from .ranks.merge import state_of
+from .ranks.sync import RankSync
 from .reporter import Reporter
 from .resolver import Resolver
 from .startup import StartupChecks

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from ..errors import CannotCheck
 from ..facts import Halt, Run, Unchecked
-from ..finding import Finding
+from ..report import Finding
+from ..report.table import Table
 from ..rules import RULES
 from ..rules.base import Candidate, same_tensors
 from ..rules.non_finite import NON_FINITE
-from ..table import Table
 
 Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that read them, or plain words
 

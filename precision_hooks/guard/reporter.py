@@ -8,16 +8,15 @@ import torch
 
 from ..errors import PrecisionRuntimeError
 from ..facts import RankState, Run
-from ..finding import Finding
 from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
 from ..policy.resolve import support_for
-from ..report import Report
+from ..report import Finding, Report
 from ..util.names import count
 from .console import Console
-from .merge import RankReport
 from .queue import FindingQueue
-from .rank_sync import RankSync
+from .ranks.merge import RankReport
+from .ranks.sync import RankSync
 
 
 class Reporter:
@@ -45,7 +44,7 @@ class Reporter:
             report.policy["layout"] = layout
         if engine:
             report.policy["reduced"] = dtype_name(engine.reduced or stored)
-        if engine and engine.owns_weights:
+        if engine and engine.traits.owns_weights:
             report.policy["engine"] = engine.name
             if engine.master and engine.master != stored:
                 report.policy["stored"] += f" with {dtype_name(engine.master)} masters"

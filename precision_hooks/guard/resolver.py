@@ -88,15 +88,15 @@ def _requests(run: Run) -> tuple[Request, ...]:
 
 
 def _engine_request(engine: Engine, asked: Precision, settings: Settings) -> Request | None:
-    if not engine.owns_weights or asked == FP8:
+    if not engine.traits.owns_weights or asked == FP8:
         return None
     computed = [d if d in HALF else settings.autocast or d or asked.weight_dtype for d in engine.computed]
     lowered = [dtype for dtype in computed if dtype in HALF]
     if asked.compute_dtype in (lowered or computed):
         return None
     precision = precision_of(engine.master or asked.weight_dtype, (lowered or computed)[0])
-    if engine.name == "DeepSpeed":
+    if engine.traits.has_json_config:
         fix = 'make "bf16" and "fp16" in the DeepSpeed config agree with what you ask for, or leave them out'
         return Request("DeepSpeed's JSON", precision, fix)
-    fix = f'give FSDP the policy precision_hooks.fsdp_policy("{asked}", version={engine.name[-1]})'
+    fix = f'give FSDP the policy precision_hooks.fsdp_policy("{asked}", version={engine.traits.fsdp_version})'
     return Request(f"the {engine.name} policy", precision, fix)

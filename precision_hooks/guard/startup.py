@@ -22,10 +22,10 @@ from ..facts import (
     Run,
     ZeroGradientStep,
 )
-from ..observe.buffers import buffer_casts, rounding_errors
-from ..observe.inventory import Inventory
-from ..observe.simulator import groups_of
-from ..observe.trials import Simulations
+from ..observe.model.buffers import buffer_casts, rounding_errors
+from ..observe.model.inventory import Inventory
+from ..observe.optimizer.simulator import groups_of
+from ..observe.optimizer.trials import Simulations
 from ..policy.precision import FP8, HALF
 from ..policy.resolve import support_for, supported_precisions
 from ..util.patterns import Patterns, describe
@@ -115,9 +115,13 @@ class StartupChecks:
         """What had to wait for the end of the watched steps, or of a run without steps."""
         run = self._run()
         self._tell_unmatched()
-        for option, engines in (("fsdp_reduce_dtype", ("FSDP1", "FSDP2")), ("fsdp_buffer_dtype", ("FSDP1",))):
-            if getattr(run.options, option) and not (run.engine and run.engine.name in engines):
-                self._queue.skip([option], f"it has no effect, since the run does not use {' or '.join(engines)}")
+        engines = {
+            "fsdp_reduce_dtype": (run.traits.fsdp_version, "FSDP1 or FSDP2"),
+            "fsdp_buffer_dtype": (run.traits.casts_buffers, "FSDP1"),
+        }
+        for option, (applies, needed) in engines.items():
+            if getattr(run.options, option) and not applies:
+                self._queue.skip([option], f"it has no effect, since the run does not use {needed}")
 
     def _check_buffers(self) -> None:
         for label, paths in self._inventory.paths.items():

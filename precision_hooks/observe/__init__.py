@@ -1,1 +1,1 @@
-"""Reads tensors, wrappers, optimizers and steps into facts. Judges nothing, changes nothing."""
+"""Turns models, optimizers and the events of a step into facts. It changes nothing."""

@@ -8,9 +8,9 @@ import torch
 
 from ..compat.tensors import norms, plain, sparse_parts
 from ..facts import Key, TensorInfo
-from .inventory import Inventory
+from .model.inventory import Inventory
+from .optimizer.simulator import innermost
 from .samples import Later
-from .simulator import innermost
 
 _HAVE_INF = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128})
 _Label = TypeVar("_Label")

@@ -2,7 +2,7 @@
 
 import torch
 
-from .tracer import Op
+from ..trace.tracer import Op
 
 _WITH_BIAS = {"addmm", "baddbmm", "addbmm"}
 _PRODUCTS = {"mm", "bmm", "linear", "matmul", "_grouped_mm"} | {

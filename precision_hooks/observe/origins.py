@@ -14,9 +14,9 @@ from ..compat.graph import latest_node_number, node_number, nodes
 from ..compat.tensors import is_weight, norms, plain, storage_id
 from ..facts import Site
 from ..policy.precision import HALF
+from ..trace.tracer import Op
 from .finite import spoiled
 from .lowered import LOWERED_OPS
-from .tracer import Op
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 _NEVER_MAKE_MASKS = LOWERED_OPS | {"log", "log2", "log10", "log1p", "div"}

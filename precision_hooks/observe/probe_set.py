@@ -21,15 +21,17 @@ class Sink(Protocol):
 
 def unmet_needs(run: Run) -> dict[Need, str]:
     """What the device, the options and the engine rule out, and why."""
-    unmet, engine = {}, run.engine and run.engine.name
+    unmet, engine = {}, run.engine.name if run.engine else ""
     if (device := run.settings.device.type) in ("xla", "hpu"):
         unmet[Need.VALUES] = f"on {device}, reading a value would split the graph"
     if not run.options.watch_steps:
         unmet[Need.WATCH] = "watch_steps is 0, so no step was watched"
-    if engine in ("FSDP1", "DeepSpeed"):
+    if run.traits.flattens_weights:
         unmet[Need.WHOLE_WEIGHTS] = "the weights are flattened, and cannot be paired with a copy"
-    if engine == "DeepSpeed":
-        unmet |= {Need.GRADIENTS: "DeepSpeed hides the gradients", Need.SCALER: "DeepSpeed scales and clips by itself"}
+    if run.traits.hides_gradients:
+        unmet[Need.GRADIENTS] = f"{engine} hides the gradients"
+    if run.traits.has_own_scaler:
+        unmet[Need.SCALER] = f"{engine} scales and clips by itself"
     return unmet
 
 

@@ -11,7 +11,7 @@ from ..compat.events import STEPS
 from ..compat.tensors import untracked
 from ..facts import Halt, Unchecked
 from .finite import Flag, spoiled
-from .inventory import parameters_of
+from .model.inventory import parameters_of
 from .probe_set import unmet_needs
 from .probes.base import Need, ProbeContext
 

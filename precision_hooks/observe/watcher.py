@@ -11,10 +11,10 @@ from ..compat.capture import in_cuda_graph
 from ..compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, STEPS
 from ..compat.tensors import without_function_modes
 from ..facts import Model, Unchecked
+from ..trace.tracer import SUITS_COMPILE, Op
 from .probe_set import ProbeSet, Sink, unmet_needs
 from .probes.base import Need, ProbeContext
 from .scaling import LossScaling
-from .tracer import SUITS_COMPILE, Op
 from .window import Window
 
 _NOTHING = nullcontext()

@@ -17,7 +17,7 @@ from torch import nn
 from ..compat.composites import COMPOSITE_HOOKS
 from ..compat.events import COMPILED_CALLS, MODULE_CALLS
 from ..compat.frames import is_training
-from .tracer import SUITS_COMPILE, Op, Tracer
+from ..trace.tracer import SUITS_COMPILE, Op, Tracer
 
 _PASSES_PER_STEP = 2
 _OPS_PER_STEP = 16_384

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from ..facts import Amplification, HiddenOverflow, Named, OpCall, Region, Run, SpoiledLoss
-from ..finding import Finding
 from ..policy.precision import HALF, dtype_name
-from ..table import percent
+from ..report import Finding
+from ..report.table import percent
 from ..util.patterns import suggest
 from .base import Findings, Rule
 from .non_finite import NON_FINITE

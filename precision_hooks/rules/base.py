@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from ..facts import Named, Run, Site
-from ..finding import Finding
+from ..report import Finding
 
 
 class Candidate(NamedTuple):

@@ -41,7 +41,7 @@ def device_cannot(fact: DeviceSupport, run: Run) -> Findings:
 
 @UNSUPPORTED.check
 def nccl_cannot(engine: Engine, run: Run) -> Findings:
-    gathered = engine.computed if engine.owns_weights else ()
+    gathered = engine.computed if engine.traits.owns_weights else ()
     carried = {engine.reduced or run.weight_dtype, *(dtype or run.weight_dtype for dtype in gathered)}
     if engine.nccl and engine.nccl < (2, 10) and engine.ranks > 1 and torch.bfloat16 in carried:
         yield UNSUPPORTED.finding(

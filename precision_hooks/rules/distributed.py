@@ -5,8 +5,8 @@ from collections import defaultdict
 import torch
 
 from ..facts import GradientSum, Named, RankStates, Run
-from ..finding import describe_ranks
 from ..policy.precision import HALF
+from ..report.finding import describe_ranks
 from ..util.names import count
 from .base import Findings, Rule, by_model
 from .wording import dtypes, mixed, name_of, pass_option
@@ -86,7 +86,7 @@ def summed_coarsely(fact: GradientSum, run: Run) -> Findings:
     for tensors in by_model(t for t in fact.tensors if terms[t.dtype] >= _MANY_TERMS and not run.excludes(t)):
         coarse = stages(tensors[0].dtype)
         used = [dtype for _, dtype in coarse.values()]
-        if engine and engine.name == "DeepSpeed":
+        if run.traits.has_json_config:
             fix = 'set "communication_data_type": "fp32" and "data_types": {"grad_accum_dtype": "fp32"} in its JSON'
         elif tensors[0].dtype in HALF and not (run.is_sharded and fact.batches < _MANY_TERMS):
             fix = f"{mixed(used[0], run)}, so that gradients are float32 too; or add up fewer batches"

@@ -117,7 +117,7 @@ def lost_in_replicas(fact: Replicas, run: Run) -> Findings:
 
 @IGNORED.check
 def not_kept(model: Model, run: Run) -> Findings:
-    if model.engine is None or not model.engine.owns_weights:
+    if model.engine is None or not model.engine.traits.owns_weights:
         return
     kept = [t for t in model.tensors if t.is_float and not t.is_buffer and run.keeps(t)]
     matchers = {"keep_fp32": run.options.keep_fp32.match_within, "fp32_modules": run.options.fp32_modules.match_owner}
@@ -125,7 +125,7 @@ def not_kept(model: Model, run: Run) -> Findings:
     option = " and ".join(name_of(name, run) for name in used)
     narrow = [tensor for tensor in kept if tensor.dtype in HALF]
     engine, lowers = model.engine.name, all(dtype in HALF for dtype in model.engine.computed)
-    if engine == "DeepSpeed":
+    if model.engine.traits.has_json_config:
         fix = f"take them out of {option}: DeepSpeed updates float32 masters; "
         fix += f"{name_of('fp32_ops', run)} runs chosen ops in float32"
     elif "fp32_modules" in used:

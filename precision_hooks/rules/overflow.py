@@ -68,7 +68,7 @@ DOUBLE_UNSCALE = Rule(
 def unscaled(fact: Backward, run: Run) -> Findings:
     if run.precision.compute_dtype != torch.float16 or fact.scaled or (run.engine and run.engine.scales_loss):
         return
-    if run.engine and run.engine.name == "DeepSpeed":
+    if run.traits.has_own_scaler:
         fix = 'set "loss_scale": 0 under "fp16" in the DeepSpeed config, for dynamic scaling'
     else:
         fix = f"use {ask_for(FP16_MIXED, run)} with float32 weights, which brings a scaler"

@@ -170,7 +170,7 @@ def log_probabilities(fact: LogProbabilities, run: Run) -> Findings:
 
 def _keep(buffers: list[TensorInfo], run: Run) -> str:
     keep = pass_patterns("keep_fp32", buffers, run)
-    if run.engine and run.engine.name == "FSDP1" and run.weight_dtype == torch.float32:
+    if run.traits.casts_buffers and run.weight_dtype == torch.float32:
         return either(pass_option("fsdp_buffer_dtype", "float32", run), keep)
     keep = keep or f"name them in the guard's {name_of('keep_fp32', run)}"
     return keep if run.is_sharded else either(keep, mixed(run.precision.compute_dtype, run))

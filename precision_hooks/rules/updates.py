@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..facts import LARGE_SHARE, Average, LostDecay, Run, TensorInfo, Updates, UpdatesSoFar
-from ..finding import Finding
+from ..report import Finding
 from ..util.names import bytes_of, count
 from .base import Findings, Rule, by_model
 from .wording import dtypes, either, keep_in_float32, mixed, name_of

@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 
 from ..facts import Model, Run, TensorInfo
-from ..finding import Finding
 from ..policy.precision import FP8, HALF, dtype_name, precision_of
+from ..report import Finding
 from ..util.names import count, summarize
 from ..util.patterns import suggest
 from .base import Candidate, Findings, Rule

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from precision_hooks import Finding
 from precision_hooks.errors import CannotCheck
 from precision_hooks.facts import RankState
-from precision_hooks.guard.merge import RankReport, merge
-from precision_hooks.guard.rank_sync import timeout_seconds
-from precision_hooks.guard.store import SyncPoints
+from precision_hooks.guard.ranks.merge import RankReport, merge
+from precision_hooks.guard.ranks.store import SyncPoints
+from precision_hooks.guard.ranks.sync import timeout_seconds
 
 
 class Metered:

@@ -7,7 +7,7 @@ from precision_hooks import PrecisionError, PrecisionWarning, Report
 from precision_hooks.guard.console import Console
 from precision_hooks.guard.lifecycle import Lifecycle, Phase
 from precision_hooks.guard.queue import FindingQueue
-from precision_hooks.guard.rank_sync import RankSync
+from precision_hooks.guard.ranks.sync import RankSync
 from precision_hooks.guard.reporter import Reporter
 from tests.facts import model, run_in, tensor
 from tests.support import FP32

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from precision_hooks.errors import CannotCheck
-from precision_hooks.observe.simulator import OptimizerSimulator
-from precision_hooks.observe.trials import Simulations
+from precision_hooks.observe.optimizer.simulator import OptimizerSimulator
+from precision_hooks.observe.optimizer.trials import Simulations
 from tests.support import BF16
 
 CPU = torch.device("cpu")

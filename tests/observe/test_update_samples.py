@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from precision_hooks.errors import CannotCheck
-from precision_hooks.observe.optimizer_state import Block, sample_state
-from precision_hooks.observe.schedule import next_sampled_step
-from precision_hooks.observe.simulator import OptimizerSimulator
-from precision_hooks.observe.tensors import LiveTensor
-from precision_hooks.observe.update_samples import pick, take
+from precision_hooks.observe.model.tensors import LiveTensor
+from precision_hooks.observe.optimizer.schedule import next_sampled_step
+from precision_hooks.observe.optimizer.simulator import OptimizerSimulator
+from precision_hooks.observe.optimizer.state import Block, sample_state
+from precision_hooks.observe.optimizer.updates import pick, take
 from tests.facts import tensor
 
 

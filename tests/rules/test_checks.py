@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from precision_hooks.facts import Engine, GradientSum, Run, Settings, TensorInfo
-from precision_hooks.observe import engines
+from precision_hooks.observe.model import engines
 from precision_hooks.options import Options
 from precision_hooks.policy.devices import Device
 from precision_hooks.policy.precision import BF16_MIXED, BF16_TRUE

@@ -12,10 +12,9 @@ from torch import nn
 from ...compat.patching import Shared, intercept, intercept_on
 from ...compat.walk import unwrap, wrappers
 from ...facts import Settings
-from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
-from ...report import Report
+from ...report import Finding, Report
 from .. import launched
 from . import transformers
 from .checkpoints import follow_accelerator

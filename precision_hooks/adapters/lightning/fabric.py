@@ -12,9 +12,9 @@ from torch import nn
 from ...compat.patching import Shared, intercept, intercept_on, when_imported
 from ...compat.walk import unwrap
 from ...facts import Resumed, Settings, Unchecked, Wording
-from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
+from ...report import Finding
 from .. import launched
 from ..callbacks import modules_of
 from ..handle import GuardHandle, autocast_advice

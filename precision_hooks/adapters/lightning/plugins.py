@@ -12,12 +12,12 @@ import torch
 from ...compat.patching import intercept_on
 from ...compat.walk import derives_from
 from ...facts import Request, Settings, Wording
-from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.devices import Device, parse_device
 from ...policy.precision import FP8, FP16_MIXED, FP32, FP64, HALF, SPELLINGS, Precision, precision_of
 from ...policy.resolve import resolve_precision
+from ...report import Finding
 from .. import launched
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")

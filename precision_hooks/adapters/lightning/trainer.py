@@ -9,11 +9,10 @@ from torch import nn
 
 from ...compat.patching import intercept_on
 from ...facts import Change, Settings, Wording
-from ...finding import Finding
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.matmul import current_level
-from ...report import Report
+from ...report import Finding, Report
 from .. import launched
 from ..callbacks import modules_of
 from . import plugins

@@ -15,12 +15,12 @@ from ...compat.patching import intercept
 from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
 from ...facts import Settings, Wording
-from ...finding import Finding
 from ...guard.guard import Guard
 from ...guard.lifecycle import Phase
 from ...options import Options
 from ...policy.devices import parse_device
 from ...policy.precision import HALF, Precision
+from ...report import Finding
 from .. import launched
 from ..handle import GuardHandle
 

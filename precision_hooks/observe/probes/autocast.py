@@ -6,9 +6,9 @@ from torch import nn
 from ...compat.dispatch import callers_autocast
 from ...facts import StaleCache
 from ...policy.precision import HALF
+from ...trace.sites import here
+from ...trace.tracer import Op
 from ..lowered import LOWERED_OPS
-from ..sites import here
-from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
 

@@ -15,8 +15,8 @@ from ...compat.tensors import base_of, local, plain, storage_id, untracked, vers
 from ...compat.walk import places
 from ...facts import Average, Key, TensorInfo
 from ...policy.precision import HALF
+from ..model.tensors import LiveTensor, read_tensors
 from ..samples import is_sample, sample, spread
-from ..tensors import LiveTensor, read_tensors
 from .base import Need, Probe, ProbeContext
 
 _SIZE = 256

@@ -11,13 +11,13 @@ from torch import nn
 
 from ...compat.frames import compiled_calls
 from ...facts import Named, NonFinite, Run, Settings, Site, Unchecked
-from ...finding import Finding
-from ..inventory import Inventory
-from ..ownership import Ownership
-from ..sites import here
+from ...report import Finding
+from ...trace.sites import here
+from ...trace.tracer import Op, Tracer
+from ..model.inventory import Inventory
+from ..model.ownership import Ownership
+from ..optimizer.trials import Simulations
 from ..threads import OtherThreads
-from ..tracer import Op, Tracer
-from ..trials import Simulations
 
 
 class Host(Protocol):

@@ -11,8 +11,8 @@ from ...compat.tensors import plain, version
 from ...facts import Change, Key, TensorInfo
 from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
+from ..model.tensors import LiveTensor
 from ..samples import sample, spread
-from ..tensors import LiveTensor
 from .base import Probe, ProbeContext
 
 _MOST_TENSORS = 256

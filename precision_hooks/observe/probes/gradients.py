@@ -6,7 +6,7 @@ import torch
 
 from ...compat.tensors import saved_factors
 from ...facts import Backward, GradientSum
-from ..sites import here
+from ...trace.sites import here
 from .base import Need, Probe, ProbeContext
 
 

@@ -9,8 +9,8 @@ import torch
 from ...errors import CannotCheck
 from ...facts import RoundedState
 from ...policy.precision import HALF
+from ..optimizer.simulator import OptimizerSimulator, innermost
 from ..samples import sample, spread
-from ..simulator import OptimizerSimulator, innermost
 from .base import Probe, ProbeContext
 
 _SIZE = 256

@@ -8,8 +8,8 @@ import torch
 from ...compat.graph import function_of, nodes
 from ...facts import Matmuls, Named, Replicas, Site
 from ...policy.precision import HALF
+from ...trace.tracer import Op
 from ..lowered import LOWERED_OPS, work_of
-from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
 _NO_KERNELS = ("torch.utils", "torch.distributed", "torch.nn", "deepspeed.runtime")  # homes of autograd Functions

@@ -9,12 +9,12 @@ from ...compat.capture import in_cuda_graph
 from ...compat.frames import compiled_calls
 from ...compat.tensors import plain, storage_id, without_function_modes
 from ...facts import NonFinite
+from ...trace.sites import here
+from ...trace.tracer import Op
 from ..batches import named_tensors
 from ..finite import Flag, bad_buffers, bad_weights, find_damage, spoiled
-from ..inventory import parameters_of
+from ..model.inventory import parameters_of
 from ..origins import BackwardTrace, ForwardTrace, Origin
-from ..sites import here
-from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
 _STEPS_TO_RECUR = 4

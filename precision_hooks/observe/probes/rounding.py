@@ -9,9 +9,9 @@ from ...compat.dispatch import callers_autocast
 from ...compat.tensors import plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
+from ...trace.tracer import Op
 from ..batches import named_tensors
 from ..collapse import last_block, worst_collapse
-from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18

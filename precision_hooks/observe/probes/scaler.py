@@ -7,8 +7,8 @@ import torch
 
 from ...compat.tensors import loss_scale, plain
 from ...facts import LossScale, ScaledGradients
+from ...trace.tracer import Op
 from ..samples import Later, spread
-from ..tracer import Op
 from .base import Need, Probe, ProbeContext
 
 

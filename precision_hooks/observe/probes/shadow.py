@@ -4,8 +4,8 @@ import torch
 
 from ...compat.frames import compiled_calls, is_training
 from ...facts import Amplification, HiddenOverflow
-from ..shadow.recorder import Recorder, Recording
-from ..tracer import Op
+from ...shadow.recorder import Recorder, Recording
+from ...trace.tracer import Op
 from .base import Need, Probe, ProbeContext
 
 _MOST_OPS = 16_384

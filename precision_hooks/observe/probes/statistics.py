@@ -33,7 +33,7 @@ class StatisticsProbe(Probe):
             for h in self.context.inventory.held
             if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
         ]
-        if not (run.engine and run.engine.name == "FSDP1"):  # it casts buffers at the first forward pass
+        if not run.traits.casts_buffers:
             vectors = [held for held in vectors if held.fact.dtype in HALF]
         samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))
         return {held.fact.key: (held.fact, values) for held, values in samples if values is not None}

@@ -7,7 +7,7 @@ import torch
 
 from ...compat.tensors import version
 from ...facts import Key, Strays
-from ..inventory import rate_of
+from ..model.inventory import rate_of
 from ..samples import sample
 from .base import Need, Probe, ProbeContext
 

@@ -11,12 +11,12 @@ from ...compat.tensors import plain, sparse_parts
 from ...errors import CannotCheck
 from ...facts import TensorInfo, Updates
 from ...policy.precision import HALF
-from ..inventory import parameters_of, rate_of
+from ..model.inventory import parameters_of, rate_of
+from ..model.tensors import LiveTensor
+from ..optimizer.schedule import is_rate_on_host, next_sampled_step
+from ..optimizer.simulator import OptimizerSimulator, innermost, isolated
+from ..optimizer.trials import Simulations
 from ..samples import as_sample, sample, size_for, spread
-from ..schedule import is_rate_on_host, next_sampled_step
-from ..simulator import OptimizerSimulator, innermost, isolated
-from ..tensors import LiveTensor
-from ..trials import Simulations
 from .base import Probe, ProbeContext
 
 _MOST_TENSORS = 2048

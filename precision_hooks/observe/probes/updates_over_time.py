@@ -11,10 +11,10 @@ from ...compat.tensors import untracked
 from ...errors import CannotCheck
 from ...facts import LARGE_SHARE, Key, TensorInfo, UpdatesSoFar
 from ...policy.precision import HALF
-from ..schedule import RateTrend, next_sampled_step
-from ..simulator import OptimizerSimulator, innermost
-from ..tensors import LiveTensor
-from ..update_samples import Movement, UpdateSample, pick, replay, take
+from ..model.tensors import LiveTensor
+from ..optimizer.schedule import RateTrend, next_sampled_step
+from ..optimizer.simulator import OptimizerSimulator, innermost
+from ..optimizer.updates import Movement, UpdateSample, pick, replay, take
 from .base import Probe, ProbeContext
 from .updates import narrow_weights
 

@@ -7,9 +7,9 @@ import torch
 
 from ...errors import CannotCheck
 from ...facts import LARGE_SHARE, LostDecay
-from ..inventory import rate_of
-from ..schedule import is_rate_on_host, next_sampled_step
-from ..simulator import Group, OptimizerSimulator, groups_of
+from ..model.inventory import rate_of
+from ..optimizer.schedule import is_rate_on_host, next_sampled_step
+from ..optimizer.simulator import Group, OptimizerSimulator, groups_of
 from .base import Probe, ProbeContext
 from .updates import narrow_weights
 

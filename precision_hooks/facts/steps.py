@@ -1,0 +1,190 @@
+"""What the steps show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from .model import Site, TensorInfo
+
+LARGE_SHARE = 1 / 3  # of a run's updates
+
+
+class Matmuls(NamedTuple):
+    """The ops that autocast lowers, by the dtype that they ran in."""
+
+    counts: Mapping[torch.dtype, int]
+    work: Mapping[torch.dtype, int]  # multiply-adds, of those inside the guarded models
+    first_wrong: Site | None
+    doubt: str = ""  # why this may not be the whole picture
+
+
+class Replicas(NamedTuple):
+    """What `nn.DataParallel`'s replicas computed in, and the autocast around it, if any."""
+
+    autocast: torch.dtype | None
+    work: Mapping[torch.dtype, int]
+
+
+class Updates(NamedTuple):
+    """For tensors that the optimizer rounds to nearest: the share of a first update that rounding removes."""
+
+    optimizer: str
+    lost: list[tuple[TensorInfo, float, float | None]]  # tensor, share, peak rate
+
+
+class UpdatesSoFar(NamedTuple):
+    """The share of all movement, by size, that rounding has removed: of all weights, and of each 16-bit tensor."""
+
+    optimizer: str
+    steps: int
+    share: float
+    tensors: list[tuple[TensorInfo, float]]
+
+
+class LostDecay(NamedTuple):
+    """Weight decay that should have taken `total` off these tensors, and that a 16-bit copy of the optimizer drops."""
+
+    optimizer: str
+    steps: int
+    total: float
+    tensors: list[TensorInfo]
+
+
+class Average(NamedTuple):
+    """Tensors that follow trained ones. `stuck` of their `far` values stayed put through `steps` steps of writes."""
+
+    tensors: list[TensorInfo]
+    far: int
+    stuck: int
+    steps: int
+    is_named: bool = True  # if the average is in no known module, `tensors` are those that it follows
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.far >= 16 and self.stuck > self.far / 2
+
+
+class RunningStatistics(NamedTuple):
+    """16-bit vectors among the buffers that training keeps changing."""
+
+    tensors: list[TensorInfo]
+
+
+class WholeNumbers(NamedTuple):
+    """Whole numbers before and after they were put in `dtype`."""
+
+    dtype: torch.dtype
+    distinct: int
+    distinct_after: int
+    changed: int
+    largest: int
+    gap: int  # the largest number that divides every difference between them
+    spacing: float  # between neighbouring values of the dtype, at the largest
+
+
+class InputCast(NamedTuple):
+    name: str
+    numbers: WholeNumbers
+
+
+class InputCollapse(NamedTuple):
+    """Real values in a batch, whose spread is small beside their size, before and after they were put in `dtype`."""
+
+    name: str
+    part: str  # which of its values, if not all
+    dtype: torch.dtype
+    distinct: int
+    distinct_after: int
+    mean: float
+    error: float  # of the rounding, as a share of their standard deviation
+
+
+class RangeCast(NamedTuple):
+    site: Site
+    numbers: WholeNumbers
+
+
+class LogProbabilities(NamedTuple):
+    site: Site
+    dtype: torch.dtype
+    classes: int
+
+
+class Strays(NamedTuple):
+    """What never moved: an optimizer's tensors outside every model, and parameters with a gradient but no optimizer."""
+
+    optimizer: str
+    orphan_shapes: list[tuple[int, ...]]
+    unowned: list[TensorInfo]
+    master_shapes: Sequence[tuple[int, ...]] = ()  # of its tensors outside every model that do move
+
+
+class StaleCache(NamedTuple):
+    """Autocast's cache lived through a step, and the next forward pass cast none of these weights afresh."""
+
+    tensors: list[TensorInfo]
+    line: str
+
+
+class Backward(NamedTuple):
+    """The first backward pass."""
+
+    scaled: bool
+    line: str
+
+
+class ScaledGradients(NamedTuple):
+    """The largest gradient after the backward pass, and when the scaler got to it."""
+
+    scale: float
+    before: float
+    after: float
+    line: str
+    is_unscaled: bool = False  # then they are from when the scaler had unscaled it, and from just before the update
+
+
+class LossScale(NamedTuple):
+    peak: float
+    now: float
+    backoff: float
+    origin: tuple[str, Site] | None = None  # the op whose backward pass makes the bad gradients
+
+
+class NonFinite(NamedTuple):
+    """The first step with inf or NaN, what is known of their origin, and what they have spoiled."""
+
+    step: int
+    first: str  # what went first; rules/non_finite.py lists the answers
+    op: str = ""
+    site: Site | None = None
+    in_activations: bool = False  # and not only in a single number, such as the mean of nothing
+    in_gradients: bool = False
+    watched: tuple[bool, ...] = ()  # whether the loss was finite in each watched step, if it began in those
+    weights: Sequence[TensorInfo] = ()
+    statistics: Sequence[TensorInfo] = ()
+    state: Sequence[TensorInfo] = ()  # the parameters whose optimizer state is bad
+
+
+class Halt(NamedTuple):
+    """What `stop_on_non_finite` stops for. There are no `tensors` if the bad values are on another rank."""
+
+    step: int
+    cause: Literal["gradients", "update"]
+    tensors: Sequence[TensorInfo] = ()
+    known: NonFinite | None = None
+
+
+class Change(NamedTuple):
+    """Something that differs from the start of training."""
+
+    kind: Literal["dtype", "round trip", "matmul", "spawn", "autocast"]
+    before: str
+    after: str
+    step: int
+    tensors: Sequence[TensorInfo] = ()
+
+
+class Unchecked(NamedTuple):
+    subjects: tuple[type | str, ...]  # kinds of fact
+    reason: str

@@ -1,0 +1,75 @@
+"""The policy that a wrapper or an engine really applies, read from the wrapper itself."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ...compat.distributed import communication_hooks, data_parallel_size, has_parameters, param_groups, units
+from ...compat.walk import derives_from
+from ...facts import Engine
+from ...policy.precision import HALF
+
+_COMPRESSORS = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
+
+
+def read_engine(modules: list[nn.Module]) -> Engine | None:
+    by_class = {type(module): module for module in reversed(modules)}
+    if engine := next((m for cls, m in by_class.items() if derives_from(cls, "DeepSpeedEngine")), None):
+        return _deepspeed(engine)
+    if first := units(modules, 1):
+        return _fsdp("FSDP1", data_parallel_size(first[0]), [u.mixed_precision for u in first if has_parameters(u)])
+    if groups := [group for unit in units(modules, 2) for group in param_groups(unit)]:
+        return _fsdp("FSDP2", groups[0].mesh_info.mesh.size(), [group.mp_policy for group in groups])
+    wrapper = next((m for m in by_class.values() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
+    return None if wrapper is None else _ddp(wrapper)
+
+
+def is_trained_by_engine(model: nn.Module) -> bool:
+    """DeepSpeed's optimizer holds flat masters, not the model's parameters."""
+    engine: Any = model
+    return derives_from(type(model), "DeepSpeedEngine") and engine.basic_optimizer is not None
+
+
+def _fsdp(name: Literal["FSDP1", "FSDP2"], ranks: int, policies: list[Any]) -> Engine:
+    computed = tuple(dtype for dtype, _ in Counter(policy.param_dtype for policy in policies).most_common())
+    reduced = _coarsest(policy.reduce_dtype or policy.param_dtype for policy in policies)
+    accumulated = reduced if reduced in HALF else None
+    return Engine(name, ranks, computed or (None,), reduced, accumulated, nccl=_nccl_version())
+
+
+def _ddp(wrapper: Any) -> Engine:
+    hooks = " ".join(getattr(hook, "__name__", "") for hook in communication_hooks(wrapper))
+    reduced = next((dtype for name, dtype in _COMPRESSORS.items() if name in hooks), None)
+    return Engine("DDP", wrapper.process_group.size(), reduced=reduced, nccl=_nccl_version())
+
+
+def _deepspeed(engine: Any) -> Engine:
+    stored, accumulated = engine.get_data_types()
+    autocast = getattr(engine, "torch_autocast_enabled", bool)() and engine.torch_autocast_dtype()
+    wrapped = engine.optimizer is not engine.basic_optimizer
+    master = getattr(engine.optimizer, "master_weights_and_grads_dtype", torch.float32) if wrapped else None
+    return Engine(
+        "DeepSpeed",
+        engine.dp_world_size,
+        computed=(autocast or stored,),
+        reduced=engine.communication_data_type,
+        accumulated=accumulated,
+        master=master,
+        scales_loss=bool(autocast) or (engine.fp16_enabled() and engine.loss_scale() != 1),
+        nccl=_nccl_version(),
+    )
+
+
+def _coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype | None:
+    found = list(dtypes)
+    return next((dtype for dtype in found if dtype in HALF), found[0] if found else None)
+
+
+def _nccl_version() -> tuple[int, ...] | None:
+    if not dist.is_initialized() or "nccl" not in dist.get_backend() or not dist.is_nccl_available():
+        return None
+    return tuple(part for part in torch.cuda.nccl.version() if isinstance(part, int))

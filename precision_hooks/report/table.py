@@ -1,0 +1,176 @@
+"""What a full comparison with float32 measured, as values, as plain data and as one screen of text."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ..util.names import count, printable, summarize
+
+FLOAT16_LIMIT = 65504.0
+_LARGE_ERROR = 0.1
+_SHOWN = 8
+_NAME_WIDTH = 56
+
+
+@dataclass(frozen=True)
+class Row:
+    """One module. `error` is the relative L2 error of its output, and `added` is what its own ops add."""
+
+    model: str
+    name: str
+    kind: str  # its class
+    dtype: str
+    error: float
+    added: float
+    largest: float
+    has_finding: bool = False
+
+
+class Group(NamedTuple):
+    """Equal layers, with the highest of each of their figures."""
+
+    name: str
+    dtype: str
+    added: float
+    error: float
+    largest: float
+    has_finding: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` are in the order in which the modules returned. What was not measured is None."""
+
+    dtypes: tuple[str, ...] = ()  # the 16-bit ones that occurred
+    loss: float | None = None
+    float32_loss: float | None = None
+    gradient_cosine: float | None = None
+    gradient_underflow: float | None = None
+    gradients_not_finite: int = 0
+    largest: float = 0.0
+    largest_in: str = ""
+    rows: tuple[Row, ...] = ()
+    faults: int = 0  # jumps and overflows
+
+    @property
+    def title(self) -> str:
+        return f"{' and '.join(self.dtypes) or 'This run'} against float32"
+
+    def summary(self) -> list[tuple[str, str]]:
+        lines = []
+        if self.loss is not None:
+            beside = ""
+            if self.float32_loss is not None:
+                beside = f", and {self.float32_loss:.5g} in float32"
+                if self.float32_loss and math.isfinite(gap := abs(self.loss / self.float32_loss - 1)):
+                    beside += f" ({percent(gap)} apart)"
+            lines.append(("loss", f"{self.loss:.5g}{beside}"))
+        elif self.rows:
+            lines.append(("output", f"{percent(self.rows[-1].error)} from float32's"))
+        if self.gradient_cosine is not None and self.gradient_underflow is not None:
+            text = f"cosine {self.gradient_cosine:.4f} with float32's; {percent(self.gradient_underflow)} underflow"
+            spoiled = f"; {count(self.gradients_not_finite, 'value')} not finite" * bool(self.gradients_not_finite)
+            lines.append(("gradients", text + spoiled))
+        if self.largest_in:
+            share = self.largest / FLOAT16_LIMIT
+            fits = f"{percent(share)} of float16's limit" if share <= 1 else "too large for float16"
+            where = f'module "{self.largest_in}"' if self.largest_in.isdigit() else shorten(self.largest_in)
+            lines.append(("largest activation", f"{number(self.largest)}, {fits}, in {where}"))
+        return lines
+
+    def groups(self) -> list[Group]:
+        """Those with a finding first, then those that add the most error."""
+        equal: dict[tuple[str, ...], list[Row]] = {}
+        for row in self.rows:
+            equal.setdefault(
+                (row.model, re.sub(r"(?<![^.])\d+(?![^.])", "#", row.name), row.kind, row.dtype), []
+            ).append(row)
+        found = [self._group(rows) for rows in equal.values()]
+        return sorted(found, key=lambda each: (not each.has_finding, -each.added, -each.error))
+
+    def label(self, row: Row) -> str:
+        """The name, with its model's where there are several."""
+        return self._prefix(row) + row.name if row.name else row.model
+
+    def verdict(self) -> str:
+        kinds = " and ".join(self.dtypes)
+        if not self.rows and not kinds:
+            return "No module ran, so there was nothing to compare."
+        if not kinds:
+            return "Nothing ran in 16 bits, so nothing was lost to them."
+        if self.faults:
+            places = "one place" if self.faults == 1 else f"{self.faults} places"
+            return f"Computing in {kinds} hurts this run in {places}."
+        if self.loss is not None and not math.isfinite(self.loss):
+            return "The loss is not finite, and no 16-bit overflow was found that explains it."
+        worst = max((row.error for row in self.rows if math.isfinite(row.error)), default=0.0)
+        if worst > _LARGE_ERROR:
+            return f"No single op blew up the rounding of {kinds}, but errors build up to {percent(worst)}."
+        reach = f", and no module is more than {percent(worst)} from float32" * bool(self.rows)
+        return f"No op blew up the rounding of {kinds}{reach}."
+
+    def render(self) -> str:
+        """Everything but the verdict, which comes after the findings."""
+        lines = [self.title, *(f"  {name:20}{text}" for name, text in self.summary())]
+        if self.dtypes and (groups := self.groups()):
+            cells = [("modules that add the most error", "dtype", "adds", "error", "largest")]
+            cells += [(shorten(each.name) + " !" * each.has_finding, *figures(each)) for each in groups[:_SHOWN]]
+            width = max(len(row[0]) for row in cells)
+            lines += ["", *("  {:{width}}  {:9}{:>8}{:>8}{:>10}".format(*row, width=width) for row in cells)]
+        return "\n".join(map(printable, lines))
+
+    def to_dict(self) -> dict[str, Any]:
+        return _plain(asdict(self))  # type: ignore[no-any-return]
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Table":
+        rows = tuple(Row(**_restored(row, ("error", "added", "largest"))) for row in data["rows"])
+        values = _restored(data, ("loss", "float32_loss", "gradient_cosine", "largest"))
+        values.update(rows=rows, dtypes=tuple(data["dtypes"]))
+        return cls(**values)
+
+    def _prefix(self, row: Row) -> str:
+        return "" if row.model == self.rows[-1].model else f"{row.model}: "
+
+    def _group(self, rows: Sequence[Row]) -> Group:
+        names = summarize([row.name for row in rows])
+        name = self._prefix(rows[0]) + names if rows[0].name else rows[0].model
+        added, error, largest = (max(getattr(row, key) for row in rows) for key in ("added", "error", "largest"))
+        return Group(name, rows[0].dtype, added, error, largest, any(row.has_finding for row in rows))
+
+
+def figures(each: Group) -> tuple[str, str, str, str]:
+    return each.dtype, percent(each.added), percent(each.error), number(each.largest)
+
+
+def percent(share: float) -> str:
+    """Two digits: `0.39%`, `4.1%`, `28%`."""
+    if not math.isfinite(share) or share >= 100:
+        return "inf" if math.isinf(share) else "nan" if math.isnan(share) else ">9999%"
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{share:.{0 if share >= 0.0995 or not share else 1 if share >= 0.00995 else 2}%}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
+
+
+def shorten(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= _NAME_WIDTH else f"{name[:16]}...{name[19 - _NAME_WIDTH :]}"
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no inf and no NaN, so they become text."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _restored(data: Mapping[str, Any], numbers: Sequence[str]) -> dict[str, Any]:
+    return {key: float(value) if key in numbers and isinstance(value, str) else value for key, value in data.items()}

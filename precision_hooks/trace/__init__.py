@@ -1,0 +1,1 @@
+"""The one source of ops: what ran, where and when, and from which values."""
