@@ -71,7 +71,7 @@ def fit(task, batches, *callbacks, options=None, ckpt_path=None, **settings):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer_with(*callbacks, guard, **settings).fit(task, loader(batches), ckpt_path=ckpt_path)
-    assert not own_faults(guard.report)
+    assert not own_faults(guard.report), guard.report.not_checked
     return guard.report
 
 
@@ -102,7 +102,7 @@ def loop(net, batches, mode="no", *, loss=squared_error, optimizer=None, options
                     each_step(run)
     if options is not False:
         run.report = guard.report
-        assert not own_faults(run.report)
+        assert not own_faults(run.report), run.report.not_checked
     return run
 
 

@@ -21,7 +21,7 @@ from torch import nn
 
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionGuard, PrecisionWarning, guard_accelerator
-from precision_hooks.compat import events
+from precision_hooks.compat import calls
 from precision_hooks.facts import Named
 from precision_hooks.guard.resolver import Resolver
 from precision_hooks.guard.startup import StartupChecks
@@ -29,8 +29,9 @@ from precision_hooks.observe.model.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
 from precision_hooks.observe.probes.base import Probe
 from precision_hooks.observe.probes.non_finite import NonFiniteProbe
-from precision_hooks.observe.window import Window
 from precision_hooks.rules import RULES
+from precision_hooks.trace.graph import OpGraph
+from precision_hooks.trace.session import TraceSession
 from tests.support import BF16, Net, Waves, adamw, global_state, own_faults, points, rules, sgd, squared_error, weights
 
 CHANGES = {"matmul_precision": "medium", "fp32_ops": ["layer_norm"]}
@@ -46,11 +47,11 @@ def everything():
 @pytest.mark.parametrize("where", ["forward", "backward", "late"])
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])
 def test_nothing_is_left_behind(framework, where, error):
-    calls = []
+    seen = []
 
     def fail(*_):
-        calls.append(1)
-        if len(calls) > (5 if where == "late" else 1):
+        seen.append(1)
+        if len(seen) > (5 if where == "late" else 1):
             raise error
 
     net, before = Net(), everything()
@@ -192,13 +193,22 @@ def unguarded():
     return [outcome for outcome, _ in troubled_runs(None)]
 
 
-EVENTS = [name for name, member in vars(Probe).items() if callable(member) and name != "cannot"]
+EVENTS = [
+    name
+    for name in dir(Probe)
+    if inspect.isfunction(getattr(Probe, name)) and name not in ("cannot", "__init_subclass__")
+]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
-del PLANTS["BackwardProbe.verdict"]  # another name for its `step`
+del PLANTS["MatmulProbe.after_threaded_module"], PLANTS["ShadowProbe.free_memory"]  # they take threads, or no memory
+del PLANTS["BackwardProbe.verdict"]  # its first `step` ends it
 del PLANTS["NonFiniteProbe.interrupted"]  # it takes a run that dies, as below
 PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}
 PLANTS |= {f"StartupChecks.{name}": (StartupChecks, name) for name in ("check", "conclude")}
-PLANTS |= {"Inventory.models": (Inventory, "models"), "Window": (Window, "__init__")}
+PLANTS |= {
+    "Inventory.models": (Inventory, "models"),
+    "TraceSession": (TraceSession, "__init__"),
+    "OpGraph": (OpGraph, "add"),
+}
 OUT_OF_REACH = (
     "RankStates",
     "Engine",
@@ -215,7 +225,7 @@ OUT_OF_REACH = (
     "InputCollapse",
     "Amplification",
     "HiddenOverflow",
-    "SpoiledLoss",
+    "NonFiniteLoss",
     "NonFinite",
     "Halt",
 )
@@ -257,13 +267,13 @@ def test_a_check_on_a_rarer_fact_that_throws_is_listed_too(fact, monkeypatch):
     assert len(task.losses) == 4 and own_faults(guard.report)[0].startswith(rule.name)
 
 
-@pytest.mark.parametrize("name", ["_is_skip_guard_eval_unsafe_stance", "OptimizedModule"])
+@pytest.mark.parametrize("name", ["_is_skip_guard_eval_unsafe_stance", "set_skip_guard_eval_unsafe"])
 def test_a_missing_name_of_torchs_costs_only_the_rules_that_need_it(name, monkeypatch):
-    if name != "OptimizedModule" and torch.__version__ < "2.8":
+    if torch.__version__ < "2.13":
         pytest.skip("not used on this torch")
     with monkeypatch.context() as patch:
         patch.setattr(
-            events,
+            calls,
             "_dynamo",
             lambda: SimpleNamespace(**{k: v for k, v in vars(torch._dynamo.eval_frame).items() if k != name}),
         )

@@ -13,7 +13,7 @@ from torch import nn
 
 from integration_tests.support import Task, fit, fp16_plugin, loop
 from precision_hooks import Report, compare_to_float32, guard_model
-from precision_hooks.observe.probes import shadow as probe
+from precision_hooks.observe import passes as budget
 from precision_hooks.shadow.recorder import Recorder
 from tests.shadow.cases import waves
 from tests.support import BF16, FP16, FP32, Moments, Net, finding, points, rules, squared_error, stack_of
@@ -100,13 +100,13 @@ def test_long_work_before_the_model_does_not_use_up_the_pass(monkeypatch):
         torch.clear_autocast_cache()  # Lightning 2.4 leaves the cache on, and these casts have no gradient
         return squared_error(net, batch)
 
-    monkeypatch.setattr(probe, "_MOST_OPS_AHEAD", 20)
+    monkeypatch.setattr(budget, "_MOST_OPS_AHEAD", 20)
     report = fit(Task(stack_of(2, Moments), loss), points(3), precision="bf16-mixed")
     assert (rules(report), report.not_checked) == (["amplified-rounding"], [])
 
 
 def test_the_updates_of_further_optimizers_do_not_use_up_the_pass(monkeypatch):
-    monkeypatch.setattr(probe, "_MOST_OPS_AHEAD", 40)
+    monkeypatch.setattr(budget, "_MOST_OPS_AHEAD", 40)
     net = Net().to(BF16)
     optimizers = [torch.optim.AdamW([parameter], lr=1e-2) for parameter in net.parameters()]
     with guard_model(net, optimizers) as guard:
@@ -119,10 +119,12 @@ def test_the_updates_of_further_optimizers_do_not_use_up_the_pass(monkeypatch):
 
 
 def test_a_pass_that_is_cut_short_is_listed(monkeypatch):
-    monkeypatch.setattr(probe, "_MOST_OPS_AHEAD", 5)
-    monkeypatch.setattr(probe, "_MOST_OPS", 5)
+    monkeypatch.setattr(budget, "_MOST_OPS_AHEAD", 5)
+    monkeypatch.setattr(budget, "_MOST_OPS", 5)
     report = fit(Task(Net()), points(3), precision="bf16-mixed")
-    assert report.not_checked == ["amplified-rounding, hidden-overflow: a step had more ops than are watched"]
+    assert re.fullmatch(
+        r".*amplified-rounding, hidden-overflow.*: a step had more ops than are watched", *report.not_checked
+    )
 
 
 @pytest.mark.parametrize("compare", ["light", "full"])

@@ -13,7 +13,7 @@ from torch import nn
 
 from integration_tests.support import loop, train_under
 from precision_hooks import guard_accelerator
-from precision_hooks.observe.probes.updates_over_time import UpdatesOverTimeProbe
+from precision_hooks.guard.reporter import Reporter
 from tests.support import (
     BF16,
     FP32,
@@ -35,10 +35,10 @@ both_frameworks = pytest.mark.parametrize("framework", ["lightning", "accelerate
 
 @pytest.fixture
 def lost_share(monkeypatch):
-    """A function that gives the latest run's share, as the closing line gets it."""
-    contexts, check = [], UpdatesOverTimeProbe.check
-    monkeypatch.setattr(UpdatesOverTimeProbe, "check", lambda p, final: contexts.append(p.context) or check(p, final))
-    return lambda: contexts[-1].lost_share
+    """The share that the latest run's closing line gives, with all its digits."""
+    shares, sign_off = [], Reporter.sign_off
+    monkeypatch.setattr(Reporter, "sign_off", lambda *args: shares.append(args[2]) or sign_off(*args))
+    return lambda: shares[-1] and shares[-1].share
 
 
 def layer(dtype=BF16):

@@ -131,7 +131,7 @@ def test_compiled_code_stays_compiled_and_is_listed():
     graphs, net = [], Net()
     net.norm.forward = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)
     comparison = compare(net)
-    assert len(graphs) == 1 and "compiled code stays compiled" in comparison.not_checked[0]
+    assert len(graphs) == 1 and "inside compiled code" in comparison.not_checked[0]
 
 
 def test_misuse_is_refused_in_plain_words():

@@ -8,16 +8,18 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from ..compat.patching import PROCESS, Lifetime
 
 if TYPE_CHECKING:
     from ..options import Options
 
 _VARIABLE = "PRECISION_HOOKS_RUN"
 handles: list[Any] = []  # for `run` to close when the script ends
-until_claimed = ExitStack()  # what looks for a plain PyTorch loop
+until_claimed = Lifetime()  # what looks for a plain PyTorch loop
 
 
 def announce(layers: list[dict[str, Any]], marker: Path, *, compares: bool = False) -> None:
@@ -56,7 +58,7 @@ def _follow_comparison() -> None:
 
     if multiprocessing.parent_process():
         raise PrecisionValueError("`precision-hooks compare` cannot follow spawned processes; run it on one device")
-    after_first_pass(sys.exit)
+    after_first_pass(PROCESS, sys.exit)
 
 
 def _announced() -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """`PrecisionGuard`: one callback for Lightning, Fabric and `transformers.Trainer`. It imports none of them."""
 
 import inspect
-import weakref
 from typing import Any
 
-from ..compat.patching import when_imported
+from ..compat.patching import PROCESS
 from ..options import OPTIONS
 from .accelerate.callback import TransformersCallback
 from .accelerate.trainer_calls import TRAINER_CALLS
@@ -40,7 +39,7 @@ class PrecisionGuard(LightningCallback, TransformersCallback):
     def _listen(self) -> None:
         """No hook tells a callback that ranks are about to be spawned, or that `train()` has begun or failed."""
         for calls in (LAUNCHES, TRAINER_CALLS):
-            weakref.finalize(self, calls.add(object()))
+            calls.keep_for(self)
 
 
 class LaunchedGuard(PrecisionGuard):
@@ -69,4 +68,4 @@ def _describe_options(init: Any) -> None:
 _describe_options(PrecisionGuard.__init__)
 PrecisionGuard.__module__ = "precision_hooks"  # the path that configs and pickles store
 for _name in _BASES:
-    when_imported(_name, _inherit)
+    PROCESS.when_imported(_name, _inherit)

@@ -3,24 +3,27 @@
 import dataclasses
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
 
 import torch
 from torch import nn
 
-from ..compat.walk import unwrap
 from ..errors import PrecisionRuntimeError, PrecisionValueError
-from ..facts import Named, Run, Settings, Wording
+from ..facts import Run, Settings, Wording
+from ..guard.queue import FindingQueue
 from ..options import Options
 from ..policy.devices import Device
 from ..policy.precision import HALF, precision_of
 from ..report import Finding, Report
 from ..report.page import render_page
 from ..report.table import Table
-from ..rules import RULES
-from ..shadow.places import names_in
 from ..shadow.recorder import Recorder
+from ..trace.listeners import Listener, Listeners, PassKind
+from ..trace.modules import ModuleIndex
+from ..trace.op import Op, Phase
+from ..trace.session import TraceSession
 from ..util.names import printable
 
 _PROGRESS_EVERY = 5.0  # seconds
@@ -36,19 +39,31 @@ class ModuleComparison:
     largest: float  # absolute value
 
 
+class _Progress(Listener):
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._next_word = self._began + _PROGRESS_EVERY
+
+    def after_op(self, op: Op) -> None:
+        if (now := time.monotonic()) > self._next_word and op.node and op.node.is_activation:
+            self._next_word, part = now + _PROGRESS_EVERY, "forward" if op.phase is Phase.FORWARD else "backward"
+            done = f"{op.node.index:,} ops, {now - self._began:.0f} s"
+            print(f"precision_hooks: comparing the {part} pass: {done}", file=sys.stderr)
+
+
 class Comparison:
     """A context manager. Its results are there once the block has ended."""
 
-    def __init__(
-        self, modules: dict[int, Named], model: nn.Module | None = None, *, whole_script: bool = False
-    ) -> None:
-        self._recorder = Recorder(modules, full=True, whole_script=whole_script)
-        self._recorder.on_op = self._show_progress
-        self._label = next((named.model for named in modules.values()), None)
+    def __init__(self, model: nn.Module | None = None) -> None:
+        """Without a model, it is of a whole script."""
+        modules = ModuleIndex({}) if model is None else ModuleIndex.of(model)
+        self._session = TraceSession(modules, Listeners(Listener, self._note_failure))
+        self._label = next((named.model for named in modules.names.values()), None)
         self._model = model  # held, so that no other module takes the `id` of one of its own
+        self._recorder: Recorder | None = None
         self._report: Report | None = None
-        self._began: float | None = None
-        self._next_word = 0.0
+        self._failure: Exception | None = None
+        self._has_begun = False
 
     def __enter__(self) -> "Comparison":
         self.start()
@@ -58,14 +73,22 @@ class Comparison:
         self.finish() if error is None else self.cancel()
 
     def start(self) -> None:
-        if self._began is not None:
+        if self._has_begun:
             raise PrecisionValueError("a comparison runs once; call compare_to_float32 again for another")
-        self._began = time.monotonic()
-        self._next_word = self._began + _PROGRESS_EVERY
-        self._recorder.start()
+        self._has_begun, self._session.runs_eagerly = True, self._model is None
+        try:
+            current = self._session.__enter__().start_pass(PassKind.TRAINING)
+            self._recorder = Recorder(current, full=True, whole_script=self._model is None)
+            self._session.listeners.keep([self._recorder, _Progress()])
+        except BaseException:
+            self.cancel()
+            raise
 
     def cancel(self) -> None:
-        self._recorder.close()
+        self._session.close()
+        self._session.listeners.keep([])
+        self._session.modules.strangers.clear()
+        self._model = self._recorder = None
 
     @property
     def table(self) -> Table:
@@ -122,32 +145,30 @@ class Comparison:
     def finish(self, options: Options | None = None, wording: Wording = _IN_CODE) -> None:
         """End the comparison. A fault of ours becomes an entry in `not_checked`, and never reaches the caller."""
         try:
+            self._session.close()
+            if self._failure or not self._recorder:
+                raise self._failure or PrecisionValueError("it has not been started")
             recording = self._recorder.finish()
         except Exception as error:
             reason = f"the comparison itself failed with {type(error).__name__}: {error}"[:400]
             self._report = Report(not_checked=[reason])
             return
         finally:
-            self._model = None
+            self.cancel()
         stored = recording.weight_dtype if recording.weight_dtype in HALF else torch.float32
-        settings = Settings(Device(recording.device_type), wording=wording)
-        run = Run(options or Options(), settings, precision_of(stored, stored))
-        findings = [
-            dataclasses.replace(found, severity=run.options.severity.get(rule.name, found.severity))
-            for fact in recording.facts
-            for rule in RULES.values()
-            if type(fact) in rule.checks and run.options.severity.get(rule.name) != "off"
-            for found, _ in rule.checks[type(fact)](fact, run)
-        ]
+        run = Run(
+            options or Options(), Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored)
+        )
+        queue = FindingQueue(lambda: run, lambda: True)
+        for fact in recording.facts:
+            queue.judge(fact)
+        findings, not_checked = queue.peek()
+        not_checked += [*self._session.blind_spots, *recording.limits]
         table = dataclasses.replace(recording.table or Table(), faults=len(findings))
-        self._report = Report(findings=findings, not_checked=list(recording.limits), comparison=table)
+        self._report = Report(findings=findings, not_checked=not_checked, comparison=table)
 
-    def _show_progress(self) -> bool:
-        if (now := time.monotonic()) > self._next_word and (ops := len(self._recorder.shadow.nodes)):
-            self._next_word, seconds = now + _PROGRESS_EVERY, now - (self._began or now)
-            part = "backward" if self._recorder.shadow.in_backward else "forward"
-            print(f"precision_hooks: comparing the {part} pass: {ops:,} ops, {seconds:.0f} s", file=sys.stderr)
-        return True
+    def _note_failure(self, listeners: Sequence[Listener], error: Exception) -> None:
+        self._failure = self._failure or error
 
 
 def compare_to_float32(model: nn.Module) -> Comparison:
@@ -157,4 +178,4 @@ def compare_to_float32(model: nn.Module) -> Comparison:
     """
     if not isinstance(model, nn.Module):
         raise PrecisionValueError(f"compare_to_float32 takes a torch.nn.Module, not {type(model).__name__}")
-    return Comparison(names_in(model, type(unwrap(model)).__name__), model)
+    return Comparison(model)

@@ -46,7 +46,7 @@ def validate_param_dtypes(
         excused = partial(_is_excused, dtype=expected, exclude=patterns, buffers=buffers, trainable_only=trainable_only)
         if _plainly_passes(model, expected, excused, buffers):
             return
-        tensors = [held.fact for held in read_tensors(None, list(places(model)))]
+        tensors = [live.fact for live in read_tensors(None, list(places(model)))]
     elif isinstance(model, str | os.PathLike):
         if trainable_only:
             raise PrecisionValueError("a checkpoint does not say which tensors are trainable; use exclude instead")

@@ -3,9 +3,7 @@
 import json
 import os
 import sys
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch
 from ..adapters import launched
 from ..api.compare import Comparison
 from ..compat.events import after_first_pass
+from ..compat.patching import Lifetime
 from ..errors import PrecisionValueError
 from ..facts import Wording
 from ..guard.console import say
@@ -27,7 +26,7 @@ _FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}
 
 
 def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]], html: Path | None) -> int:
-    options, comparison = parse_options(*layers, rules=RULES), Comparison({}, whole_script=True)
+    options, comparison = parse_options(*layers, rules=RULES), Comparison()
     layers = [{name: value for name, value in layer.items() if name != "report_path"} for layer in layers]
     launched.announce([*layers, _FOR_GUARDS], Path(os.devnull), compares=True)
     ended = False
@@ -40,11 +39,10 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
             comparison.finish(options, Wording(has_flags=True))
         raise SystemExit(0)
 
-    with ExitStack() as stack:
+    with Lifetime() as stack:
         stack.callback(_abandon_guards)
-        stack.callback(after_first_pass(end_script))
+        after_first_pass(stack, end_script)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
         comparison.start()
         stack.callback(comparison.cancel)
         try:

@@ -3,12 +3,11 @@
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
-from .patching import Shared, intercept, when_imported
+from .patching import Lifetime, Shared
 
 _core: Any = torch._C
 _recording_threads: list[int] = []
@@ -25,7 +24,7 @@ def is_capturing() -> bool:
 
 def in_cuda_graph() -> bool:
     """Whether one is being captured. An op of ours would join it, and a wait or a query of an event would spoil it."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache
@@ -33,23 +32,24 @@ def _kinds_of_torchs_own_modes() -> tuple[Any, ...]:
     return tuple(_core._TorchDispatchModeKey.__members__.values())
 
 
-def _hook_recordings(undo: ExitStack) -> None:
+def _hook_recordings(lifetime: Lifetime) -> None:
     def record(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for around in RECORDINGS.listeners:
-                stack.enter_context(around())
-            _recording_threads.append(threading.get_ident())
-            stack.callback(_recording_threads.remove, threading.get_ident())
-            return proceed(*args, **kwargs)
+        call = functools.partial(proceed, *args, **kwargs)
+        for around in RECORDINGS.listeners:
+            call = functools.partial(around, call)
+        _recording_threads.append(threading.get_ident())
+        try:
+            return call()
+        finally:
+            _recording_threads.remove(threading.get_ident())
 
-    def hook_export(module: object) -> None:
-        undo.callback(intercept(module, "_export_to_torch_ir", record))
-
-    undo.callback(intercept(torch.jit._trace, "_trace_impl", record))
-    undo.callback(intercept(torch.jit, "trace_module", record))
-    undo.callback(when_imported("torch.export._trace", hook_export))  # which takes half a second to import
+    lifetime.intercept(torch.jit._trace, "_trace_impl", record)
+    lifetime.intercept(torch.jit, "trace_module", record)
+    lifetime.when_imported(  # which takes half a second to import
+        "torch.export._trace", lambda module: lifetime.intercept(module, "_export_to_torch_ir", record)
+    )
 
 
 # Around the two tools for which an idle hook is one too many. `jit.trace` takes its nodes' names and source lines from
 # the innermost frame, and strict `torch.export` fails if there is any global module hook.
-RECORDINGS: Shared[Callable[[], AbstractContextManager[object]]] = Shared(_hook_recordings)
+RECORDINGS: Shared[Callable[[Callable[[], Any]], Any]] = Shared(_hook_recordings)

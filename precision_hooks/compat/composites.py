@@ -12,12 +12,11 @@ calls never meet them, and no Python function is replaced, so dynamo and TorchSc
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from .patching import Shared
+from .patching import Lifetime, Shared
 
 _core: Any = torch._C
 
@@ -169,10 +168,10 @@ def self_test() -> None:
     _with_snapshot(callers_excluded_keys)
 
 
-def _install(undo: ExitStack) -> None:
+def _install(lifetime: Lifetime) -> None:
     ours, aten = torch.library.Library("precision_hooks", "FRAGMENT"), torch.library.Library("aten", "IMPL")
-    undo.callback(ours._destroy)
-    undo.callback(aten._destroy)
+    lifetime.on_close(ours._destroy)
+    lifetime.on_close(aten._destroy)
     ours.define("run_pending() -> ()")
     ours.impl("run_pending", _run_pending, "CPU")
     for name, hook in _hooks().items():

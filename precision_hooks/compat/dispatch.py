@@ -1,15 +1,14 @@
 """A dispatch mode that changes no result."""
 
 import functools
-from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _python_dispatch
 
 from . import composites
-from .capture import RECORDINGS, is_capturing
-from .composites import COMPOSITE_HOOKS, arrived_whole, autocast_keys, callers_excluded_keys, has_kernel, is_composite
+from .capture import is_capturing
+from .composites import arrived_whole, autocast_keys, callers_excluded_keys, has_kernel, is_composite
 
 _core: Any = torch._C
 
@@ -29,21 +28,28 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # a subclass does that itself with `torch.compiler.disable`, once and on every version
 
 
-@functools.cache
-def op_name(func: Any) -> str | None:
-    """ATen's name; another library's op keeps its namespace. None for a view or a higher-order op."""
+class Schema(NamedTuple):
+    name: str  # ATen's; another library's op keeps its namespace
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    is_view: bool
+
+
+def schema_of(func: Any) -> Schema | None:
+    """None for a higher-order op."""
     if not hasattr(func, "_schema"):
         return None
-    name: str = func._schema.name.removeprefix("aten::")
-    return None if "::" not in name and (func.is_view or name == "_unsafe_view") else name
+    name, arguments = func._schema.name.removeprefix("aten::"), func._schema.arguments
+    written = tuple(each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write)
+    is_view = "::" not in name and (func.is_view or name == "_unsafe_view")
+    return Schema(name, tuple(each.name for each in arguments), written, is_view)
 
 
-def copy_by_view_op(func: Any, args: tuple[Any, ...], result: object) -> str:
-    """Under inference mode `to` and `reshape` arrive whole, and count as views. Their name if they made a copy."""
-    if not torch.is_inference_mode_enabled() or not hasattr(func, "_schema") or type(result) is not torch.Tensor:
-        return ""
-    is_copy = type(args[0]) in (torch.Tensor, torch.nn.Parameter) and not _core._is_alias_of(result, args[0])
-    return func._schema.name.removeprefix("aten::") if is_copy else ""
+def is_copy_by_view_op(args: tuple[Any, ...], result: object) -> bool:
+    """Under inference mode `to` and `reshape` arrive whole, and count as views even if they make a copy."""
+    if not torch.is_inference_mode_enabled() or type(result) is not torch.Tensor:
+        return False
+    return type(args[0]) in (torch.Tensor, torch.nn.Parameter) and not _core._is_alias_of(result, args[0])
 
 
 def redispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,13 +125,10 @@ def hidden_from_modes() -> Any:
 
 
 def self_test() -> None:
-    """Use each name that tracing needs, so that a missing one raises here and not inside the user's op."""
+    """With the composite hooks on: use each name that tracing needs, so that a missing one raises now."""
     place_mode(None, on=False)
     _ = _core._is_fwd_grad_enabled, _core._get_dispatch_mode, _core._TorchDispatchModeKey, is_capturing()
-    _ = op_name(torch.ops.aten.mm.default), _python_dispatch.is_in_torch_dispatch_mode()
+    _ = schema_of(torch.ops.aten.mm.default), _python_dispatch.is_in_torch_dispatch_mode()
     _ = _core._is_alias_of, _core._DisableTorchDispatch
-    with ExitStack() as stack:
-        stack.callback(RECORDINGS.add(nullcontext))
-        stack.callback(COMPOSITE_HOOKS.add(object()))
-        composites.self_test()
-        _call_excluding(_spent_keys(torch.ops.aten.matmul.default, True), lambda: None, (), {})
+    composites.self_test()
+    _call_excluding(_spent_keys(torch.ops.aten.matmul.default, True), lambda: None, (), {})

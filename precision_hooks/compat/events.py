@@ -1,19 +1,19 @@
-"""torch's process-wide events. Each has one hook, however many guards listen, and none while nobody does."""
+"""Backward passes and optimizer steps, anywhere in the process. Each has one hook, and none while nobody listens."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+import importlib
+import threading
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .capture import RECORDINGS, is_capturing
-from .frames import compiled_calls
-from .patching import Shared, Undo, intercept
+from .capture import is_capturing
+from .patching import Lifetime, Shared
 
 SIMULATED = "_is_simulated_by_precision_hooks"  # an attribute of optimizers whose steps are no events
+HOOK_KEY = -2  # in torch's tables of hooks, which counts its own from 0
+_scaled: dict[int, tuple[Any, Any]] = {}  # by thread: the latest scaler, and the loss that it was given
 
 
 class StepListener(Protocol):
@@ -23,7 +23,7 @@ class StepListener(Protocol):
     def after_update(self, optimizer: Any) -> None: ...
 
 
-def _hook_steps(undo: ExitStack) -> None:
+def _hook_steps(lifetime: Lifetime) -> None:
     def announce(optimizer: Any, loss: Any = None) -> Any:
         for listener in STEPS.listeners:
             listener.before_update(optimizer)
@@ -47,154 +47,68 @@ def _hook_steps(undo: ExitStack) -> None:
             for listener in STEPS.listeners:
                 listener.after_update(optimizer)
 
-    undo.callback(register_optimizer_step_pre_hook(before).remove)
-    undo.callback(register_optimizer_step_post_hook(after).remove)
+    tables = importlib.import_module("torch.optim.optimizer")
+    lifetime.insert(tables._global_optimizer_pre_hooks, HOOK_KEY, before)
+    lifetime.insert(tables._global_optimizer_post_hooks, HOOK_KEY, after)
 
 
-def _hook_backward(undo: ExitStack) -> None:
+class BackwardCall(NamedTuple):
+    """One run of the autograd engine."""
+
+    outputs: tuple[Any, ...]  # tensors or gradient edges
+    trains: bool  # False for `torch.autograd.grad`
+    is_nested: bool  # inside another, as with reentrant checkpointing
+    scaler: Any
+    loss: torch.Tensor | None  # the first output, without a scaler's factor
+
+
+def note_scaling(scaler: Any, loss: Any) -> None:
+    """This loss is about to be scaled for a backward pass."""
+    if isinstance(loss, torch.Tensor):
+        _scaled[threading.get_ident()] = scaler, loss
+
+
+def _hook_backward(lifetime: Lifetime) -> None:
     def run(proceed: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for around in () if is_capturing() else BACKWARD.listeners:
-                stack.enter_context(around(outputs, kwargs.get("accumulate_grad", True)))
+        if is_capturing():
             return proceed(outputs, *args, **kwargs)
+        first = outputs[0] if outputs and isinstance(outputs[0], torch.Tensor) else None
+        scaler, loss = _scaled.pop(threading.get_ident(), (None, first))
+        call = BackwardCall(outputs, kwargs.get("accumulate_grad", True), in_backward(), scaler, loss)
+        with Lifetime() as during:
+            afterwards = [listener(call, during) for listener in BACKWARD.listeners]
+            result = proceed(outputs, *args, **kwargs)
+        for then in filter(None, afterwards):
+            then()
+        return result
 
-    undo.callback(intercept(torch.autograd, "_engine_run_backward", torch.compiler.disable(run)))
-
-
-def _hook_scaling(undo: ExitStack) -> None:
     def scale(proceed: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        for listener in () if is_capturing() else SCALING.listeners:
-            listener(scaler, outputs)
+        if not is_capturing():
+            note_scaling(scaler, outputs)
         return proceed(scaler, outputs)
 
+    in_backward()  # so that a missing name raises here
+    lifetime.on_close(_scaled.clear)
+    lifetime.intercept(torch.autograd, "_engine_run_backward", torch.compiler.disable(run))
     classes = [torch.amp.GradScaler]
     for cls in classes:  # FSDP's scaler, for one, never calls its parent's `scale`
         classes += cls.__subclasses__()
         if "scale" in vars(cls):
-            undo.callback(intercept(cls, "scale", scale))
+            lifetime.intercept(cls, "scale", scale)
 
 
-class CallListener(Protocol):
-    def before_module(self, module: torch.nn.Module) -> None: ...
-
-    def after_module(self, module: torch.nn.Module, args: Any, result: Any) -> None: ...
-
-    def before_compiled_module(self) -> None: ...
-
-    def before_compiled_call(self, own_frames: int) -> None:
-        """`own_frames` is how many of the compiled calls on the stack are this one."""
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
-def _hook_modules(undo: ExitStack) -> None:
-    def before(module: torch.nn.Module, args: Any) -> None:
-        for listener in () if is_capturing() else MODULE_CALLS.listeners:
-            listener.before_module(module)
-
-    def after(module: torch.nn.Module, args: Any, result: Any) -> None:
-        for listener in () if is_capturing() else MODULE_CALLS.listeners:
-            listener.after_module(module, args, result)
-
-    def compiled_module(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        for listener in () if is_capturing() else MODULE_CALLS.listeners:
-            listener.before_compiled_module()
-        return proceed(*args, **kwargs)
-
-    def compiled_call(proceed: Callable[[Any], Any], callback: Any) -> Any:
-        for listener in MODULE_CALLS.listeners if callback and not is_capturing() else ():  # None is `disable`
-            listener.before_compiled_call(0)
-        return proceed(callback)
-
-    def register() -> None:
-        hooks.enter_context(register_module_forward_pre_hook(before))
-        hooks.enter_context(register_module_forward_hook(after, always_call=True))
-
-    @contextmanager
-    def without_hooks() -> Iterator[None]:
-        hooks.close()
-        try:
-            yield
-        finally:
-            hooks.close()  # an inner recording has put them back
-            if without_hooks in RECORDINGS.listeners:
-                register()
-
-    hooks = undo.enter_context(ExitStack())
-    if torch.__version__ < "2.8":
-        undo.callback(intercept(_dynamo(), "_callback_from_stance", compiled_call))
-    undo.callback(intercept(_dynamo().OptimizedModule, "__call__", compiled_module))
-    undo.callback(RECORDINGS.add(without_hooks))
-    register()
-
-
-def _hook_compiled_calls(undo: ExitStack) -> None:
-    def compiled_call(proceed: Callable[[], bool]) -> bool:
-        """Dynamo asks this just before it notes the dispatch keys: the last chance to change a mode."""
-        for listener in COMPILED_CALLS.listeners if compiled_calls() and not is_capturing() else ():
-            listener.before_compiled_call(1)
-        return proceed()
-
-    if torch.__version__ >= "2.8":
-        undo.callback(intercept(_dynamo(), "_is_skip_guard_eval_unsafe_stance", compiled_call))
-
-
-def before_calls(then: Callable[[torch.nn.Module | None], object]) -> Undo:
-    """Call `then` with each module that is about to run, or with None before a compiled function.
-
-    It comes before the module's hooks, so a listener that `then` adds sees the whole of this call.
-    """
-
-    def module_call(proceed: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_capturing():
-            then(module)
-        return proceed(module, *args, **kwargs)
-
-    def compiled_call(proceed: Callable[..., Any], *callback: Any) -> Any:
-        if (callback[0] if callback else compiled_calls()) and not is_capturing():
-            known = COMPILED_CALLS.listeners
-            then(None)
-            for listener in (listener for listener in COMPILED_CALLS.listeners if listener not in known):
-                listener.before_compiled_call(0 if callback else 1)
-        return proceed(*callback)
-
-    entry = "_callback_from_stance" if torch.__version__ < "2.8" else "_is_skip_guard_eval_unsafe_stance"
-    undo = ExitStack()
-    undo.callback(intercept(torch.nn.Module, "__call__", module_call))
-    with suppress(AttributeError):
-        undo.callback(intercept(_dynamo(), entry, compiled_call))
-    return undo.close
-
-
-def after_first_pass(then: Callable[[], object]) -> Undo:
+def after_first_pass(lifetime: Lifetime, then: Callable[[], object]) -> None:
     """Call `then` when a backward pass has ended, or, if none came first, before an optimizer changes the weights."""
-    depth = 0
 
-    @contextmanager
-    def around(outputs: Any, trains: bool) -> Iterator[None]:
-        nonlocal depth
-        depth += 1
-        try:
-            yield
-        finally:
-            depth -= 1
-        if trains and not depth:
-            then()
-
-    steps: Any = SimpleNamespace(before_update=lambda optimizer: depth or then(), after_update=lambda optimizer: None)
-    undo = ExitStack()
-    undo.callback(BACKWARD.add(around))
-    undo.callback(STEPS.add(steps))
-    return undo.close
-
-
-def _dynamo() -> Any:
-    from torch._dynamo import eval_frame
-
-    return eval_frame
+    steps: Any = SimpleNamespace(before_update=lambda _: in_backward() or then(), after_update=lambda _: None)
+    lifetime.listen(BACKWARD, lambda call, during: then if call.trains and not call.is_nested else None)
+    lifetime.listen(STEPS, steps)
 
 
 STEPS: Shared[StepListener] = Shared(_hook_steps)
-# Around every run of the autograd engine: its outputs, and False for `torch.autograd.grad`.
-BACKWARD: Shared[Callable[[Any, bool], AbstractContextManager[object]]] = Shared(_hook_backward)
-SCALING: Shared[Callable[[Any, Any], None]] = Shared(_hook_scaling)  # the loss scaler, and what it is about to scale
-MODULE_CALLS: Shared[CallListener] = Shared(_hook_modules)  # dynamo would trace these hooks: leave before it does
-COMPILED_CALLS: Shared[CallListener] = Shared(_hook_compiled_calls)
+# A listener gets the lifetime of the pass, and may return a function to call once that has ended without an error.
+BACKWARD: Shared[Callable[[BackwardCall, Lifetime], Callable[[], object] | None]] = Shared(_hook_backward)

@@ -1,12 +1,15 @@
 """What Python's stack tells of the calls that are under way."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
 MODULE_CALL = "_call_impl"  # the function whose `self` is the module that is being called
+_COMPILED_CALL = "compile_wrapper"
 
 
 def frames() -> Iterator[FrameType]:
@@ -17,11 +20,32 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def local_values(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, `f_locals` leaves a copy on the frame, which would keep deleted tensors alive."""
+    values = dict(kept := frame.f_locals)
+    is_ours_alone = type(kept) is dict and sys.getrefcount(kept) <= 3  # and nobody's `locals()`
+    if is_ours_alone and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            kept.pop(name, None)
+    return values
+
+
+def method_owners() -> Iterator[Any]:
+    """The `self` of each method that is under way, from the innermost."""
+    return (local_values(frame).get("self") for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))
+
+
 def compiled_calls() -> int:
-    return sum(frame.f_code.co_name == "compile_wrapper" for frame in frames())
+    return sum(frame.f_code.co_name == _COMPILED_CALL for frame in frames())
 
 
-def is_training() -> bool:
+def is_ending_compiled_call() -> bool:
+    """Whether the innermost compiled call has run its function."""
+    frame = next((frame for frame in frames() if frame.f_code.co_name == _COMPILED_CALL), None)
+    return frame is not None and "saved_include_set" in local_values(frame)
+
+
+def records_gradients() -> bool:
     """Grad mode is off inside an autograd Function too, as in reentrant checkpointing; so is forward-mode AD."""
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 

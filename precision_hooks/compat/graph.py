@@ -1,22 +1,45 @@
 """The graph that a backward pass is about to walk."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from ..errors import CannotCheck
+
+# Once Python has seen a node, freeing it recurses into the next: some tens of thousands in a row overflow the stack.
+_MAX_DEPTH = 4096
+
+
+class TooDeep(CannotCheck):
+    """The graph is deeper than is safe to walk."""
+
 
 def nodes(outputs: Iterable[Any]) -> Iterator[Any]:
-    """Each node once, depth first. `outputs` are tensors or gradient edges."""
+    """Each node once, in the order in which they run. `outputs` are tensors or gradient edges."""
     roots = (out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs)
-    stack = [root for root in roots if root is not None]
-    seen = set(stack)
-    while stack:
-        yield (node := stack.pop())
+    depths = {root: 0 for root in roots if root is not None}
+    waiting = sorted((-node_number(root), id(root), root) for root in depths)
+    while waiting:
+        yield (node := heapq.heappop(waiting)[2])
+        if (depth := depths[node] + 1) > _MAX_DEPTH:
+            raise TooDeep(f"autograd's graph is over {_MAX_DEPTH:,} nodes deep, which is not safe to walk")
         for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                stack.append(child)
+            if child is not None and depths.get(child, 0) < depth:
+                if child not in depths:
+                    heapq.heappush(waiting, (-node_number(child), id(child), child))
+                depths[child] = depth
+
+
+def nearest_leaves(outputs: Iterable[Any]) -> list[torch.Tensor]:
+    """A quick look for the first leaves behind the outputs."""
+    level: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
+    for _ in range(16):
+        level = [child for node in level[:8] if node is not None for child, _ in node.next_functions]
+        if leaves := [node.variable for node in level if type(node) is torch._C._functions.AccumulateGrad]:  # type: ignore[attr-defined]
+            return leaves
+    return []
 
 
 def function_of(node: Any) -> type | None:

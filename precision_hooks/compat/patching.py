@@ -1,4 +1,4 @@
-"""Temporary changes to other libraries. They come off in any order, and never pile up."""
+"""Temporary changes to other libraries, and who owns them. They come off in any order, and never pile up."""
 
 import functools
 import sys
@@ -10,7 +10,6 @@ from importlib.abc import MetaPathFinder
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-Undo = Callable[[], None]
 _Listener = TypeVar("_Listener")
 _INHERITED = object()
 
@@ -26,37 +25,64 @@ class _Patch:
 _patches: "weakref.WeakKeyDictionary[Any, _Patch]" = weakref.WeakKeyDictionary()
 
 
-def intercept(owner: object, name: str, around: Callable[..., Any], *, only: object = None) -> Undo:
-    """Route calls of a class's method or a module's function through `around(proceed, *args, **kwargs)`.
+class Lifetime(ExitStack):
+    """Owns changes to the process until it is closed.
 
-    If someone else wraps the attribute after us, undoing leaves our wrapper in place as a plain pass-through.
+    Ctrl-C can strike between any two lines. So an undo is registered before its change is made, and is safe to repeat.
     """
-    patch = _patches.get(getattr(owner, name)) if name in vars(owner) else None
-    patch = patch or _wrap(owner, name)
-    layer = (around, None if only is None else weakref.ref(only))
-    patch.layers += (layer,)
 
-    def undo() -> None:
-        patch.layers = tuple(other for other in patch.layers if other is not layer)
-        while (top := vars(owner).get(name)) in _patches and not _patches[top].layers:
-            replaced = _patches[top].replaced
-            delattr(owner, name) if replaced is _INHERITED else setattr(owner, name, replaced)
+    def on_close(self, undo: Callable[..., object], *args: Any) -> None:
+        for _ in range(2):  # the first call may be the one that is interrupted
+            self.callback(undo, *args)
 
-    return undo
+    def child(self) -> "Lifetime":
+        """One that may end earlier, and be used again."""
+        self.on_close((child := Lifetime()).close)
+        return child
+
+    def intercept(self, owner: object, name: str, around: Callable[..., Any], *, only: object = None) -> None:
+        """Route calls of a class's method or a module's function through `around(proceed, *args, **kwargs)`.
+
+        If someone else wraps the attribute after us, our wrapper stays in place as a plain pass-through.
+        """
+        wrapper = getattr(owner, name)
+        if name not in vars(owner) or wrapper not in _patches:
+            wrapper = _wrap(wrapper, _Patch(vars(owner).get(name, _INHERITED)))
+        patch, layer = _patches[wrapper], (around, None if only is None else weakref.ref(only))
+        self.on_close(_remove_layer, owner, name, patch, layer)
+        patch.layers += (layer,)
+        setattr(owner, name, wrapper)
+
+    def intercept_on(self, target: object, name: str, around: Callable[..., Any]) -> None:
+        """The same for one object, with `proceed` bound. The patch is on its class, so that it still pickles."""
+
+        def bind(proceed: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
+            return around(functools.partial(proceed, self), *args, **kwargs)
+
+        self.intercept(type(target), name, bind, only=target)
+
+    def insert(self, table: dict[Any, Any], key: object, value: object) -> None:
+        self.on_close(table.pop, key, None)
+        table[key] = value
+
+    def listen(self, shared: "Shared[Any]", listener: object) -> None:
+        self.on_close(shared.remove, listener)
+        shared.add(listener)
+
+    def when_imported(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        """Call `action` with a module: now if the program has imported it, or else as soon as it does."""
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            finder = _AfterImport(name, action)
+            self.on_close(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))  # type: ignore[func-returns-value]
+            sys.meta_path.insert(0, finder)
 
 
-def intercept_on(target: object, name: str, around: Callable[..., Any]) -> Undo:
-    """Like `intercept`, for one object, with `proceed` bound. The patch is on its class, so that it still pickles."""
-
-    def bind(proceed: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
-        return around(functools.partial(proceed, self), *args, **kwargs)
-
-    return intercept(type(target), name, bind, only=target)
+PROCESS = Lifetime()  # never closed
 
 
-def _wrap(owner: object, name: str) -> _Patch:
-    original, patch = getattr(owner, name), _Patch(vars(owner).get(name, _INHERITED))
-
+def _wrap(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = original
@@ -66,21 +92,24 @@ def _wrap(owner: object, name: str) -> _Patch:
         return call(*args, **kwargs)
 
     _patches[wrapper] = patch
-    setattr(owner, name, wrapper)
-    return patch
+    return wrapper
+
+
+def _remove_layer(owner: object, name: str, patch: _Patch, layer: object) -> None:
+    patch.layers = tuple(other for other in patch.layers if other is not layer)
+    while (top := vars(owner).get(name)) in _patches and not _patches[top].layers:
+        replaced = _patches[top].replaced
+        delattr(owner, name) if replaced is _INHERITED else setattr(owner, name, replaced)
 
 
 class Shared(Generic[_Listener]):
-    """A process-wide change that any number of listeners share: made for the first, and undone after the last.
+    """A process-wide change that any number of listeners share: `install` makes it for the first of them."""
 
-    `install` makes it, and pushes on the stack what undoes it.
-    """
-
-    def __init__(self, install: Callable[[ExitStack], object]) -> None:
+    def __init__(self, install: Callable[[Lifetime], object]) -> None:
         self.listeners: tuple[_Listener, ...] = ()
-        self._install, self._installed = install, ExitStack()
+        self._install, self._installed = install, Lifetime()
 
-    def add(self, listener: _Listener) -> Undo:
+    def add(self, listener: _Listener) -> None:
         if not self.listeners:
             try:
                 self._install(self._installed)
@@ -88,19 +117,17 @@ class Shared(Generic[_Listener]):
                 self._installed.close()
                 raise
         self.listeners += (listener,)
-        return functools.partial(self.remove, listener)
 
     def remove(self, listener: _Listener) -> None:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
         if not self.listeners:
             self._installed.close()
 
-
-def when_imported(name: str, action: Callable[[ModuleType], object]) -> Undo:
-    """Call `action` with a module: now if the program has imported it, or else as soon as it does."""
-    finder = _AfterImport(name, action)
-    action(sys.modules[name]) if name in sys.modules else sys.meta_path.insert(0, finder)
-    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
+    def keep_for(self, owner: object) -> Callable[[], object]:
+        """Keep the change until `owner` is freed, or the result is called."""
+        lifetime = Lifetime()
+        lifetime.listen(self, lifetime)
+        return weakref.finalize(owner, lifetime.close)
 
 
 @dataclass(eq=False)

@@ -1,18 +1,31 @@
 """The private side of tensors, of their graph and of the loss scaler."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+_Result = TypeVar("_Result")
 
 
-@contextmanager
-def untracked() -> Iterator[None]:
-    """Out of sight of autograd, and of the user's function modes and tensor subclasses."""
-    with without_function_modes(), torch.no_grad():
-        yield
+def untracked(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Call it out of sight of autograd, and of the user's function modes and tensor subclasses.
+
+    No `with` block can do that: a Ctrl-C at the start of its `__exit__` would leave grad mode off.
+    """
+    was_enabled = torch.is_grad_enabled()
+    try:
+        with without_function_modes():
+            torch._C._set_grad_enabled(False)
+            result = function(*args)
+            torch._C._set_grad_enabled(was_enabled)
+            return result
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
 
 
 def without_function_modes() -> Any:
@@ -24,18 +37,17 @@ def local(tensor: object) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def plain(tensor: object) -> torch.Tensor | None:
+def plain(tensor: Any) -> torch.Tensor | None:
     """This rank's values as an ordinary dense tensor, or None where there are none to read."""
-    tensor = local(tensor)
-    if not isinstance(tensor, torch.Tensor):
+    if type(tensor) not in _PLAIN:
+        if not isinstance(tensor := local(tensor), torch.Tensor) or nn.parameter.is_lazy(tensor):
+            return None
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+    # Sparse tensors and those inside `torch.vmap` have no storage, and forward-mode AD makes zeros without any.
+    if not torch._C._has_storage(tensor) or tensor.is_meta or tensor.is_nested or tensor._is_zerotensor():
         return None
-    if type(tensor) not in (torch.Tensor, nn.Parameter) and (
-        nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    ):
-        return None
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not tensor.numel():
-        return None
-    return None if tensor._is_zerotensor() else tensor  # forward-mode AD makes these, without storage
+    return tensor if tensor.numel() else None
 
 
 def version(tensor: torch.Tensor | None) -> int:
@@ -68,7 +80,7 @@ def loss_scale(scaler: Any) -> torch.Tensor:
 
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
-    return torch.utils._pytree.tree_map(function, tree)
+    return pytree.tree_map(function, tree)
 
 
 def norms(tensors: list[torch.Tensor]) -> Any:
@@ -76,6 +88,26 @@ def norms(tensors: list[torch.Tensor]) -> Any:
     return torch._foreach_norm(tensors, 2, dtype=torch.float32 if tensors[0].dtype == torch.float16 else None)
 
 
-def is_weight(tensor: torch.Tensor) -> bool:
-    """Whether it is a parameter, or a view or a cast of one."""
-    return tensor.requires_grad or isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def named_tensors(tree: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The readable tensors in a batch or a result, each under the expression that reaches it."""
+    for keys, leaf in pytree.tree_flatten_with_path(tree, _is_leaf)[0]:
+        name = path + pytree.keystr(keys)
+        if (tensor := plain(leaf)) is not None:
+            yield name, tensor
+        elif name.count("[") + name.count(".") > 8:  # a cycle
+            continue
+        elif isinstance(leaf, Mapping):
+            yield from named_tensors(dict(leaf.items()), name)
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            for field in dataclasses.fields(leaf):
+                yield from named_tensors(getattr(leaf, field.name, None), f"{name}.{field.name}")
+
+
+def _is_leaf(value: object) -> bool:
+    """Other classes may have registered with pytree, but without names for their parts."""
+    return type(value) is not dict and not isinstance(value, list | tuple)

@@ -1,14 +1,14 @@
 """The options that change a run, applied and put back. They hold even when the checks are switched off."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat.distributed import has_fsdp, param_groups, units
-from ..compat.patching import Shared
+from ..compat.patching import Lifetime, Shared
 from ..compat.walk import Entry, entries, places, wrappers
 from ..errors import PrecisionValueError
 from ..facts import Engine, PatternUse, Run
@@ -22,7 +22,7 @@ from .gaudi import hand_over
 from .op_lists import OpLists
 
 # Guards may overlap, and end in any order. The last to end puts back what the first one found.
-_MATMUL_LEVEL: Shared[object] = Shared(lambda undo: undo.enter_context(SavedLevel.now()))
+_MATMUL_LEVEL: Shared[object] = Shared(lambda lifetime: lifetime.on_close(SavedLevel.now().restore))
 _TOO_LATE_FOR_GAUDI = (
     "the op lists came too late for Gaudi's autocast, which read its own when torch was imported; the guard casts by "
     "itself instead. Start the script with `precision-hooks run` to hand them over in time."
@@ -39,17 +39,16 @@ class Enforcer:
         self._run, self._options = run, run().options
         self._op_lists: OpLists | None = None
         self._stashes: list[keep_fp32.Stash] = []
-        self._undo = ExitStack()
 
     @property
     def casts(self) -> Mapping[str, int]:
         return self._op_lists.casts if self._op_lists else {}
 
-    def start(self) -> str | None:
+    def start(self, lifetime: Lifetime) -> str | None:
         """Returns a warning, if there is one to give."""
         options, on_gaudi = self._options, self._run().settings.device.type == "hpu"
         if options.matmul_precision:
-            self._undo.callback(_MATMUL_LEVEL.add(self))
+            lifetime.listen(_MATMUL_LEVEL, self)
             set_float32_matmul_precision(options.matmul_precision)
             self._note(f"set the matmul level to {options.matmul_precision}")
         if not options.has_op_lists:
@@ -60,11 +59,8 @@ class Enforcer:
             self._note("gave the op lists to Gaudi's autocast")
             return None
         self._op_lists = OpLists(options.fp32_ops, options.low_precision_ops)
-        self._undo.callback(self._op_lists.close)
+        lifetime.on_close(self._op_lists.close)
         return _TOO_LATE_FOR_GAUDI if on_gaudi else None
-
-    def stop(self) -> None:
-        self._undo.close()
 
     def note_applied(self) -> None:
         if (applied := self._run().settings.applied) not in (None, FP32):

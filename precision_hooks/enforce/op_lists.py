@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat.dispatch import place_mode
-from ..compat.events import BACKWARD, STEPS
+from ..compat.events import BACKWARD, STEPS, BackwardCall
 from ..compat.frames import is_recomputing
+from ..compat.patching import Lifetime
 from ..policy.ops import canonical
 from ..policy.precision import HALF
 
@@ -34,12 +35,12 @@ class OpLists(TorchFunctionMode):
         self.ran: set[str] = set()
         self._wide = frozenset(fp32_ops)
         self._listed = frozenset(self.casts)
-        self._paused = self._in_backward = self._lingers = self._lingered = False
+        self._paused = self._in_backward = self._stays_on = self._was_on_before = False
         self._saw_forward = self.is_casting = False
         self._depth = 0
-        self._undo = ExitStack()
-        self._undo.callback(STEPS.add(self))
-        self._undo.callback(BACKWARD.add(self._around_backward))
+        self._undo = Lifetime()
+        self._undo.listen(STEPS, self)
+        self._undo.listen(BACKWARD, self._before_backward)
         self._number = id(self)
         _live[self._number] = self
 
@@ -54,7 +55,7 @@ class OpLists(TorchFunctionMode):
         finally:
             self._depth -= 1
             self._paused = was_paused
-            place_mode(self, on=self._depth > 0 or self._lingers)
+            place_mode(self, on=self._depth > 0 or self._stays_on)
 
     def follow(self, model: nn.Module) -> None:
         """Apply the lists from the model's forward pass until the backward pass, so that they reach the loss."""
@@ -63,8 +64,8 @@ class OpLists(TorchFunctionMode):
             self._undo.callback(model.register_forward_pre_hook(_forward_begins, prepend=True).remove)
             self._undo.callback(model.register_forward_hook(_forward_ends, always_call=True).remove)
 
-    def linger(self, on: bool) -> None:
-        self._lingers = on
+    def stay_on(self, on: bool) -> None:
+        self._stays_on = on
         self._saw_forward = self._saw_forward or (on and torch.is_grad_enabled())
         self._paused = self._paused and not on
         place_mode(self, on=on or self._depth > 0)
@@ -73,11 +74,11 @@ class OpLists(TorchFunctionMode):
         self._undo.close()
         self._listed = frozenset()
         self._depth = 0
-        self.linger(False)
+        self.stay_on(False)
 
     def before_update(self, optimizer: Any) -> None:
         self._paused = True
-        self.linger(False)
+        self.stay_on(False)
 
     def after_update(self, optimizer: Any) -> None:
         self._paused = False
@@ -128,30 +129,24 @@ class OpLists(TorchFunctionMode):
                 f"If that is why the dtypes differ here, add {name!r} to low_precision_ops or fp32_ops.",
             )
 
-    @contextmanager
-    def _around_backward(self, outputs: Any, trains: bool) -> Iterator[None]:
+    def _before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         """torch takes a mode off the stack while it handles `backward`, but recomputation needs it."""
-        if not self._saw_forward:  # what is recomputed must be as it was the first time
-            yield
-            return
-        was_paused, was_in_backward, self._paused, self._in_backward = self._paused, self._in_backward, False, True
-        was_on = place_mode(self, on=True)
-        try:
-            yield
-        finally:
-            place_mode(self, on=was_on)
-            self._in_backward = was_in_backward
+        if self._saw_forward:  # what is recomputed must be as it was the first time
             # Outside a framework's block, what follows a backward pass is clipping and the like.
-            self._paused = was_paused or (trains and not was_in_backward and not self._depth)
+            pauses = self._paused or (call.trains and not self._in_backward and not self._depth)
+            during.on_close(vars(self).update, {"_paused": pauses, "_in_backward": self._in_backward})
+            self._paused, self._in_backward = False, True
+            was_on = place_mode(self, on=True)
+            during.on_close(lambda: place_mode(self, on=was_on))
 
     def begin_forward(self) -> None:
         if not self._in_backward:
-            self._lingered = self._lingers and not self._paused
-            self.linger(True)
+            self._was_on_before = self._stays_on and not self._paused
+            self.stay_on(True)
 
     def end_forward(self) -> None:
         if not self._in_backward and not torch.is_grad_enabled():
-            self.linger(self._lingered)
+            self.stay_on(self._was_on_before)
 
     def count(self, name: str, casts: int) -> None:
         if not self._in_backward:

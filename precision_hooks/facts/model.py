@@ -62,7 +62,8 @@ class Model(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where an op ran: the innermost guarded module, and the user's line."""
+    """Where an op ran: the innermost module, and the user's line."""
 
     module: Named | None
     line: str
+    is_guarded: bool = True  # False outside the models that the guard's options reach

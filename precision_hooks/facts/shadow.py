@@ -11,7 +11,6 @@ class OpCall(NamedTuple):
     name: str
     site: Site
     dtype: torch.dtype  # of its result
-    is_guarded: bool = True  # False in a module that no framework was given, which the guard's options cannot reach
 
 
 class Region(NamedTuple):
@@ -48,7 +47,7 @@ class HiddenOverflow(NamedTuple):
     region: Region | None
 
 
-class SpoiledLoss(NamedTuple):
+class NonFiniteLoss(NamedTuple):
     """A 16-bit overflow that nothing hid."""
 
     op: OpCall
@@ -56,4 +55,4 @@ class SpoiledLoss(NamedTuple):
     region: Region | None
 
 
-Fault = Amplification | HiddenOverflow | SpoiledLoss
+Fault = Amplification | HiddenOverflow | NonFiniteLoss

@@ -14,9 +14,15 @@ class Matmuls(NamedTuple):
     """The ops that autocast lowers, by the dtype that they ran in."""
 
     counts: Mapping[torch.dtype, int]
-    work: Mapping[torch.dtype, int]  # multiply-adds, of those inside the guarded models
+    work: Mapping[torch.dtype, int]  # FLOPs, of those inside the guarded models
     first_wrong: Site | None
     doubt: str = ""  # why this may not be the whole picture
+
+
+class MatmulWork(NamedTuple):
+    """The FLOPs of the guarded models' matmuls so far, by dtype."""
+
+    flops: Mapping[torch.dtype, int]
 
 
 class Replicas(NamedTuple):
@@ -40,6 +46,12 @@ class UpdatesSoFar(NamedTuple):
     steps: int
     share: float
     tensors: list[tuple[TensorInfo, float]]
+
+
+class LostShare(NamedTuple):
+    """Of all updates up to the last check."""
+
+    share: float
 
 
 class LostDecay(NamedTuple):
@@ -144,15 +156,29 @@ class ScaledGradients(NamedTuple):
     is_unscaled: bool = False  # then they are from when the scaler had unscaled it, and from just before the update
 
 
+class Origin(NamedTuple):
+    """The op that first made inf or NaN."""
+
+    op: str  # empty where the values came from outside the trace
+    site: Site
+    size: int = 1  # of the result
+
+
+class BadGradients(NamedTuple):
+    """Of the last backward pass that was traced."""
+
+    origin: Origin | None
+
+
 class LossScale(NamedTuple):
     peak: float
     now: float
     backoff: float
-    origin: tuple[str, Site] | None = None  # the op whose backward pass makes the bad gradients
+    origin: Origin | None = None  # the op whose backward pass makes the bad gradients
 
 
 class NonFinite(NamedTuple):
-    """The first step with inf or NaN, what is known of their origin, and what they have spoiled."""
+    """The first step with inf or NaN, what is known of their origin, and what they have ruined."""
 
     step: int
     first: str  # what went first; rules/non_finite.py lists the answers
@@ -164,6 +190,12 @@ class NonFinite(NamedTuple):
     weights: Sequence[TensorInfo] = ()
     statistics: Sequence[TensorInfo] = ()
     state: Sequence[TensorInfo] = ()  # the parameters whose optimizer state is bad
+
+
+class Recurrence(NamedTuple):
+    """A later case that adds nothing to what has been told."""
+
+    case: NonFinite
 
 
 class Halt(NamedTuple):

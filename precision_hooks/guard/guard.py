@@ -2,18 +2,20 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch import nn
 
+from ..compat.patching import Lifetime
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
-from ..facts import Halt, Model, NonFinite, RangeCast, RankStates, Resumed, Run
+from ..facts import Halt, LostShare, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
 from ..observe.model.inventory import Inventory
-from ..observe.probes.base import Host, ProbeContext
+from ..observe.probes.base import Host
 from ..observe.stopper import Stopper
 from ..observe.watcher import Watcher
 from ..options import Options
@@ -61,14 +63,15 @@ class Guard:
         self._queue = queue = FindingQueue(self._run, lambda: lifecycle.is_early, self.report.findings)
         self._console = Console(self.report, options.report_path, settings.rank)
         self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
-        self._checks = StartupChecks(self._run, self._inventory, queue)
         self._enforcer = Enforcer(self._run)
-        self._context = context = ProbeContext(
-            self._run, self._inventory, host, queue.judge, self._enforcer.is_running_listed_op
+        self._watcher = watcher = Watcher(
+            self._run, self._inventory, host, self._enforcer.is_running_listed_op, queue, self
         )
-        self._watcher = Watcher(context, queue, self)
-        self._stopper = Stopper(context, self._halt)
-        self._cleanups, self._watch_cleanups = ExitStack(), ExitStack()
+        self._checks = StartupChecks(self._run, self._inventory, queue, watcher.context.simulations)
+        self._stopper = Stopper(watcher.context, self._halt)
+        self.lifetime = Lifetime()  # for adapters' patches too
+        self.while_watching = self.lifetime.child()
+        self.lifetime.on_close(watcher.stop)
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
 
@@ -101,9 +104,6 @@ class Guard:
         """A failure in the block costs only the checks on these kinds of fact."""
         return self._queue.protect(*subjects)
 
-    def add_cleanup(self, undo: Callable[[], object], *, after_watch: bool = False) -> None:
-        (self._watch_cleanups if after_watch else self._cleanups).callback(undo)
-
     @contextmanager
     def casting(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
         """Around the framework's cast of a model."""
@@ -131,8 +131,7 @@ class Guard:
     def on_start(self, attach: Callable[[], object] = lambda: None) -> None:
         """`attach` lets the adapter patch its framework, once the options are in force."""
         self._console.check_path()
-        self._cleanups.callback(self._enforcer.stop)
-        if note := self._enforcer.start():
+        if note := self._enforcer.start(self.lifetime):
             self._console.warn(note)
         if _is_switched_off():
             self._queue.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
@@ -174,7 +173,7 @@ class Guard:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
             if self._run().settings.is_by_hand:
-                self._context.ownership.adopt(optimizer)
+                self._watcher.ownership.adopt(optimizer)
         if not self._inventory.labels or (not added and len(self._inventory.optimizers) > _FEW_OPTIMIZERS):
             return
         runs_loop = self._run().settings.runs_loop
@@ -209,11 +208,10 @@ class Guard:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
         if self._lifecycle.enter(Phase.WATCHING):
-            self._context.steps_before = self._host.settings().steps_before
+            self._watcher.count_from(self._host.settings().steps_before)
             self._watcher.start()
             if self._run().options.stop_on_non_finite:
-                self._cleanups.callback(self._stopper.stop)
-                self._stopper.start()
+                self._stopper.start(self.lifetime)
                 if reason := self._stopper.obstacle:
                     self._console.warn(f"stop_on_non_finite cannot work in this run: {reason}")
 
@@ -256,7 +254,7 @@ class Guard:
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
         if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
-            self._reporter.sign_off(self._watcher.steps, self._context.lost_share)
+            self._reporter.sign_off(self._watcher.steps, self._watcher.latest.get(LostShare))
 
     @_event
     def close(self) -> None:
@@ -273,10 +271,8 @@ class Guard:
         if run_died and self.is_checking:
             self._watcher.interrupt()
         self._sync.leave()
+        self.lifetime.close()
         if self._lifecycle.enter(Phase.CLOSED):
-            self._watcher.stop()
-            self._watch_cleanups.close()
-            self._cleanups.close()
             with self.protect("every rule"):
                 self._reporter.flush()
             self._inventory.clear_cache()
@@ -296,7 +292,7 @@ class Guard:
         seen: list[Model] = []
         with self.protect(Model):
             self._inventory.note_gradients()
-            self._context.steps_before = self._host.settings().steps_before
+            self._watcher.count_from(self._host.settings().steps_before)
             self._resolve(seen := self._inventory.models())
             self._checks.check(seen)
         self._publish(on_all_ranks=True, models=seen)
@@ -316,8 +312,8 @@ class Guard:
 
     def _resolve_from_ops(self) -> None:
         before = self._run()
-        if not self._watcher.steps:
-            self._resolver.from_ops(self._watcher.matmul_work)
+        if not self._watcher.steps and (work := self._watcher.latest.get(MatmulWork)):
+            self._resolver.from_ops(Counter(work.flops))
         if self._run() is not before:
             self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored, self._resolver.layout)
             self._checks.check_device()
@@ -326,6 +322,7 @@ class Guard:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end_watched_step(self) -> None:
         watcher, watch_steps = self._watcher, self._run().options.watch_steps
+        watcher.pause()
         watcher.ensure_first_update()
         self._resolve_from_ops()
         watcher.end_step()
@@ -338,14 +335,14 @@ class Guard:
         watcher.expect_batch()
 
     def _conclude(self, *, ops_ran: bool) -> None:
-        self._watch_cleanups.close()
+        self.while_watching.close()
         self._checks.conclude()
         self._stopper.end_watch()
         for fact in self._enforcer.idle_ops() if ops_ran else ():
             self._queue.judge(fact)
 
     def _tell_no_steps(self) -> None:
-        if self._context.ownership.saw_backward:
+        if self._watcher.ownership.saw_backward:
             self._queue.skip(["the rules on steps"], "no step of a torch.optim.Optimizer was seen")
         elif self._run().uses_16_bits:
             self._queue.skip([NonFinite, RangeCast], "the run did not train, and evaluation is not watched")
@@ -353,7 +350,8 @@ class Guard:
     @_event
     def _halt(self, halt: Halt) -> None:
         self._watcher.interrupt()
-        known = self._context.non_finite
+        latest = self._watcher.latest
+        known = latest[Recurrence].case if Recurrence in latest else latest.get(NonFinite)
         self._queue.judge_halt(halt._replace(known=known if known and known.step >= halt.step else None))
         self._reporter.stop()
 

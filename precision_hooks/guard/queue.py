@@ -24,9 +24,9 @@ class FindingQueue:
         self._run, self._is_early = run, is_early
         self.comparison: Table | None = None
         self._findings: list[Finding] = []
-        self._not_checked: list[str] = []
+        self._not_checked: dict[str, list[str]] = {}  # the rules, by reason
         self._bugs: list[str] = []
-        self._skipped: set[str] = set()
+        self._skipped: set[tuple[str, str]] = set()
 
     def judge(self, fact: object) -> None:
         if isinstance(fact, Unchecked):
@@ -56,10 +56,10 @@ class FindingQueue:
     def skip(self, subjects: Subjects, reason: str, *, is_bug: bool = False) -> None:
         """Note what could not be checked, if this run could suffer from it."""
         names = [n for n in self.rules_for(subjects) if is_bug or n not in RULES or RULES[n].applies(self._run())]
-        if names and (entry := f"{', '.join(names)}: {reason}") not in self._skipped:
-            self._skipped.add(entry)
-            self._not_checked.append(entry)
-            self._bugs += [entry] * is_bug
+        if names := [name for name in names if (name, reason) not in self._skipped]:
+            self._skipped.update((name, reason) for name in names)
+            self._not_checked.setdefault(reason, []).extend(names)
+            self._bugs += [f"{', '.join(names)}: {reason}"] * is_bug
             self.has_news = True
 
     def failed(self, subjects: Subjects, error: Exception) -> None:
@@ -77,7 +77,7 @@ class FindingQueue:
             self.failed(subjects, error)
 
     def peek(self) -> tuple[list[Finding], list[str]]:
-        return list(self._findings), list(self._not_checked)
+        return list(self._findings), [f"{', '.join(names)}: {why}" for why, names in self._not_checked.items()]
 
     def take_bugs(self) -> list[str]:
         taken, self._bugs = self._bugs, []
@@ -86,7 +86,7 @@ class FindingQueue:
     def mark_told(self, findings: list[Finding]) -> None:
         """Empty the queue. What was told may differ from what it held, since other ranks add theirs."""
         self.told += findings
-        self._findings, self._not_checked, self.has_news = [], [], False
+        self._findings, self._not_checked, self.has_news = [], {}, False
 
     def _candidates(self, fact: object) -> list[Candidate]:
         run, found = self._run(), []
@@ -115,8 +115,13 @@ class FindingQueue:
         return any(
             same_tensors(known, new) if new.names else (known.names, known.message) == ((), new.message)
             for known in (*self.told, *self._findings)
-            if known.rule == new.rule and _is_as_grave(known, new)
+            if known.rule == new.rule and _is_as_grave(known, new) and _lines(new) <= _lines(known)
         )
+
+
+def _lines(finding: Finding) -> set[str]:
+    """One module can have a fault on each of its lines."""
+    return {text for text in finding.evidence if text.startswith("at ")}
 
 
 def _is_as_grave(known: Finding, new: Finding) -> bool:

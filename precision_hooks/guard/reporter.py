@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ..errors import PrecisionRuntimeError
-from ..facts import RankState, Run
+from ..facts import LostShare, RankState, Run
 from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
 from ..policy.resolve import support_for
@@ -81,7 +81,7 @@ class Reporter:
         """Raise for what is queued. Every rank is doing the same, each with what it knows."""
         self._tell(RankReport(*self._queue.peek(), stop=True), headline=False, shared=False)
 
-    def sign_off(self, steps: int, lost_share: float | None) -> None:
+    def sign_off(self, steps: int, lost: LostShare | None) -> None:
         """The closing line."""
         severities = Counter(finding.severity for finding in self.report.findings)
         unchecked = {name for entry in self.report.not_checked for name in entry.partition(": ")[0].split(", ")}
@@ -89,8 +89,8 @@ class Reporter:
         parts += ["no findings"] * (not severities)
         if unchecked:
             parts.append(f"{'every rule' if 'every rule' in unchecked else count(len(unchecked), 'rule')} not checked")
-        if lost_share is not None:
-            parts.append(f"{lost_share:.0%} of the updates lost to rounding")
+        if lost is not None:
+            parts.append(f"{lost.share:.0%} of the updates lost to rounding")
         self._console.sign_off(", ".join(parts))
 
     def flush(self) -> None:

@@ -39,11 +39,13 @@ _MATCHERS: dict[str, Callable[..., bool]] = {
 
 
 class StartupChecks:
-    def __init__(self, run: Callable[[], Run], inventory: Inventory, queue: FindingQueue) -> None:
+    def __init__(
+        self, run: Callable[[], Run], inventory: Inventory, queue: FindingQueue, simulations: Simulations
+    ) -> None:
         self._run, self._inventory, self._queue = run, inventory, queue
         self._buffer_errors: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._unmatched = {name: list(getattr(run().options, name)) for name in _MATCHERS}
-        self._simulations = Simulations()
+        self._simulations = simulations
         self._has_unproven = False
 
     @property
@@ -52,8 +54,8 @@ class StartupChecks:
         return self._has_unproven or not self._inventory.optimizers
 
     def before_cast(self, model: nn.Module) -> None:
-        with self._queue.protect(BufferCasts), untracked():
-            self._buffer_errors.setdefault(unwrap(model), {}).update(rounding_errors(model))
+        with self._queue.protect(BufferCasts):
+            self._buffer_errors.setdefault(unwrap(model), {}).update(untracked(rounding_errors, model))
 
     def check(self, models: list[Model]) -> None:
         run, queue = self._run(), self._queue
@@ -78,15 +80,17 @@ class StartupChecks:
         unproven = inventory.unproven() if needs_proof else set()
         self._has_unproven = bool(unproven)
         has_masters = run.engine is not None and run.engine.master == torch.float32
-        narrow = [h for h in inventory.held if h.fact.trained and h.fact.dtype in HALF and h.fact.key not in unproven]
+        narrow = [
+            h for h in inventory.tensors if h.fact.trained and h.fact.dtype in HALF and h.fact.key not in unproven
+        ]
         groups = groups_of(inventory.optimizers, [] if has_masters else narrow)
         compensated: set[Key] = set()
-        with queue.protect(Model), untracked():
-            compensated = self._simulations.compensated(groups if run.weight_dtype not in HALF else [])
+        with queue.protect(Model):
+            compensated = untracked(self._simulations.compensated, groups if run.weight_dtype not in HALF else [])
         for model in models:
             queue.judge(model._replace(unproven=unproven, compensated=compensated))
-        with queue.protect(ZeroGradientStep), untracked():
-            for step in self._simulations.zero_gradient_steps(groups):
+        with queue.protect(ZeroGradientStep):
+            for step in untracked(self._simulations.zero_gradient_steps, groups):
                 queue.judge(step)
 
     def check_gradients(self) -> None:
@@ -126,8 +130,8 @@ class StartupChecks:
     def _check_buffers(self) -> None:
         for label, paths in self._inventory.paths.items():
             if errors := self._buffer_errors.pop(unwrap(paths[0].module), None):
-                held = [item for item in self._inventory.held if item.fact.model == label]
-                self._queue.judge(buffer_casts(errors, held, paths))
+                tensors = [item for item in self._inventory.tensors if item.fact.model == label]
+                self._queue.judge(buffer_casts(errors, tensors, paths))
 
     def _check_patterns(self, models: list[Model]) -> None:
         tensors = [tensor for model in models for tensor in model.tensors]

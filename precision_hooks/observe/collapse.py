@@ -3,20 +3,11 @@
 import torch
 
 from ..facts import InputCollapse
+from .samples import last_block
 
 _FEWEST = 16  # values in a series
 _FAR_FROM_ZERO = 4  # nearer, a narrow spread is normal: probabilities, cosines, unit norms
 _FLOAT32_NOISE = 1e-6
-
-
-def last_block(tensor: torch.Tensor, most: int) -> torch.Tensor:
-    """A view of the tensor's end, with as many dimensions and about `most` values at most."""
-    tensor = tensor.detach().as_subclass(torch.Tensor)
-    for dim in range(tensor.dim()):
-        rows = 1 if not tensor.stride(dim) else max(1, most * tensor.size(dim) // tensor.numel())
-        if rows < tensor.size(dim):
-            tensor = tensor.narrow(dim, tensor.size(dim) - rows, rows)
-    return tensor
 
 
 def worst_collapse(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> InputCollapse | None:

@@ -8,67 +8,49 @@ import torch
 
 from ..compat.tensors import norms, plain, sparse_parts
 from ..facts import Key, TensorInfo
+from ..util.readback import Readback
 from .model.inventory import Inventory
 from .optimizer.simulator import innermost
-from .samples import Later
 
 _HAVE_INF = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128})
 _Label = TypeVar("_Label")
 
 
-class Flag:
-    """Whether all of some numbers, which may still be on their devices, are finite."""
-
-    def __init__(self, numbers: Iterable[torch.Tensor]) -> None:
-        self._is_finite = True
-        self._unread: list[Later | torch.Tensor] = []
-        for number in numbers:
-            if number.is_cpu:
-                self._is_finite = self._is_finite and math.isfinite(number.item())
-            else:  # other devices cannot copy in the background
-                self._unread.append(Later(number) if number.device.type in ("cuda", "xpu", "npu") else number)
-
-    @classmethod
-    def of(cls, tensors: Iterable[torch.Tensor | None]) -> "Flag":
-        """One fused norm for each device and dtype. Values whose squares are beyond float32 count as infinite."""
-        groups: dict[object, list[torch.Tensor]] = {}
-        for tensor in tensors:
-            if (values := _values(tensor)) is not None:
-                groups.setdefault((values.device, values.dtype), []).append(values)
-        return cls(torch.stack(norms(group)).sum() for group in groups.values())
-
-    @classmethod
-    def largest_of(cls, tensors: Iterable[torch.Tensor]) -> "Flag":
-        """For weights, where minus infinity may be meant, as in a table of forbidden transitions."""
-        groups: dict[object, list[torch.Tensor]] = {}
-        for values in map(_values, tensors):
-            if values is not None and not values.is_complex():
-                groups.setdefault((values.device, values.dtype), []).append(values.amax())
-        return cls(torch.stack(group).amax() for group in groups.values())
-
-    def get(self, *, wait: bool) -> bool | None:
-        """None if the answer has not arrived."""
-        while self._unread:
-            number = self._unread[-1]
-            if (value := number.get(wait=wait) if isinstance(number, Later) else number if wait else None) is None:
-                return None
-            self._is_finite = self._is_finite and math.isfinite(value.item())
-            self._unread.pop()
-        return self._is_finite
+def all_finite(flag: Readback, *, wait: bool) -> bool | None:
+    """None if the answer has not arrived."""
+    values = flag.get(wait=wait)
+    return None if values is None else math.isfinite(sum(values))
 
 
-def spoiled(labelled: Iterable[tuple[_Label, Any]], *, masks_pass: bool = False) -> list[_Label]:
+def norm_flag(tensors: list[Any]) -> Readback:
+    """One fused norm for each device and dtype. Values whose squares are beyond float32 count as infinite."""
+    kinds = {(type(tensor), tensor.dtype, tensor.device, tensor.layout) for tensor in tensors}
+    is_uniform = len(kinds) == 1 and kinds.pop()[::3] == (torch.Tensor, torch.strided) and tensors[0].dtype in _HAVE_INF
+    flag = Readback()
+    for group in [tensors] if is_uniform else _grouped(tensors):  # this runs at every step
+        flag.add(sum(map(float, norms(group))) if group[0].is_cpu else torch.stack(norms(group)).sum())
+    return flag
+
+
+def gradients_of(optimizer: Any) -> list[torch.Tensor]:
+    return [grad for group in optimizer.param_groups for p in group["params"] if (grad := p.grad) is not None]
+
+
+def maximum_flag(tensors: Iterable[torch.Tensor]) -> Readback:
+    """For weights, where minus infinity may be meant, as in a table of forbidden transitions."""
+    real = (group for group in _grouped(tensors) if not group[0].is_complex())
+    return Readback(*(torch.stack([values.amax() for values in group]).amax() for group in real))
+
+
+def non_finite(labelled: Iterable[tuple[_Label, Any]], *, masks_pass: bool = False) -> list[_Label]:
     """The labels of the tensors that hold NaN or inf. With `masks_pass`, minus infinity does not count."""
-    labels: list[_Label] = []
-    groups: dict[object, dict[int, torch.Tensor]] = {}
+    labels, ends = [], Readback()
     for label, tensor in labelled:
         if (values := _values(tensor)) is not None and values.untyped_storage().size():  # FSDP frees it under a view
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-            end = values.amax() if masks_pass else torch.stack(torch.aminmax(values)).abs().amax()
-            groups.setdefault((values.device, values.dtype), {})[len(labels)] = end
+            ends.add(values.amax() if masks_pass else torch.stack(torch.aminmax(values)).abs().amax())
             labels.append(label)
-    read = (zip(ends, torch.stack([*ends.values()]).tolist(), strict=True) for ends in groups.values())
-    return [labels[at] for at in sorted(at for pairs in read for at, largest in pairs if not largest < math.inf)]
+    return [label for label, largest in zip(labels, ends.wait(), strict=True) if not largest < math.inf]
 
 
 class Damage(NamedTuple):
@@ -80,18 +62,20 @@ class Damage(NamedTuple):
 
 
 def bad_buffers(inventory: Inventory) -> list[TensorInfo]:
-    return spoiled((held for held in inventory.held if held.fact.is_buffer and held.fact.is_float), masks_pass=True)
+    return non_finite(
+        (live for live in inventory.tensors if live.fact.is_buffer and live.fact.is_float), masks_pass=True
+    )
 
 
 def bad_weights(inventory: Inventory) -> list[TensorInfo]:
-    floats = (held for held in inventory.parameters() if not held.fact.is_quantized)
-    return spoiled(((fact, getattr(tensor, "ds_tensor", tensor)) for fact, tensor in floats), masks_pass=True)
+    floats = (live for live in inventory.parameters() if not live.fact.is_quantized)
+    return non_finite(((fact, getattr(tensor, "ds_tensor", tensor)) for fact, tensor in floats), masks_pass=True)
 
 
-def find_damage(inventory: Inventory, meant: set[Key]) -> Damage:
-    """`meant` are buffers that began with such values, as a quantizer's range does."""
-    statistics = [fact for fact in bad_buffers(inventory) if fact.key not in meant]
-    state = {fact.key: fact for fact in spoiled(_optimizer_state(inventory), masks_pass=True)}
+def find_damage(inventory: Inventory, bad_from_the_start: set[Key]) -> Damage:
+    """Some buffers begin with such values, as a quantizer's range does."""
+    statistics = [fact for fact in bad_buffers(inventory) if fact.key not in bad_from_the_start]
+    state = {fact.key: fact for fact in non_finite(_optimizer_state(inventory), masks_pass=True)}
     return Damage(bad_weights(inventory), statistics, list(state.values()))
 
 
@@ -102,6 +86,14 @@ def _optimizer_state(inventory: Inventory) -> Iterator[tuple[TensorInfo, torch.T
             for value in state.values() if id(parameter) in facts and isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor) and value.dim():
                     yield facts[id(parameter)], value
+
+
+def _grouped(tensors: Iterable[torch.Tensor | None]) -> Iterable[list[torch.Tensor]]:
+    groups: dict[object, list[torch.Tensor]] = {}
+    for values in map(_values, tensors):
+        if values is not None:
+            groups.setdefault((values.device, values.dtype), []).append(values)
+    return groups.values()
 
 
 def _values(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Small copies of large tensors, and values read without waiting for the device."""
+"""Small copies of large tensors. Taking one never waits for the device."""
 
 import weakref
 from collections.abc import Sequence
@@ -49,21 +49,11 @@ def size_for(tensors: int) -> int:
     return max(16, min(4096, _VALUES_PER_PROBE // max(1, tensors)))
 
 
-class Later:
-    """A tensor's values on their way to the host."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._event = None
-        if tensor.device.type in ("cuda", "xpu", "npu"):
-            backend = torch.get_device_module(tensor.device)
-            self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-            self._copy.copy_(tensor, non_blocking=True)
-            self._event = backend.Event()
-            self._event.record(backend.current_stream(tensor.device))
-        else:
-            self._copy = tensor.to("cpu", copy=True)
-
-    def get(self, *, wait: bool = False) -> torch.Tensor | None:
-        if self._event is not None and wait:
-            self._event.synchronize()
-        return self._copy if self._event is None or self._event.query() else None
+def last_block(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """A view of the tensor's end, with as many dimensions and about `most` values at most."""
+    tensor = tensor.detach().as_subclass(torch.Tensor)
+    for dim in range(tensor.dim()):
+        rows = 1 if not tensor.stride(dim) else max(1, most * tensor.size(dim) // tensor.numel())
+        if rows < tensor.size(dim):
+            tensor = tensor.narrow(dim, tensor.size(dim) - rows, rows)
+    return tensor

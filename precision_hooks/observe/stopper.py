@@ -8,12 +8,13 @@ import torch.distributed as dist
 
 from ..compat.capture import in_cuda_graph
 from ..compat.events import STEPS
+from ..compat.patching import Lifetime
 from ..compat.tensors import untracked
 from ..facts import Halt, Unchecked
-from .finite import Flag, spoiled
+from ..util.readback import Readback
+from .finite import all_finite, gradients_of, maximum_flag, non_finite, norm_flag
 from .model.inventory import parameters_of
-from .probe_set import unmet_needs
-from .probes.base import Need, ProbeContext
+from .probes.base import Need, ProbeContext, unmet_needs
 
 _OPTION = ("stop_on_non_finite",)
 
@@ -24,7 +25,7 @@ class Stopper:
     def __init__(self, context: ProbeContext, halt: Callable[[Halt], None]) -> None:
         self._step = 0  # of the latest update
         self._context, self._halt = context, halt
-        self._updated = Flag([])  # whether the weights were finite after the last update
+        self._updated = Readback()  # whether the weights were finite after the last update
 
     @property
     def obstacle(self) -> str | None:
@@ -34,14 +35,11 @@ class Stopper:
             return "the model is in neither DDP nor FSDP, so the ranks might not stop together"
         return unmet_needs(run).get(Need.VALUES) or unmet_needs(run).get(Need.GRADIENTS)
 
-    def start(self) -> None:
+    def start(self, lifetime: Lifetime) -> None:
         if self.obstacle:
             self._context.tell(Unchecked(_OPTION, self.obstacle))
         else:
-            STEPS.add(self)
-
-    def stop(self) -> None:
-        STEPS.remove(self)
+            lifetime.listen(STEPS, self)
 
     def end_watch(self) -> None:
         if self in STEPS.listeners and self._context.steps and not (self._step or self._context.scaler):
@@ -49,40 +47,37 @@ class Stopper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_update(self, optimizer: Any) -> None:
-        if not self._counts(optimizer):
-            return
-        context, last_step, self._step = self._context, self._step, self._context.step
-        with untracked():
-            gradients = [] if context.scaler else [p.grad for p in parameters_of(optimizer)]
-            is_bad = [not flag.get(wait=True) for flag in (self._updated, Flag.of(gradients))]
-            is_bad[1] = is_bad[1] and bool(spoiled(enumerate(gradients)))  # huge values overflow a norm too
-            if context.run.is_sharded:
-                votes = torch.tensor(is_bad, dtype=torch.int32, device=str(context.run.settings.device))
-                dist.all_reduce(votes)
-                is_bad = votes.tolist()
-        if is_bad[0]:
-            self._stop(Halt(last_step, "update"))
-        elif is_bad[1]:
-            self._stop(Halt(context.step, "gradients"))
+        if self._counts(optimizer):
+            last_step, self._step = self._step, self._context.step
+            has_bad_weights, has_bad_gradients = untracked(self._vote, optimizer)
+            if has_bad_weights or has_bad_gradients:
+                self._stop(Halt(last_step, "update") if has_bad_weights else Halt(self._step, "gradients"))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_update(self, optimizer: Any) -> None:
         """The answer is read at the next update, unless it is there already and no other rank could differ."""
         if not self._counts(optimizer):
             return
-        run = self._context.run
-        with untracked():
-            self._updated = Flag.largest_of(parameters_of(optimizer))
+        run, self._updated = self._context.run, untracked(maximum_flag, parameters_of(optimizer))
         is_alike = run.settings.world_size == 1 or (run.settings.device.type == "cpu" and not run.is_sharded)
-        if is_alike and self._updated.get(wait=False) is False:
+        if is_alike and all_finite(self._updated, wait=False) is False:
             self._stop(Halt(self._step, "update"))
+
+    def _vote(self, optimizer: Any) -> list[bool]:
+        context = self._context
+        gradients = [] if context.scaler else gradients_of(optimizer)
+        is_bad = [not all_finite(flag, wait=True) for flag in (self._updated, norm_flag(gradients))]
+        is_bad[1] = is_bad[1] and bool(non_finite(enumerate(gradients)))  # huge values overflow a norm too
+        if not context.run.is_sharded:
+            return is_bad
+        votes = torch.tensor(is_bad, dtype=torch.int32, device=str(context.run.settings.device))
+        dist.all_reduce(votes)
+        return list(map(bool, votes.tolist()))
 
     def _counts(self, optimizer: Any) -> bool:
         return not in_cuda_graph() and self._context.ownership.owns_optimizer(optimizer)
 
     def _stop(self, halt: Halt) -> None:
-        inventory = self._context.inventory
-        with untracked():
-            held = ((f, t if halt.cause == "update" else t.grad) for f, t in inventory.parameters() if f.trained)
-            tensors = spoiled(held, masks_pass=halt.cause == "update")
-        self._halt(halt._replace(tensors=tensors))
+        is_update, parameters = halt.cause == "update", self._context.inventory.parameters()
+        suspects = ((fact, tensor if is_update else tensor.grad) for fact, tensor in parameters if fact.trained)
+        self._halt(halt._replace(tensors=untracked(lambda: non_finite(suspects, masks_pass=is_update))))

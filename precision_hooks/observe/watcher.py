@@ -1,23 +1,36 @@
 """The one mechanism that watches training. It turns torch's own events into calls on the probes."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
 
 from ..compat.capture import in_cuda_graph
-from ..compat.events import BACKWARD, COMPILED_CALLS, MODULE_CALLS, STEPS
-from ..compat.tensors import without_function_modes
-from ..facts import Model, Unchecked
-from ..trace.tracer import SUITS_COMPILE, Op
-from .probe_set import ProbeSet, Sink, unmet_needs
-from .probes.base import Need, ProbeContext
-from .scaling import LossScaling
-from .window import Window
+from ..compat.events import BACKWARD, STEPS, BackwardCall, note_scaling
+from ..compat.patching import Lifetime
+from ..compat.tensors import untracked
+from ..facts import Model, Run, Unchecked
+from ..trace.listeners import Listeners, PassKind
+from ..trace.tracer import Tracer
+from .model.inventory import Inventory
+from .model.ownership import Ownership
+from .optimizer.trials import Simulations
+from .passes import StepTrace
+from .probes import PROBES
+from .probes.base import Host, Need, Probe, ProbeContext, unmet_needs
 
-_NOTHING = nullcontext()
+
+class Sink(Protocol):
+    """The queue of findings, as the watcher sees it."""
+
+    def judge(self, fact: object) -> None: ...
+
+    def rules_for(self, subjects: Iterable[type]) -> list[str]: ...
+
+    def protect(self, *subjects: type) -> AbstractContextManager[None]: ...
+
+    def failed(self, subjects: Iterable[type], error: Exception) -> None: ...
 
 
 class Supervisor(Protocol):
@@ -31,134 +44,138 @@ class Supervisor(Protocol):
 
 
 class Watcher:
-    def __init__(self, context: ProbeContext, sink: Sink, supervisor: Supervisor) -> None:
-        self._context, self._sink, self._supervisor = context, sink, supervisor
-        self._probes = ProbeSet(context, sink)
-        self._ownership = context.ownership
-        self._scaling = LossScaling(self._before_unscale, self._after_scaled_step)
-        self._window: Window | None = None
+    def __init__(
+        self,
+        run: Callable[[], Run],
+        inventory: Inventory,
+        host: Host,
+        is_listed_op: Callable[[], bool],
+        sink: Sink,
+        supervisor: Supervisor,
+    ) -> None:
+        self.ownership = Ownership(inventory)
+        self.context = ProbeContext(run, inventory, self.ownership, Simulations(), host, self._tell, is_listed_op)
+        self.latest: dict[type, Any] = {}  # of each kind of fact that the probes have told
+        self._sink, self._supervisor = sink, supervisor
+        self._probes = Listeners(Probe, self._failed)
+        self._lifetime, self._tracer = Lifetime(), Tracer.current()
+        self._engine_hooks, self._trace_hooks = self._lifetime.child(), self._lifetime.child()
+        self._trace: StepTrace | None = None
         self._missing: dict[Need, str] = {}
-        self._gradient_hooks, self._step_hooks, self._window_hooks = ExitStack(), ExitStack(), ExitStack()
-        self._is_watching = self._saw_update = self._in_backward = False
-        self._updating: int | None = None
+        self._left_out: list[Unchecked] = []
+        self._batch: object = None
+        self._is_watching = self._saw_update = False
+        self._updating: set[int] = set()
         self._may_skip = False  # a loss scaler has the gradients, and no update has followed yet
         self._leader: int | None = None
         self._followers: set[int] = set()
 
     @property
     def steps(self) -> int:
-        return self._context.steps
-
-    @property
-    def matmul_work(self) -> Counter[torch.dtype]:
-        threads = self._context.threads
-        if threads.have_replicas and threads.callers_autocast:  # which the replicas may not have followed
-            return Counter({threads.callers_autocast: 1})
-        return self._context.work + threads.work
+        return self.context.steps
 
     def start(self) -> None:
-        self._is_watching = True
-        self._step_hooks.callback(STEPS.add(self))
-        self._gradient_hooks.callback(self._scaling.stop)
-        self._scaling.start()
-        self._follow_scaler(self._context.host.scaler())
+        self._is_watching, self._tracer = True, Tracer.current()
+        self._lifetime.listen(STEPS, self)
+        self._follow_scaler(self.context.host.scaler())
         with self._needed_for(Need.OPS, Need.BACKWARD):
-            self._gradient_hooks.callback(BACKWARD.add(self._around_backward))
-            if not unmet_needs(self._context.run).keys() & {Need.VALUES, Need.WATCH}:
-                with self._needed_for(Need.OPS):
-                    self._window = Window(self._on_op)
-                    self._context.tracer = self._window.tracer
-                    for event in (MODULE_CALLS, COMPILED_CALLS):
-                        self._window_hooks.callback(event.add(self._context.threads))
+            self._lifetime.listen(BACKWARD, self._before_backward)
+        if not unmet_needs(self.context.run).keys() & {Need.VALUES, Need.WATCH}:
+            self._start_tracing()
         self.models_changed()
 
     def models_changed(self) -> None:
-        context = self._context
-        if self._window:
-            self._window.modules = context.threads.modules = context.modules = context.inventory.modules
+        context = self.context
+        if self._trace:
+            self._trace.modules = context.inventory.modules
         if self._is_watching:
-            self._ownership.clear_cache()
-            self._scaling.follow_engines(paths[0].module for paths in context.inventory.paths.values())
-        if self._is_watching and not (self._ownership.saw_backward or self._saw_update):
-            self._probes.create(self._missing | unmet_needs(context.run))
+            self.ownership.clear_cache()
+            self._engine_hooks.close()
+            for engine in context.inventory.engines():
+                for method in {"backward", "scale"} & set(dir(type(engine))):
+                    self._engine_hooks.intercept_on(engine, method, _note_loss)
+        if self._is_watching and not (self.ownership.saw_backward or self._saw_update):
+            self._create_probes(self._missing | unmet_needs(context.run))
 
     def stop(self) -> None:
-        self._close_window()
-        self._gradient_hooks.close()
-        self._step_hooks.close()
+        self._lifetime.close()
+        self._tracer.update()
         self._probes.keep([])
-        self._context.batch = None
+        self._is_watching, self._trace, self._batch = False, None, None
 
     # Events from the framework
 
     def batch_loaded(self, batch: object) -> None:
-        self._context.batch = batch if self._probes.probes else None
+        self._batch = batch if self._probes.all else None
 
     def resumed(self) -> None:
-        self._context.has_resumed = True
+        self.context.has_resumed = True
+
+    def count_from(self, steps_before: int) -> None:
+        self.context.steps_before = steps_before
 
     def batch_begins(self) -> None:
-        if self._window:
-            self._window.open_for_batch()
-        if self._window or self._context.is_reopened:
-            self._send("batch")
+        if self._trace:
+            self._trace.batch_begins()
 
     def expect_batch(self) -> None:
         """In a loop that the user writes, nobody says when a batch begins."""
-        if (self._window or self._context.is_reopened) and not self._context.run.settings.runs_loop:
-            if self._window:
-                self._window.open_ahead()
-            self._send("batch")
+        if self._trace and not self.context.run.settings.runs_loop:
+            self._trace.batch_begins()
 
     def batch_cast(self, before: object, after: object) -> None:
         if self._is_watching and not self._in_cuda_graph():
             self._send("batch_cast", before, after)
 
     def pause(self) -> None:
-        if self._window:
-            self._window.set_open(False)
+        if self._trace:
+            self._trace.end_pass()
 
     def counts_as_step(self, optimizer: object) -> bool:
         """Of several optimizers, the one that steps most often sets the count."""
-        if self._in_cuda_graph() or not (optimizer is None or self._is_ours(optimizer)):
+        if not self._counts(optimizer):
             return False
-        if self.steps and (key := id(optimizer)) != self._leader and key not in self._followers:
+        if self.context.steps and (key := id(optimizer)) != self._leader and key not in self._followers:
             self._followers.add(key)
             return False
         self._leader = id(optimizer)
         self._followers.clear()
         return True
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def ensure_first_update(self) -> None:
         """Just before the first update; or at the end of the first step, if no update showed."""
-        self.pause()
         if not self._saw_update:
             self._saw_update = True
+            self.pause()
             self._supervisor.on_first_update()
 
     def end_step(self) -> None:
-        context, every = self._context, self._context.run.options.check_every
+        context, self._batch = self.context, None
         context.steps += 1
-        self._updating = context.batch = None
-        if self._window:
-            self._window.next_step()
+        self._updating.clear()
+        if self._trace:
+            self._trace.next_step()
         if self._is_watching:
             self._send("step")
-        self._probes.send("tick")
-        context.inventory.clear_cache()
+        self._send("tick")
         if not self._is_watching:
+            every = context.run.options.check_every
             if every and context.steps % every == 0:
                 self._send("check", False)
-            self._drop_idle_hooks()
+            self._trace_if_wanted()
 
     def end_watch(self) -> None:
         if self._is_watching:
-            self._close_window()
-            self._probes.tell_limits(self._hidden_ops())
-            self._send("verdict")
-            checks_on = self._context.run.options.check_every > 0
-            self._probes.keep(p for p in self._probes.probes if p.outlasts or (p.is_light and checks_on))
-            self._drop_idle_hooks()
+            self.pause()
+            blind_spots, self._is_watching = self._trace.blind_spots if self._trace else [], False
+            with_ops = tuple(fact for probe in self._probes.all if Need.OPS in probe.needs for fact in probe.facts)
+            for fact in (*self._left_out, *(Unchecked(with_ops, reason) for reason in blind_spots[:1])):
+                self._tell(fact)
+            self._send("verdict", blind_spots)
+            checks_on = self.context.run.options.check_every > 0
+            self._probes.keep(p for p in self._probes.all if p.outlasts or (p.is_light and checks_on))
+            self._trace_if_wanted()
 
     def interrupt(self) -> None:
         if not self._in_cuda_graph():
@@ -168,110 +185,126 @@ class Watcher:
         self._send("check", True)
         self.stop()
 
-    # Events from torch
+    # Events from torch. They come for every model in the process, and on any thread
 
     def before_update(self, optimizer: Any) -> None:
-        if self._updating == (key := id(optimizer)):  # a second call of the closure, or `super().step()`
-            return
-        self._updating = key
-        if self._is_watching:
-            self._before_watched_update(optimizer, "update", optimizer)
-        elif any(probe.wants_update for probe in self._probes.listening("update")) and self._counts(optimizer):
-            self._send("update", optimizer)
+        if id(optimizer) not in self._updating and self._counts(optimizer):  # no second call of a closure, say
+            self._updating.add(id(optimizer))
+            self._before_update("update", optimizer)
 
     def after_update(self, optimizer: Any) -> None:
-        if self._updating == id(optimizer):
-            self._updating, self._may_skip = None, False
+        if id(optimizer) in self._updating:
+            self._updating.discard(id(optimizer))
+            self._may_skip = False
             self._count_unmanaged(optimizer)
 
-    def _after_scaled_step(self, optimizer: Any) -> None:
-        if self._may_skip:
+    def _unscale(self, proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and self._counts(optimizer):
+            self._may_skip = True
+            self._before_update("unscale")
+        return proceed(optimizer, *args, **kwargs)
+
+    def _scaled_step(self, proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._unscale(proceed, optimizer, *args, **kwargs)
+        if not torch.compiler.is_compiling() and self._may_skip:
             self._count_unmanaged(optimizer)
+        return result
 
     def _count_unmanaged(self, optimizer: Any) -> None:
         """No framework says when such an optimizer has stepped."""
-        if optimizer in self._ownership.unmanaged and not self._context.run.settings.runs_loop:
+        if optimizer in self.ownership.unmanaged and not self.context.run.settings.runs_loop:
             self._supervisor.on_step(optimizer)
 
-    def _before_unscale(self, optimizer: Any) -> None:
-        self._may_skip = True
-        if self._is_watching:
-            self._before_watched_update(optimizer, "unscale")
-        elif self._counts(optimizer):
-            self._send("unscale")
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_watched_update(self, optimizer: Any, event: str, *args: Any) -> None:
-        self.pause()
-        if self._counts(optimizer):
+    def _before_update(self, event: str, *args: Any) -> None:
+        if not self._saw_update:
             self.ensure_first_update()
-            self._send(event, *args)
+        self._send(event, *args)
 
-    @contextmanager
-    def _around_backward(self, outputs: Any, trains: bool) -> Iterator[None]:
-        if self._in_backward:  # reentrant checkpointing
-            yield
-            return
-        scaler, loss = self._scaling.take()
-        if is_ours := trains and not self._in_cuda_graph() and self._owns_backward(outputs):
-            self.pause()
-            self._follow_scaler(scaler)
-            if isinstance(outputs[0], torch.Tensor):
-                self._send("backward", outputs[0] if loss is None else loss)
-        self._in_backward = self._context.threads.is_paused = True
-        try:
-            with self._window.suspended() if self._window else _NOTHING:
-                yield
-        finally:
-            self._in_backward = self._context.threads.is_paused = False
-        if is_ours:
-            if self._is_watching or self._context.is_reopened or self._context.scaler is not None:
-                self._send("gradients")
-            self._supervisor.on_gradients()
-            if self._window and self._context.scaler is not None:
-                self._window.set_open(True)  # to see who touches the gradients before the scaler does
+    def _before_backward(self, call: BackwardCall, during: Lifetime) -> Callable[[], None] | None:
+        if call.is_nested or not call.trains or self._in_cuda_graph() or not self._owns_backward(call.outputs):
+            return None
+        self._follow_scaler(call.scaler)
+        if call.loss is not None:
+            self._send("backward", call.loss, self._batch)
+        return lambda: self._after_backward(call)
 
-    def _on_op(self, op: Op) -> None:
-        self._context.compiled = self._window is not None and self._window.saw_compiled_code
-        if not self._in_cuda_graph():
-            with without_function_modes():
-                self._probes.send("op", op, op=op.name)
+    def _after_backward(self, call: BackwardCall) -> None:
+        has_scaler = self.context.scaler is not None
+        if self._trace or self._is_watching or has_scaler:
+            self._send("gradients")
+        if self._trace:
+            self._trace.end_pass([] if call.loss is None else [call.loss])
+        self._supervisor.on_gradients()
+        if self._trace and has_scaler:  # to see who touches the gradients before the scaler does
+            self._trace.start_pass(PassKind.TRAINING, saw_start=False)
 
     # Whether an event counts
 
     def _counts(self, optimizer: Any) -> bool:
-        return not self._in_cuda_graph() and self._is_ours(optimizer)
-
-    def _is_ours(self, optimizer: Any) -> bool:
-        if self._is_watching:
-            with self._sink.protect(Model):
-                return self._ownership.owns_optimizer(optimizer)
-        return not self._ownership.is_foreign(optimizer)
+        if self._in_cuda_graph():
+            return False
+        if optimizer is None or not self._is_watching:
+            return optimizer is None or self.ownership.knows(optimizer)
+        with self._sink.protect(Model):
+            return self.ownership.owns_optimizer(optimizer)
+        return False
 
     def _owns_backward(self, outputs: Any) -> bool:
         try:
-            return self._ownership.owns_backward(outputs)
+            return self.ownership.owns_backward(outputs)
         except Exception as error:
             self._sink.failed([Model], error)
             return bool(outputs)
 
     def _in_cuda_graph(self) -> bool:
         if is_captured := in_cuda_graph():
-            self._context.tell(Unchecked(("the rules on steps",), "what a CUDA graph replays cannot be seen"))
+            self._tell(Unchecked(("the rules on steps",), "what a CUDA graph replays cannot be seen"))
         return is_captured
 
     # The probes
 
+    def _create_probes(self, unmet: dict[Need, str]) -> None:
+        probes, self._left_out = [], []
+        for cls in PROBES:
+            needs = (Need.VALUES, *(() if cls.is_light else (Need.WATCH,)), *cls.needs)
+            if reason := next((unmet[need] for need in needs if need in unmet), None):
+                self._left_out.append(Unchecked(cls.facts, reason))
+            elif cls.always_runs or self._sink.rules_for(cls.facts):
+                with self._sink.protect(*cls.facts):
+                    probes.append(cls(self.context))
+        self._probes.keep(probes)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _send(self, event: str, *args: Any) -> None:
-        """Out of sight of the tracer, of autograd, and of the user's function modes and tensor subclasses."""
-        if self._probes.listening(event):
-            tracer = self._context.tracer
-            hidden = tracer.aside(from_all=True) if tracer and tracer.is_in_use else _NOTHING
-            with hidden, without_function_modes(), torch.no_grad():
-                self._probes.send(event, *args)
-            if event != "update" or not self._is_watching:  # there may be hundreds of optimizers in a watched step
-                self._context.inventory.clear_cache()
+        if self._tracer.is_placed:
+            self._tracer.run_hidden(untracked, self._probes.send, event, *args)
+        else:
+            untracked(self._probes.send, event, *args)
+        if event != "update" or not self._is_watching:  # there may be hundreds of optimizers in a watched step
+            self.context.inventory.clear_cache()
+
+    def _tell(self, fact: object) -> None:
+        self.latest[type(fact)] = fact
+        self._sink.judge(fact)
+        self._probes.send("fact", fact)
+
+    def _failed(self, probes: Sequence[Probe], error: Exception) -> None:
+        self._sink.failed([fact for probe in probes for fact in probe.facts], error)
+
+    def _trace_if_wanted(self) -> None:
+        if any(probe.wants_trace for probe in self._probes.of("wants_trace")):
+            self._start_tracing()
+        elif self._trace:
+            self._trace_hooks.close()
+            self._trace = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _start_tracing(self) -> None:
+        if self._trace is None and Need.OPS not in self._missing:
+            with self._needed_for(Need.OPS):
+                trace = StepTrace(self.context.inventory.modules, self._probes)
+                self._trace_hooks.on_close(trace.close)
+                self._trace = trace.__enter__()
 
     @contextmanager
     def _needed_for(self, *needs: Need) -> Iterator[None]:
@@ -281,30 +314,14 @@ class Watcher:
             self._missing |= dict.fromkeys(needs, f"torch {torch.__version__} lacks a name that this needs ({error})")
 
     def _follow_scaler(self, scaler: Any) -> None:
-        if self._context.scaler is None and scaler is not None and scaler.is_enabled():
-            self._context.scaler = scaler
-            self._scaling.follow_scaler(scaler)
+        if scaler is not None and self.context.scaler is None and scaler.is_enabled():
+            self.context.scaler = scaler
+            self._lifetime.intercept_on(scaler, "unscale_", self._unscale)
+            self._lifetime.intercept_on(scaler, "step", self._scaled_step)
 
-    def _drop_idle_hooks(self) -> None:
-        if not (
-            self._probes.listening("backward") or self._probes.listening("gradients") or self._context.compiled
-        ):  # dynamo would see the change
-            self._gradient_hooks.close()
 
-    def _close_window(self) -> None:
-        context = self._context
-        if self._window:
-            context.compiled, context.partial = self._window.saw_compiled_code, self._window.ran_out
-            self._window.close()
-        self._window_hooks.close()
-        self._is_watching, self._window = False, None
-        context.modules = context.threads.modules = {}
-
-    def _hidden_ops(self) -> str | None:
-        if self._context.compiled and not SUITS_COMPILE:
-            return "this torch cannot show the ops of a run that compiles; torch 2.13 can"
-        if self._context.compiled:
-            return "the ops and modules inside compiled code cannot be seen"
-        if self._context.threads.have_run:
-            return "the ops of modules that run on other threads, as under nn.DataParallel, cannot be seen"
-        return "a step had more ops than are watched" if self._context.partial else None
+def _note_loss(proceed: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+    """An engine with a scaler of its own is about to scale it."""
+    if not torch.compiler.is_compiling():
+        note_scaling(None, loss)
+    return proceed(loss, *args, **kwargs)

@@ -15,6 +15,7 @@ from ..compat.backends import fp32_precision
 from ..errors import unknown
 
 LEVELS = ("highest", "high", "medium")
+_BACKENDS: dict[str | None, tuple[str, ...]] = {"cpu": ("mkldnn",), "cuda": ("cuda",)}
 
 
 def _find_leaves() -> list[Any]:
@@ -38,11 +39,10 @@ def current_level(device_type: str | None = None) -> str:
     """The level in force on one kind of device, or else the lowest on any, whichever flags set it. Never raises."""
     if not _LEAVES:
         return torch.get_float32_matmul_precision()
-    on_cpu, on_gpu = fp32_precision("mkldnn", "matmul"), fp32_precision("cuda", "matmul")
-    flags = {"cpu": (on_cpu,), "cuda": (on_gpu,)}.get(str(device_type), (on_cpu, on_gpu))
-    if "tf32" not in flags and "bf16" not in flags:
-        return "highest"
-    return "medium" if on_cpu == "bf16" else "high"
+    for backend in _BACKENDS.get(device_type, ("mkldnn", "cuda")):  # this runs at every step
+        if fp32_precision(backend, "matmul") in ("tf32", "bf16"):
+            return "medium" if fp32_precision("mkldnn", "matmul") == "bf16" else "high"
+    return "highest"
 
 
 def flag_clash() -> str | None:

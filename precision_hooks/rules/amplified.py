@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..facts import Amplification, HiddenOverflow, Named, OpCall, Region, Run, SpoiledLoss
+from ..facts import Amplification, HiddenOverflow, Named, NonFiniteLoss, OpCall, Region, Run
 from ..policy.precision import HALF, dtype_name
 from ..report import Finding
 from ..report.table import percent
@@ -87,7 +87,7 @@ def overflow_was_hidden(fact: HiddenOverflow, run: Run) -> Findings:
 
 
 @NON_FINITE.check
-def overflow_reached_the_loss(fact: SpoiledLoss, run: Run) -> Findings:
+def overflow_reached_the_loss(fact: NonFiniteLoss, run: Run) -> Findings:
     op = fact.op
     yield NON_FINITE.finding(
         f"{op.name}{_inside(op)} gave inf or NaN in {dtype_name(op.dtype)}, and it reaches the loss",
@@ -132,7 +132,7 @@ def _keep_the_digits(fact: Amplification, run: Run) -> str:
 def _widen(op: OpCall, region: Region | None, is_cast: bool, run: Run) -> str:
     other = "use bfloat16, which has float32's range" if dtype_name(op.dtype) == "float16" else None
     module = op.site.module
-    if module and not op.is_guarded:
+    if module and not op.site.is_guarded:
         return either(f"keep {module.model} and its input in float32, and call it inside {_autocast_off(run)}", other)
     by_hand = f"compute {op.name} at {op.site.line} on .float() values, inside {_autocast_off(run)}"
     if is_cast:

@@ -119,7 +119,7 @@ def _shrank_by_the_scale(fact: ScaledGradients) -> bool:
 @COLLAPSE.check
 def collapsed(fact: LossScale, run: Run) -> Findings:
     skipped = round(math.log(max(fact.now, 1e-45) / fact.peak, fact.backoff))
-    op, site = fact.origin or ("", None)
+    op, site = fact.origin[:2] if fact.origin else ("", None)
     if skipped >= 25 and fact.now < 1:
         yield COLLAPSE.finding(
             "the loss scaler keeps skipping steps",

@@ -7,34 +7,34 @@ from typing import Any
 import torch
 
 from ..compat.dispatch import hidden_from_modes
+from ..compat.graph import nodes
+from ..compat.patching import Lifetime
 from ..compat.tensors import plain
-from .errors import Graph
 
 # Under any dispatch mode these take another formula, which gives other bits. So they run unseen, without a shadow.
-_SHY = ("ProdBackward", "CumprodBackward", "Linalg")
+_CHANGED_BY_MODES = ("ProdBackward", "CumprodBackward", "Linalg")
 
 
-def hook_graph(outputs: Any, on_gradient: Callable[[torch.Tensor], None] | None, undo: ExitStack) -> None:
+def hook_graph(outputs: Any, on_gradient: Callable[[torch.Tensor], None] | None, during: Lifetime) -> None:
     """A parameter's gradient is shown as it arrives: before it is added to an earlier one, or averaged across ranks."""
 
     def arrives(gradients: Any) -> None:
         if on_gradient and (gradient := plain(gradients[0])) is not None:
             on_gradient(gradient)
 
-    roots = (output.grad_fn for output in outputs if getattr(output, "grad_fn", None) is not None)
-    for node in Graph.walk(roots, lambda node: (earlier for earlier, _ in node.next_functions if earlier)):
+    for node in list(nodes(outputs)):
         if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
-            undo.callback(node.register_prehook(arrives).remove)
-        elif node.name().startswith(_SHY):
-            _hide(node, undo)
+            during.on_close(node.register_prehook(arrives).remove)
+        elif node.name().startswith(_CHANGED_BY_MODES):
+            _hide(node, during)
 
 
-def _hide(node: Any, undo: ExitStack) -> None:
+def _hide(node: Any, during: Lifetime) -> None:
     hiding = ExitStack()
 
     def begin(gradients: Any) -> None:
         hiding.enter_context(hidden_from_modes())
 
-    undo.callback(hiding.close)
-    undo.callback(node.register_prehook(begin).remove)
-    undo.callback(node.register_hook(lambda *gradients: hiding.close()).remove)
+    during.on_close(hiding.close)
+    during.on_close(node.register_prehook(begin).remove)
+    during.on_close(node.register_hook(lambda *gradients: hiding.close()).remove)

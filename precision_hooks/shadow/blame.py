@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable
 
 from ..facts import Named, Region
-from ..trace.op_table import NORMS, Role
-from .errors import Graph
+from ..trace.op_table import NORMS, Kind
+from .errors import ErrorGraph
 
 
-def distinct(graph: Graph, numbers: Iterable[int]) -> dict[int, list[int]]:
+def distinct(graph: ErrorGraph, numbers: Iterable[int]) -> dict[int, list[int]]:
     """The first op of each cause, with all its ops: those on one line in equal layers, or those that read one value."""
     causes: dict[int, list[int]] = {}
     firsts: dict[object, int] = {}
@@ -22,23 +22,23 @@ def distinct(graph: Graph, numbers: Iterable[int]) -> dict[int, list[int]]:
     return causes
 
 
-def modules_like(graph: Graph, numbers: Iterable[int]) -> tuple[Named, ...]:
+def modules_like(graph: ErrorGraph, numbers: Iterable[int]) -> tuple[Named, ...]:
     """These ops' modules, and their equals in other layers, where the error that arrives may have hidden the jump."""
     found: dict[int, Named] = {}
     for node in (graph.nodes[at] for at in numbers):
         if (module := node.site.module) is not None and id(module) not in found:
-            is_stock = node.role is Role.LAYER or node.op in NORMS  # the Linears of one Sequential are no equals
+            is_stock = node.kind is Kind.MATMUL or node.name in NORMS  # the Linears of one Sequential are no equals
             equals = [module] if is_stock and module.name[-1:].isdigit() else _equals(graph, module)
             found |= {id(each): each for each in equals}
     return tuple(sorted(found.values(), key=_natural))
 
 
-def region(graph: Graph, stretch: list[int], equals: list[int]) -> Region | None:
+def region(graph: ErrorGraph, stretch: list[int], equals: list[int]) -> Region | None:
     """None unless the whole stretch of ops ran in modules of one guarded model, below its root."""
     found = [module for at in stretch if (module := graph.nodes[at].site.module) and module.name]
-    if len(found) < len(stretch) or len({each.model for each in found}) > 1 or not graph.places.is_guarded(found[0]):
+    if len(found) < len(stretch) or len({each.model for each in found}) > 1 or not graph.modules.is_guarded(found[0]):
         return None
-    guarded = [module for module in graph.places.modules.values() if graph.places.is_guarded(module)]
+    guarded = [module for module in graph.modules.names.values() if graph.modules.is_guarded(module)]
     parts = whole = modules_like(graph, [*stretch, *equals])
     if len({each.name for each in found}) > 1:
         shared = ".".join(os.path.commonprefix([module.name.split(".") for module in found]))
@@ -52,8 +52,8 @@ def _family(module: Named | None) -> object:
     return None if module is None else (module.model, re.sub(r"\d+", "#", module.name), frozenset(module.classes))
 
 
-def _equals(graph: Graph, module: Named) -> list[Named]:
-    others = (other for other in graph.places.modules.values() if other.classes == module.classes)
+def _equals(graph: ErrorGraph, module: Named) -> list[Named]:
+    others = (other for other in graph.modules.names.values() if other.classes == module.classes)
     return [other for other in others if _family(other) == _family(module)]
 
 

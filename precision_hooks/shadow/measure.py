@@ -1,52 +1,20 @@
 """How far a tensor is from its shadow. On an accelerator the numbers stay there until the pass has ended."""
 
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch.linalg import vector_norm
 
+from ..util.readback import Readback
+
 MASK = -9984.0  # -10,000 in bfloat16: this and anything lower is what attention masks hold
 _HUGE = 1e17  # its square still fits float32
-_PAGE = 512  # a lone number takes 512 bytes on a GPU, so they are stacked
 
 
 def may_be(flag: torch.Tensor) -> bool:
     """The flag where reading it is free, and else True. It guards work that is harmless when the flag is false."""
     return not flag.is_cpu or bool(flag)
-
-
-class Numbers:
-    """A list of scalars, wherever they live, that is read with one wait for each device."""
-
-    def __init__(self) -> None:
-        self._values: list[float] = []
-        self._places: dict[torch.device, list[int]] = defaultdict(list)
-        self._loose: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-        self._pages: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-
-    def add(self, *scalars: torch.Tensor | float) -> slice:
-        first = len(self._values)
-        for scalar in scalars:
-            if isinstance(scalar, torch.Tensor) and not scalar.is_cpu:
-                self._places[scalar.device].append(len(self._values))
-                self._loose[scalar.device].append(scalar.float())
-                if len(self._loose[scalar.device]) == _PAGE:
-                    self._pages[scalar.device].append(torch.stack(self._loose.pop(scalar.device)))
-                scalar = math.nan
-            self._values.append(float(scalar))
-        return slice(first, len(self._values))
-
-    def read(self) -> list[float]:
-        while self._loose:
-            device, loose = self._loose.popitem()
-            self._pages[device].append(torch.stack(loose))
-        while self._pages:
-            device, pages = self._pages.popitem()
-            for place, value in zip(self._places.pop(device), torch.cat(pages).tolist(), strict=True):
-                self._values[place] = value
-        return self._values
 
 
 class Reading(NamedTuple):
@@ -66,7 +34,7 @@ class Reading(NamedTuple):
 
 
 def measure(
-    numbers: Numbers,
+    numbers: Readback,
     real: torch.Tensor,
     shadow: torch.Tensor,
     *,
@@ -86,8 +54,8 @@ def measure(
         if may_be_mask:  # one that overflows is as good as before
             is_own &= ~(real.isinf() & ((shadow <= MASK) | (shadow >= MASK * MASK)))
         shadow = torch.where(is_own, shadow, real)
-        spoiled = ~real.isfinite()
-        counts = spoiled.sum(), (spoiled & shadow.isfinite()).sum()
+        is_bad = ~real.isfinite()
+        counts = is_bad.sum(), (is_bad & shadow.isfinite()).sum()
         ordinary = (shadow.abs() < _HUGE) & (gap.abs() < _HUGE)
         if without_masks:
             ordinary &= real > MASK
@@ -101,10 +69,3 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor | float:
     if tensor.is_cpu and tensor.is_contiguous():  # several times as fast
         return math.sqrt((flat := tensor.view(-1)).dot(flat))
     return vector_norm(tensor)  # type: ignore[no-any-return]
-
-
-def extremes(numbers: Numbers, tensor: torch.Tensor) -> slice:
-    """Note the lowest and the highest value. Both are NaN if any value is."""
-    if not tensor.is_contiguous():  # `aminmax` would copy it
-        return numbers.add(tensor.amin(), tensor.amax())
-    return numbers.add(*torch.aminmax(tensor))

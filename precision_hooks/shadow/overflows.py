@@ -5,20 +5,21 @@ from collections.abc import Iterator
 
 import torch
 
-from ..facts import HiddenOverflow, SpoiledLoss
-from ..trace.op_table import DIVISIONS, Role
+from ..facts import HiddenOverflow, NonFiniteLoss
+from ..trace.graph import walk
+from ..trace.op_table import AMPLIFYING, DIVISIONS, Kind
 from .blame import distinct, modules_like, region
-from .errors import Graph
+from .errors import ErrorGraph
 from .jumps import GROWTH
 
-_SPOILED = 0.02
+_WRONG = 0.02
 _GROWING = frozenset({"add", "mul", "pow", "sum", "linalg_vector_norm", "_to_copy"})
 _TESTS = frozenset({"isnan", "isinf", "isposinf", "isneginf", "ne"})
 _NEAR_THE_LIMIT = 0.9 * torch.finfo(torch.float16).max
 
 
-def hidden_overflows(graph: Graph) -> Iterator[HiddenOverflow]:
-    hiders = {at: found for at in sorted(graph.matters) if _overflows(graph, at) and (found := _hider(graph, at))}
+def hidden_overflows(graph: ErrorGraph) -> Iterator[HiddenOverflow]:
+    hiders = {at: found for at in sorted(graph.leads_to_loss) if _overflows(graph, at) and (found := _hider(graph, at))}
     told: set[int] = set()
     for at, equals in distinct(graph, hiders).items():
         hider, damage = hiders[at]
@@ -30,81 +31,81 @@ def hidden_overflows(graph: Graph) -> Iterator[HiddenOverflow]:
                 share=reading.overflowed / reading.values if reading.overflowed else None,
                 hidden_by=graph.call(hider),
                 after=damage,
-                is_cast=graph.nodes[at].role is Role.CAST,
+                is_cast=graph.nodes[at].kind is Kind.CAST,
                 modules=modules_like(graph, equals),
                 region=region(graph, _too_large(graph, at), equals),
             )
 
 
-def spoiled_loss(graph: Graph) -> Iterator[SpoiledLoss]:
+def non_finite_loss(graph: ErrorGraph) -> Iterator[NonFiniteLoss]:
     """The overflow that nothing hid."""
-    for at in sorted(graph.matters) if graph.spoiled_roots else ():
-        if _overflows(graph, at) and not graph.spoiled_roots.isdisjoint(_spread(graph, at)):
-            yield SpoiledLoss(graph.call(at), modules_like(graph, [at]), region(graph, _too_large(graph, at), []))
+    for at in sorted(graph.leads_to_loss) if graph.non_finite_roots else ():
+        if _overflows(graph, at) and not graph.non_finite_roots.isdisjoint(_spread(graph, at)):
+            yield NonFiniteLoss(graph.call(at), modules_like(graph, [at]), region(graph, _too_large(graph, at), []))
             return
 
 
-def _overflows(graph: Graph, at: int) -> bool:
+def _overflows(graph: ErrorGraph, at: int) -> bool:
     node = graph.nodes[at]
     if graph.readings[at].overflowed:
         return not any(graph.readings[parent].overflowed or _has_inf(graph, parent) for parent in node.parents)
     # Beyond the budget there is no shadow to ask. These ops make +inf from finite values only for lack of range.
-    can_grow = node.role is Role.LAYER or (node.op in _GROWING and len(node.parents) > (node.op == "add"))
+    can_grow = node.kind is Kind.MATMUL or (node.name in _GROWING and len(node.parents) > (node.name == "add"))
     is_candidate = node.dtype == torch.float16 and node.is_activation and can_grow and _has_inf(graph, at)
     has_finite_inputs = bool(node.parents) and all(map(graph.is_finite, node.parents))
     return is_candidate and has_finite_inputs and not graph.readings[at].non_finite
 
 
-def _has_inf(graph: Graph, at: int) -> bool:
+def _has_inf(graph: ErrorGraph, at: int) -> bool:
     return math.inf in graph.values(graph.nodes[at].extremes)
 
 
-def _spread(graph: Graph, at: int) -> list[int]:
-    return list(graph.walk([at], lambda each: (r for r in graph.readers[each] if not graph.is_finite(r))))
+def _spread(graph: ErrorGraph, at: int) -> list[int]:
+    return list(walk([at], lambda each: (r for r in graph.readers[each] if not graph.is_finite(r))))
 
 
-def _too_large(graph: Graph, at: int) -> list[int]:
+def _too_large(graph: ErrorGraph, at: int) -> list[int]:
     """The ops that a fix must cover: the values stay large until the first norm or softmax after this op."""
 
     def onward(each: int) -> list[int]:
-        has_ended = each != at and (graph.nodes[each].role is Role.AMPLIFIER or graph.is_finite(each))
+        has_ended = each != at and (graph.nodes[each].kind in AMPLIFYING or graph.is_finite(each))
         readers = [] if has_ended else graph.readers[each]
         return [reader for reader in readers if (module := graph.nodes[reader].site.module) and module.name]
 
-    return list(graph.walk([at], onward))
+    return list(walk([at], onward))
 
 
-def _hider(graph: Graph, at: int) -> tuple[int, float | None] | None:
+def _hider(graph: ErrorGraph, at: int) -> tuple[int, float | None] | None:
     """The op that made the values finite again, and wrong, with the error if it is known. `tanh(inf)` is right."""
     spread = _spread(graph, at)
-    lacked_range = graph.nodes[at].role is not Role.AMPLIFIER  # and it is no 0/0
+    lacked_range = graph.nodes[at].kind not in AMPLIFYING  # and it is no 0/0
     for reader in (reader for each in spread for reader in graph.readers[each] if graph.is_finite(reader)):
         node = graph.nodes[reader]
         if lacked_range and _answers_overflow(graph, reader, set(spread)):
             return reader, None
-        if node.reading is not None and any(graph.readings[parent].overflowed for parent in node.parents):
+        if graph.is_measured(reader) and any(graph.readings[parent].overflowed for parent in node.parents):
             is_discarded = reader not in graph.roots and all(map(graph.discards, graph.readers[reader]))
-            if not is_discarded and (damage := _damage(graph, reader)) > max(_SPOILED, GROWTH * graph.error_before(at)):
+            if not is_discarded and (damage := _damage(graph, reader)) > max(_WRONG, GROWTH * graph.error_before(at)):
                 return reader, damage
-        elif lacked_range and (node.op == "nan_to_num" or node.op in DIVISIONS):  # no shadow came this far
+        elif lacked_range and (node.name == "nan_to_num" or node.name in DIVISIONS):  # no shadow came this far
             return reader, None
     return None
 
 
-def _damage(graph: Graph, hider: int) -> float:
+def _damage(graph: ErrorGraph, hider: int) -> float:
     """A wrong scale shows in full only once it is applied, so the next products count too."""
-    scaled = graph.walk([hider], lambda at: (r for r in graph.readers[at] if graph.nodes[r].op in ("mul", "div")), 2)
+    scaled = walk([hider], lambda at: (r for r in graph.readers[at] if graph.nodes[r].name in ("mul", "div")), 2)
     return max(graph.errors[at] for at in scaled)
 
 
-def _answers_overflow(graph: Graph, at: int, spoiled: set[int]) -> bool:
+def _answers_overflow(graph: ErrorGraph, at: int, bad: set[int]) -> bool:
     """A clamp to float16's limit, or a test for NaN. The shadow follows both, and a float32 run has neither."""
     node = graph.nodes[at]
-    if node.op.startswith("clamp"):
+    if node.name.startswith("clamp"):
         return max(map(abs, graph.values(node.extremes)), default=0) > _NEAR_THE_LIMIT
 
     def tests(each: int) -> list[int]:
         return [parent for parent in graph.nodes[each].parents if graph.nodes[parent].dtype == torch.bool]
 
-    asked = (each for each in graph.walk(tests(at), tests, 3) if graph.nodes[each].op in _TESTS)
-    return node.dtype.is_floating_point and any(not spoiled.isdisjoint(graph.nodes[each].parents) for each in asked)
+    asked = (each for each in walk(tests(at), tests, 3) if graph.nodes[each].name in _TESTS)
+    return node.dtype.is_floating_point and any(not bad.isdisjoint(graph.nodes[each].parents) for each in asked)

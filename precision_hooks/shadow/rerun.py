@@ -1,5 +1,6 @@
 """The second call of an op, in float32. Most ops are simply called again; the few that cannot be are here."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,28 +9,42 @@ import torch
 import torch.nn.functional as F
 
 from ..policy.precision import HALF
-from ..trace.op_table import Spec, tensors_in
+from ..trace.op import Op, tensors_in
+from ..trace.op_table import Kind, OpInfo
 from .store import wide
 
+_NOTHING_TO_ROUND = frozenset({"zero", "ones", "ones_like", "new_ones", "eye"})
+# These hold one kernel's private state, laid out for the dtype that it ran in.
+_OPAQUE_ARGUMENTS = frozenset({"workspace", "reserve", "reserveSpace", "weight_buf", "dropout_state"})
+_RUN_ONCE = (Kind.RANDOM, Kind.STEP, Kind.BLANK, Kind.COLLECTIVE, Kind.FOREIGN)
 
-def rerun(spec: Spec, function: Any, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
+
+@functools.cache
+def may_run_twice(info: OpInfo) -> bool:
+    """Where a hair's difference would change the result by a step, the shadow follows the real run, as with indices."""
+    has_effects = not _OPAQUE_ARGUMENTS.isdisjoint(info.arguments) or (info.written and not info.is_in_place)
+    return not (info.kind in _RUN_ONCE or info.name in _NOTHING_TO_ROUND or has_effects)
+
+
+def rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
     """`args` and `kwargs` hold shadows, and `outputs` are the real results. None means that the real ones stand."""
-    if spec.is_attention or spec.name in _SPECIAL or "half_to_float" in spec.arguments:
-        given = spec.named(args, kwargs)
+    info, function = op.info, op.func
+    if info.kind is Kind.ATTENTION or info.name in _SPECIAL or "half_to_float" in info.arguments:
+        given = op.named(args, kwargs)
         if given.get("dropout_p"):
             return None
-        if spec.is_attention and not outputs[0].is_cpu:  # the fused kernels of a GPU take only 16 bits
-            return attention_backward(given) if "backward" in spec.name else attention(given)
-        if spec.name in _SPECIAL:
-            return _SPECIAL[spec.name](function, given, outputs)
+        if info.kind is Kind.ATTENTION and not outputs[0].is_cpu:  # the fused kernels of a GPU take only 16 bits
+            return attention_backward(given) if "backward" in info.name else attention(given)
+        if info.name in _SPECIAL:
+            return _SPECIAL[info.name](function, given, outputs)
         if "half_to_float" in given:
             return function(**given | {"half_to_float": False})
     if kwargs.get("rounding_mode"):
         return None
     if outputs[0].dtype in HALF and not any(tensor.is_floating_point() for tensor in tensors_in(args)):
-        if "dtype" in spec.arguments[len(args) :]:  # torch's default dtype is 16-bit
+        if "dtype" in info.arguments[len(args) :]:  # torch's default dtype is 16-bit
             kwargs = kwargs | {"dtype": torch.float32}
-        elif spec.is_pointwise:
+        elif info.is_pointwise:
             args = [_as_float(value) for value in args]
     return function(*args, **kwargs)
 

@@ -9,31 +9,32 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..trace.op_table import SOFTMAXES, Spec, tensors_in
+from ..trace.op import tensors_in
+from ..trace.op_table import SOFTMAXES, OpInfo
 
 _ALONG_ONE_DIM = SOFTMAXES | {"_log_softmax", "cumsum", "cumprod", "cat"}
 _MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 
 
 class Budget(NamedTuple):
-    """`held` is in bytes. The others are the most values of one tensor that are shadowed."""
+    """`bytes` is for all shadows together. The others are the most values of one tensor that are shadowed."""
 
-    held: float
+    bytes: float
     activation: float
     other: float  # a matmul's weights, and what is computed from the batch alone: positions, timesteps, masks
     weight: float  # the cast of a larger one is taken as it is
     sample: int
 
 
-LIGHT = Budget(held=10 << 20, activation=1 << 17, other=1 << 19, weight=1 << 14, sample=1 << 15)
+LIGHT = Budget(bytes=10 << 20, activation=1 << 17, other=1 << 19, weight=1 << 14, sample=1 << 15)
 FULL = Budget(math.inf, math.inf, math.inf, math.inf, 0)
 
 
 def last_rows(
-    spec: Spec, args: tuple[Any, ...], result: torch.Tensor, budget: Budget
+    info: OpInfo, args: tuple[Any, ...], result: torch.Tensor, budget: Budget
 ) -> tuple[tuple[Any, ...], torch.Tensor] | None:
     """The arguments and the result of a smaller call of the same op, as views of the real ones."""
-    if (whole := _whole_dims(spec, args, result.dim())) is None:
+    if (whole := _whole_dims(info, args, result.dim())) is None:
         return None
     kept: dict[int, int] = {}  # how many rows, by dimension counted from the end
     size = result.numel()
@@ -53,21 +54,21 @@ def last_rows(
                 value = value.narrow(dim, value.size(dim) - rows, rows)
         return value
 
-    right = len(args) - 1 if spec.name in _MATMULS else None
+    right = len(args) - 1 if info.name in _MATMULS else None
     smaller = tuple(cut(value, -2 if at == right else 0) for at, value in enumerate(args))
     fits = size <= budget.activation and all(tensor.numel() <= budget.other for tensor in tensors_in(smaller))
     return (smaller, cut(result)) if fits else None
 
 
-def _whole_dims(spec: Spec, args: tuple[Any, ...], dims: int) -> range | None:
+def _whole_dims(info: OpInfo, args: tuple[Any, ...], dims: int) -> range | None:
     """The dimensions, counted from the end, that the op needs whole. None if we cannot cut this op."""
-    if spec.is_pointwise:
+    if info.is_pointwise:
         return range(0)
-    if spec.name in _MATMULS:
+    if info.name in _MATMULS:
         return range(-1, 0)
-    if spec.name == "native_layer_norm":
+    if info.name == "native_layer_norm":
         return range(-len(args[1]), 0)
-    if spec.name in _ALONG_ONE_DIM and dims:
+    if info.name in _ALONG_ONE_DIM and dims:
         dim = (args[1] if len(args) > 1 else 0) % dims - dims
         return range(dim, dim + 1)
     return None

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from ..compat.tensors import storage_id
 from ..policy.precision import HALF
 
 _MARKS = 61
@@ -31,6 +30,11 @@ class _Shadow:
     dtype: torch.dtype
     marks: torch.Tensor
     storage_bytes: int
+    freed: list[int]
+
+    def __del__(self) -> None:
+        """A storage may die at any moment and on any thread, so this only leaves a note."""
+        self.freed.append(self.values.nbytes)
 
 
 class Store:
@@ -38,23 +42,18 @@ class Store:
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
-        self.bytes = 0
-        self._shadows: dict[int, _Shadow] = {}
-        self._writers: dict[int, int] = {}
-        self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._dead: list[int] = []
+        self._shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = weakref.WeakKeyDictionary()
+        self._bytes = 0
+        self._freed: list[int] = []
 
-    def writer(self, tensor: torch.Tensor) -> int | None:
-        """The number of the op that last wrote to this tensor's storage."""
-        self._sweep()
-        return self._writers.get(storage_id(tensor))
-
-    def note_writer(self, tensor: torch.Tensor, number: int) -> None:
-        self._writers[self._watch(tensor)] = number
+    @property
+    def bytes(self) -> int:
+        while self._freed:
+            self._bytes -= self._freed.pop()
+        return self._bytes
 
     def has(self, tensor: torch.Tensor) -> bool:
-        self._sweep()
-        return storage_id(tensor) in self._shadows
+        return tensor.untyped_storage() in self._shadows
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """A view of the shadow, if there is one that covers the tensor. Do not write to it."""
@@ -85,57 +84,33 @@ class Store:
             elif length * 8 > self.budget:
                 return self.forget(tensor)
             self._keep(tensor, start, tensor.as_strided((length,), (1,), start).to(values.dtype, copy=True))
-            shadow = self._shadows[storage_id(tensor)]
+            shadow = self._shadows[tensor.untyped_storage()]
         _like(tensor, shadow).copy_(values)
         shadow.marks = _marks(tensor, shadow.start, shadow.values.numel()).clone()
 
     def forget(self, tensor: torch.Tensor) -> None:
-        self._drop(storage_id(tensor))
-
-    def shrink(self, budget: float) -> None:
-        self.budget = budget
-        while self.bytes > budget:
-            self._drop(next(iter(self._shadows)))
+        self._shadows.pop(tensor.untyped_storage(), None)
 
     def clear(self) -> None:
-        self._watched, self._writers, self._shadows, self.bytes = {}, {}, {}, 0
+        self._shadows.clear()
 
     def _covering(self, tensor: torch.Tensor) -> _Shadow | None:
-        self._sweep()
-        if (shadow := self._shadows.get(key := storage_id(tensor))) is None or shadow.dtype != tensor.dtype:
+        if (shadow := self._shadows.get(storage := tensor.untyped_storage())) is None or shadow.dtype != tensor.dtype:
             return None
         start, length = _span(tensor)
         is_inside = shadow.start <= start and start + length <= shadow.start + shadow.values.numel()
-        if not is_inside or tensor.untyped_storage().nbytes() != shadow.storage_bytes:  # FSDP resizes storages
+        if not is_inside or storage.nbytes() != shadow.storage_bytes:  # FSDP resizes storages
             return None
-        self._shadows[key] = self._shadows.pop(key)
+        self._shadows[storage] = self._shadows.pop(storage)
         return shadow
 
     def _keep(self, tensor: torch.Tensor, start: int, values: torch.Tensor) -> None:
-        self._drop(key := self._watch(tensor))
-        self.bytes += values.nbytes
+        self._shadows.pop(storage := tensor.untyped_storage(), None)
+        self._bytes += values.nbytes
         while self.bytes > self.budget and self._shadows:
-            self._drop(next(iter(self._shadows)))
+            del self._shadows[next(iter(self._shadows))]
         marks = _marks(tensor, start, values.numel()).clone()
-        self._shadows[key] = _Shadow(values, start, tensor.dtype, marks, tensor.untyped_storage().nbytes())
-
-    def _drop(self, key: int) -> None:
-        if (shadow := self._shadows.pop(key, None)) is not None:
-            self.bytes -= shadow.values.nbytes
-
-    def _watch(self, tensor: torch.Tensor) -> int:
-        self._sweep()
-        if (key := storage_id(tensor)) not in self._watched:
-            dead = self._dead
-            self._watched[key] = weakref.ref(tensor.untyped_storage(), lambda _: dead.append(key))
-        return key
-
-    def _sweep(self) -> None:
-        """A storage may die at any moment and on any thread, so its callback only leaves a note."""
-        while self._dead:
-            self._drop(key := self._dead.pop())
-            self._watched.pop(key, None)
-            self._writers.pop(key, None)
+        self._shadows[storage] = _Shadow(values, start, tensor.dtype, marks, storage.nbytes(), self._freed)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

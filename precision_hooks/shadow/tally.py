@@ -1,24 +1,25 @@
 """What a full comparison shows beside its findings: the modules' outputs, the loss and the gradients."""
 
-import dataclasses
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.tensors import plain
+from ..compat.tensors import named_tensors
 from ..facts import Fault, Named
 from ..policy.precision import HALF, dtype_name
 from ..report.table import Row, Table
-from ..trace.op_table import Role
-from .engine import Node, Shadow
-from .errors import Graph
+from ..trace.graph import extremes
+from ..trace.op import Node
+from ..trace.op_table import Kind
+from .engine import Measured, Shadow
+from .errors import ErrorGraph
 from .jumps import FAR_OFF
-from .measure import MASK, extremes, may_be, measure
+from .measure import MASK, may_be, measure
 from .store import can_shadow
 
 _NO_ACTIVATION = -1e30  # but a mask
@@ -43,22 +44,23 @@ class Tally:
     gradients: list[slice] = field(default_factory=list)
 
     def add_output(self, module: Named, kind: str, real: torch.Tensor) -> None:
-        store, numbers = self.shadow.store, self.shadow.numbers
-        writer = store.writer(real)
-        node = None if writer is None else self.shadow.nodes[writer]
-        reading = node.reading if node else None  # beyond the budget, the op's sample stands for the whole
-        if (node is None or node.values != real.numel()) and (shadow := store.read(real)) is not None:
+        numbers, node = self.shadow.graph.numbers, self.shadow.graph.writer(real)
+        measured = self.shadow.measured.get(node.index if node else -1, Measured())
+        reading = measured.result  # beyond the budget, the op's sample stands for the whole
+        if measured.values != real.numel() and (shadow := self.shadow.store.read(real)) is not None:
             reading = measure(numbers, real, shadow)[0]
         values = real.abs() if real.is_complex() else real
         mask = max(_NO_ACTIVATION, torch.finfo(values.dtype).min)
         if may_be(values.amin() <= mask):
             values = values.masked_fill(values <= mask, 0)
-        self.outputs.append(_Output(module, kind, real.dtype, writer, reading, extremes(numbers, values)))
+        self.outputs.append(
+            _Output(module, kind, real.dtype, node.index if node else None, reading, numbers.add(*extremes(values)))
+        )
 
     def add_loss(self, real: torch.Tensor) -> None:
         if self.loss is None and real.numel() == 1 and real.is_floating_point():
             shadow = self.shadow.store.read(real)
-            self.loss = self.shadow.numbers.add(real.sum(), (real if shadow is None else shadow).sum())
+            self.loss = self.shadow.graph.numbers.add(real.sum(), (real if shadow is None else shadow).sum())
 
     def add_gradient(self, real: torch.Tensor) -> None:
         """The shadow goes afterwards: the optimizer is not compared."""
@@ -69,20 +71,20 @@ class Tally:
         self.shadow.store.forget(real)
         for part, exact in zip(_pieces(real), _pieces(shadow), strict=True):
             part, exact = part.float().flatten(), exact.float().flatten()
-            spoiled: torch.Tensor | float = 0.0
+            bad: torch.Tensor | float = 0.0
             products = [part.dot(exact), part.dot(part), exact.dot(exact)]
             if may_be(~products[0].isfinite()):  # a loss scaler's first steps overflow
                 finite = part.isfinite() & exact.isfinite()
-                part, exact, spoiled = part.where(finite, 0), exact.where(finite, 0), (~finite).sum()
+                part, exact, bad = part.where(finite, 0), exact.where(finite, 0), (~finite).sum()
                 products = [part.dot(exact), part.dot(part), exact.dot(exact)]
             step = len(part) // _COUNTED | 1
             wanted = exact[::step] != 0
             counts = [step * (wanted & (part[::step] == 0)).sum(), step * wanted.sum()]
-            self.gradients.append(self.shadow.numbers.add(*products, *counts, spoiled))
+            self.gradients.append(self.shadow.graph.numbers.add(*products, *counts, bad))
 
-    def table(self, graph: Graph, faults: Sequence[Fault], *, only_for_loss: bool) -> Table:
+    def table(self, graph: ErrorGraph, faults: Sequence[Fault], *, only_for_loss: bool) -> Table:
         """`only_for_loss` leaves out evaluation and the like."""
-        outputs = [o for o in self.outputs if not only_for_loss or o.writer is None or o.writer in graph.matters]
+        outputs = [o for o in self.outputs if not only_for_loss or o.writer is None or o.writer in graph.leads_to_loss]
         calls: dict[int, list[_Output]] = defaultdict(list)
         for output in outputs:
             calls[id(output.module)].append(output)
@@ -91,11 +93,11 @@ class Tally:
         jumps |= {id(other) for fault in faults for other in fault.modules if added.get(id(other), 0) > FAR_OFF}
         rows = [_row(graph, each, added.get(key, 0.0), key in jumps) for key, each in calls.items()]
         loss, has_gradients = graph.values(self.loss), bool(self.gradients) and self.is_whole
-        dot, real, exact, lost, nonzero, spoiled = [
+        dot, real, exact, lost, nonzero, bad = [
             math.fsum(column) for column in zip(*map(graph.values, self.gradients), strict=True)
         ] or [0.0] * 6
         cosine = dot / math.sqrt(real * exact) if real * exact else float(real == exact)
-        nodes = [graph.nodes[at] for at in sorted(graph.matters)] if only_for_loss else graph.nodes
+        nodes = [graph.nodes[at] for at in sorted(graph.leads_to_loss)] if only_for_loss else graph.nodes
         largest, largest_in = _largest(graph, nodes, rows)
         return Table(
             dtypes=tuple(dict.fromkeys(dtype_name(node.dtype) for node in nodes if node.dtype in HALF)),
@@ -103,7 +105,7 @@ class Tally:
             float32_loss=loss[1] if loss and self.is_whole else None,
             gradient_cosine=min(1.0, cosine) if has_gradients else None,
             gradient_underflow=lost / max(1, nonzero) if has_gradients else None,
-            gradients_not_finite=int(spoiled),
+            gradients_not_finite=int(bad),
             largest=largest,
             largest_in=largest_in,
             rows=tuple(rows),
@@ -111,24 +113,9 @@ class Tally:
         )
 
 
-def tensors_of(result: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+def outputs_of(result: Any) -> list[torch.Tensor]:
     """The floating-point tensors in what a module returned."""
-    if (tensor := plain(result)) is not None:
-        if can_shadow(tensor) and _has_storage(tensor):
-            yield tensor
-        return
-    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
-        result = [getattr(result, each.name, None) for each in dataclasses.fields(result)]
-    if depth < 4 and isinstance(result, Mapping | list | tuple):
-        for part in result.values() if isinstance(result, Mapping) else result:
-            yield from tensors_of(part, depth + 1)
-
-
-def _has_storage(tensor: torch.Tensor) -> bool:
-    try:
-        return tensor.untyped_storage().nbytes() > 0 and bool(tensor.data_ptr())
-    except RuntimeError:  # inside `torch.vmap` and its kin
-        return False
+    return [tensor for _, tensor in named_tensors(result) if can_shadow(tensor) and tensor.untyped_storage().nbytes()]
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -136,7 +123,7 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.split(max(1, (1 << 20) * len(tensor) // tensor.numel()))  # type: ignore[no-any-return]
 
 
-def _row(graph: Graph, calls: list[_Output], added: float, has_finding: bool) -> Row:
+def _row(graph: ErrorGraph, calls: list[_Output], added: float, has_finding: bool) -> Row:
     readings = [graph.reading(call.reading) for call in calls]
     gap, size = math.hypot(*(each.gap for each in readings)), math.hypot(*(each.size for each in readings))
     error = math.inf if any(each.overflowed for each in readings) else gap / size if size else 0.0
@@ -146,12 +133,12 @@ def _row(graph: Graph, calls: list[_Output], added: float, has_finding: bool) ->
     return Row(module.model or "", module.name, kind, dtype_name(dtype), error, added, largest, has_finding)
 
 
-def _added_errors(graph: Graph, outputs: list[_Output]) -> dict[int, float]:
+def _added_errors(graph: ErrorGraph, outputs: list[_Output]) -> dict[int, float]:
     """By module: the error of what its own ops hand on, less the error of what they were handed."""
     taken: dict[int, float] = defaultdict(float)
     given: dict[int, float] = defaultdict(float)
     owners = [id(node.site.module) for node in graph.nodes]
-    for at in graph.matters:
+    for at in graph.leads_to_loss:
         for parent in graph.nodes[at].parents:
             if owners[parent] != owners[at] and graph.readings[parent].values > 1:
                 taken[owners[at]] = max(taken[owners[at]], graph.errors[parent])
@@ -161,14 +148,14 @@ def _added_errors(graph: Graph, outputs: list[_Output]) -> dict[int, float]:
     return {owner: max(0.0, error - taken[owner]) for owner, error in given.items()}
 
 
-def _largest(graph: Graph, nodes: list[Node], rows: list[Row]) -> tuple[float, str]:
+def _largest(graph: ErrorGraph, nodes: list[Node], rows: list[Row]) -> tuple[float, str]:
     """Among what matmuls and modules give in 16 bits. In a float32 run, among all modules' outputs."""
     narrow = [row for row in rows if row.dtype in map(dtype_name, HALF)]
     found = [(row.largest, row.name or row.model) for row in narrow or rows]
     for node in nodes:
-        if node.dtype in HALF and node.role is Role.LAYER and (ends := graph.values(node.extremes)):
-            is_mask = node.op == "baddbmm" and ends[0] <= MASK
-            module, line = node.site
+        if node.dtype in HALF and node.kind is Kind.MATMUL and (ends := graph.values(node.extremes)):
+            is_mask = node.name == "baddbmm" and ends[0] <= MASK
+            module, line, _ = node.site
             where = module.name or module.model or "" if module else os.path.basename(line)
             found.append((max(ends[1], 0.0 if is_mask else -ends[0]), where))
     return max((each for each in found if not math.isnan(each[0])), key=lambda each: each[0], default=(0.0, ""))

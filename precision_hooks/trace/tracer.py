@@ -1,145 +1,130 @@
-"""One dispatch mode for each thread, which shows each op to its listeners and changes no result."""
+"""One dispatch mode for each thread, which shows each op to the open sessions and changes no result."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import torch
 
+from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.composites import COMPOSITE_HOOKS
-from ..compat.dispatch import DispatchMode, copy_by_view_op, op_name, place_mode, redispatch, self_test
+from ..compat.dispatch import DispatchMode, is_copy_by_view_op, place_mode, redispatch, self_test
 from ..compat.frames import compiled_calls
-from ..compat.patching import intercept
+from ..compat.patching import Lifetime
+from .op import Op
+from .op_table import OpInfo, info_of
 
-SUITS_COMPILE = torch.__version__ >= "2.13"  # on 2.9, a mode that comes and goes makes dynamo compile again
+_Result = TypeVar("_Result")
 _local = threading.local()
 
 
-class Op(NamedTuple):
-    """One call. `name` is ATen's; other libraries' ops keep their namespace. `result` is None before the call."""
+class Session(Protocol):
+    """It is shown no views, nor the ops that it runs itself. It must not raise."""
 
-    name: str
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+    @property
+    def is_tracing(self) -> bool: ...
 
+    def op_begins(self, info: OpInfo, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None: ...
 
-class OpListener(Protocol):
-    """It is not shown views, nor the ops that listeners run. It must not raise."""
+    def op_ended(self, op: Op, result: Any) -> None: ...
 
-    def before_op(self, op: Op) -> None: ...
-
-    def after_op(self, op: Op) -> None: ...
+    def op_failed(self, error: Exception) -> bool:
+        """Returns whether it has removed the error's cause."""
 
 
 class Tracer(DispatchMode):
-    """It is on the stack of modes only while somebody listens."""
+    """It is on the stack of modes only while a session is tracing."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rescuers: list[Callable[[Exception], bool]] = []  # one that returns True has removed the error's cause
-        self._listeners: tuple[OpListener, ...] = ()
+        self.sessions: tuple[Session, ...] = ()
+        self.is_placed = self._is_hidden = False
         self._thread = threading.get_ident()
-        self._is_placed = self._is_hidden = False
-        self._hooks: ExitStack | None = None  # they stay while the mode is only aside
-        self._asides = 0
+        self._hooks: Lifetime | None = None
 
     @classmethod
     def current(cls) -> "Tracer":
-        """Raises if this torch lacks a name that tracing needs, which must not come out inside the user's op."""
-        self_test()
         return vars(_local).get("tracer") or vars(_local).setdefault("tracer", cls())  # type: ignore[no-any-return]
 
-    @property
-    def is_in_use(self) -> bool:
-        return self._is_placed or bool(self._listeners)
+    def attach(self, session: Session, lifetime: Lifetime) -> None:
+        """Raises if this torch lacks a name that tracing needs, which must not come out inside the user's op."""
+        lifetime.on_close(self._detach, session)
+        self.sessions += (session,)
+        if self._hooks is None:
+            self._hooks = hooks = Lifetime()
+            hooks.listen(COMPOSITE_HOOKS, self)
+            hooks.listen(COMPILED_CALLS, self)
+            hooks.listen(RECORDINGS, self.run_hidden)
+            for method in ("__enter__", "__exit__"):
+                hooks.intercept(
+                    torch.inference_mode, method, self.run_hidden
+                )  # it too puts back the keys that it began with
+        self_test()
 
-    def show(self, listener: OpListener, on: bool) -> None:
-        """Add or remove a listener. `settle` must follow, but not from inside an op."""
-        if on != (listener in self._listeners):
-            self._listeners = tuple(other for other in self._listeners if other is not listener) + (listener,) * on
+    def update(self, own_frames: int = 0) -> None:
+        """Join or leave the stack, if that is safe now; until then, ops pass through. Never call it inside an op.
 
-    def dismiss_all(self) -> None:
-        self._listeners = ()
-        self.settle()
-
-    def settle(self, own_frames: int = 0) -> None:
-        """Join or leave the stack, if that is safe now; until then, ops pass through.
-
-        Inference mode and compiled calls end by putting back the dispatch keys that they began with. Had the last mode
-        gone in between, its key would return without it, and the next op would crash.
+        A compiled call ends by putting back the dispatch keys that it began with. Had the last mode gone in between,
+        its key would return without it, and the next op would crash.
         """
-        wanted = bool(self._listeners) and not self._is_hidden
-        if wanted != self._is_placed and not torch.is_inference_mode_enabled() and compiled_calls() <= own_frames:
-            self._place(wanted)
-        if self._is_placed:
-            self._hooks = self._hooks or self._hook()
-        elif self._hooks and not self._asides:
+        if self._is_wanted() != self.is_placed and compiled_calls() <= own_frames:
+            self._place(not self.is_placed)
+        if self._hooks and not (self.sessions or self.is_placed or self._is_hidden):
             self._hooks.close()
             self._hooks = None
 
-    @contextmanager
-    def aside(self, *, from_all: bool) -> Iterator[None]:
-        """Leave the stack for a block, which is safe anywhere: in any case, or else only if nobody listens."""
-        was_placed, was_hidden = self._is_placed, self._is_hidden
-        self._is_hidden, self._asides = was_hidden or from_all, self._asides + 1
-        self._place(was_placed and bool(self._listeners) and not from_all)
-        try:
-            yield
-        finally:
-            self._is_hidden, self._asides = was_hidden, self._asides - 1
-            self._place(was_placed)
-            self.settle()
+    def override(self, during: Lifetime, *, hidden: bool = False) -> None:
+        """For a while, have the mode on just if a session wants that, and never if `hidden`. This is safe anywhere."""
+        if threading.get_ident() == self._thread:
+            during.on_close(self._restore, self.is_placed, self._is_hidden)
+            self._is_hidden = hidden
+            self._place(self._is_wanted())
+
+    def run_hidden(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        with Lifetime() as during:
+            self.override(during, hidden=True)
+            return function(*args)
+
+    def before_compiled_call(self, own_frames: int) -> None:
+        self.update(own_frames)
+
+    def after_compiled_call(self) -> None:
+        self.update(1)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op_name(func)
-        if is_capturing():
+        kwargs, info = kwargs or {}, info_of(func)
+        if info is None or (info.is_view and not torch.is_inference_mode_enabled()) or is_capturing():
             return redispatch(func, args, kwargs)
-        if name is None:
-            result = redispatch(func, args, kwargs)
-            for listener in self._listeners if (name := copy_by_view_op(func, args, result)) else ():
-                listener.after_op(Op(name, func, args, kwargs, result))
-            return result
-        listeners, op = self._listeners, Op(name, func, args, kwargs, None)
-        for listener in listeners:
-            listener.before_op(op)
+        ops = [(session, session.op_begins(info, func, args, kwargs)) for session in self.sessions]
         try:
             result = redispatch(func, args, kwargs)
         except RuntimeError as error:
-            if not any(rescue(error) for rescue in self.rescuers):
+            if not any(session.op_failed(error) for session in self.sessions):
                 raise
             result = redispatch(func, args, kwargs)
-        op = Op(name, func, args, kwargs, result)
-        for listener in listeners:
-            listener.after_op(op)
-        return op.result
+        if not info.is_view or is_copy_by_view_op(args, result):
+            for session, op in ops:
+                if op is not None:
+                    session.op_ended(op, result)
+        return result
+
+    def _is_wanted(self) -> bool:
+        return not self._is_hidden and any(session.is_tracing for session in self.sessions)
 
     def _place(self, on: bool) -> None:
-        if on != self._is_placed and threading.get_ident() == self._thread:
-            self._is_placed = on
+        if on != self.is_placed and threading.get_ident() == self._thread:
+            self.is_placed = self.is_placed or on  # so that an interrupted move is undone
             place_mode(self, on=on)
+            self.is_placed = on
 
-    def _hook(self) -> ExitStack:
-        with ExitStack() as hooks:
-            hooks.callback(intercept(torch.inference_mode, "__exit__", self._leave_inference_mode))
-            hooks.callback(COMPOSITE_HOOKS.add(self))
-            hooks.callback(RECORDINGS.add(lambda: self.aside(from_all=True)))
-            return hooks.pop_all()
+    def _restore(self, was_placed: bool, was_hidden: bool) -> None:
+        self._is_hidden = was_hidden
+        self._place(was_placed)
+        self.update()
 
-    def _leave_inference_mode(self, proceed: Callable[..., None], *args: Any) -> None:
-        proceed(*args)
-        self.settle()
-
-
-def _dismiss_in_child() -> None:
-    if tracer := vars(_local).get("tracer"):
-        tracer.dismiss_all()
-
-
-if hasattr(os, "register_at_fork"):  # a data loader's worker would keep the mode for life
-    os.register_at_fork(after_in_child=_dismiss_in_child)
+    def _detach(self, session: Session) -> None:
+        self.sessions = tuple(other for other in self.sessions if other is not session)
+        self._is_hidden = self._is_hidden and bool(self.sessions)
+        self.update()

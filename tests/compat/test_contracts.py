@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from precision_hooks.compat import (
     backends,
+    calls,
     capture,
     composites,
     dispatch,
@@ -20,10 +21,10 @@ from precision_hooks.compat import (
     events,
     frames,
     graph,
-    schemas,
     tensors,
     walk,
 )
+from precision_hooks.compat.patching import Lifetime
 from tests.support import BF16, FP32, ROOT, Net
 
 
@@ -47,7 +48,7 @@ def relies_on(names):
 
 def test_every_private_name_has_a_contract():
     covered = set(re.findall(r"\w+", " ".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))))
-    used, own = set(), {"_replace", "_getframe", "_Listener", events.SIMULATED}
+    used, own = set(), {"_replace", "_getframe", "_Listener", "_Result", "_is_open", events.SIMULATED}
     for path in (ROOT / "precision_hooks/compat").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
@@ -71,7 +72,8 @@ class Names(dispatch.DispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append((dispatch.op_name(func), dispatch.callers_autocast("cpu")[0]))
+        schema = dispatch.schema_of(func)
+        self.seen.append((None if schema.is_view else schema.name, dispatch.callers_autocast("cpu")[0]))
         return dispatch.redispatch(func, args, kwargs or {})
 
 
@@ -109,13 +111,11 @@ def test_redispatch():
 def test_hooks_on_composite_ops():
     """A kernel for PythonTLSSnapshot sees a composite op before a mode sees its parts, and can pass it on whole."""
     x, mode = torch.eye(2), Names()
-    undo = composites.COMPOSITE_HOOKS.add(mode)
-    try:
+    with Lifetime() as lifetime:
+        lifetime.listen(composites.COMPOSITE_HOOKS, mode)
         with mode:
             torch.linalg.svdvals(x)
             torch.vmap(torch.linalg.svdvals)(x[None])
-    finally:
-        undo()
     with mode:
         torch.linalg.svdvals(x)
     assert [name for name, _ in mode.seen if name] == ["linalg_svdvals", "_linalg_svd", "_linalg_svd"]
@@ -138,12 +138,10 @@ def test_graph_capture():
 def test_recordings():
     """Every jit.trace and every strict export goes through one of these."""
     heard, x = [], torch.zeros(1)
-    undo = capture.RECORDINGS.add(lambda: heard.append(True) or torch.enable_grad())
-    try:
+    with Lifetime() as lifetime:
+        lifetime.listen(capture.RECORDINGS, lambda run: heard.append(True) or run())
         torch.jit.trace(torch.neg, x, check_trace=False)
         torch.export.export(nn.Identity(), (x,), strict=True)
-    finally:
-        undo()
     assert len(heard) == 2
 
 
@@ -163,29 +161,45 @@ def test_the_stacks_of_modes(make):
     assert dispatch.place_mode(ours, on=False) and not dispatch.place_mode(ours, on=False)
 
 
-@relies_on("_engine_run_backward")
+@relies_on("_engine_run_backward, _current_graph_task_id")
 def test_backward_passes():
     """Every backward pass goes through it, and its accumulate_grad tells it from torch.autograd.grad."""
     heard, x = [], torch.ones(1, requires_grad=True)
-    undo = events.BACKWARD.add(lambda outputs, trains: heard.append((len(outputs), trains)) or torch.enable_grad())
-    try:
-        x.sum().backward()
+    with Lifetime() as lifetime:
+        lifetime.listen(events.BACKWARD, lambda call, during: heard.append((call.trains, call.is_nested)))
+        torch.utils.checkpoint.checkpoint(torch.sum, x, use_reentrant=True).backward()
         torch.autograd.grad(x.sum(), x)
-    finally:
-        undo()
-    assert heard == [(1, True), (1, False)]
+    assert heard == [(True, False), (True, True), (False, False)]
 
 
-@relies_on("_dynamo.eval_frame, _is_skip_guard_eval_unsafe_stance, _callback_from_stance, compile_wrapper")
+@relies_on(
+    "_dynamo.eval_frame, _is_skip_guard_eval_unsafe_stance, _callback_from_stance, compile_wrapper, "
+    "_maybe_set_eval_frame, _stance"
+)
 def test_compiled_calls():
     """Dynamo calls one of these functions at the start of each compiled call."""
     listener, compiled = Recorder(), torch.compile(torch.neg, backend="eager")
-    undo = events.COMPILED_CALLS.add(listener), events.MODULE_CALLS.add(listener)
-    try:
+    with Lifetime() as lifetime:
+        lifetime.listen(calls.COMPILED_CALLS, listener)
         compiled(torch.ones(1))
-    finally:
-        undo[0](), undo[1]()
-    assert "before_compiled_call" in listener.heard
+    assert listener.heard[0] == "before_compiled_call"
+    assert not calls.SUITS_COMPILE or listener.heard[1:] == ["after_compiled_call"]
+
+
+@relies_on(
+    "_global_forward_pre_hooks, _global_forward_hooks, _global_forward_hooks_always_called, "
+    "_global_optimizer_pre_hooks, _global_optimizer_post_hooks, _has_any_global_hook"
+)
+def test_global_hooks():
+    """What is put in these tables is called for every module and every optimizer."""
+    listener, layer = Recorder(), nn.Linear(1, 1)
+    with Lifetime() as lifetime:
+        lifetime.listen(calls.MODULE_CALLS, listener)
+        lifetime.listen(events.STEPS, listener)
+        with pytest.raises(RuntimeError):
+            layer(torch.ones(2))
+        torch.optim.SGD(layer.parameters()).step()
+    assert listener.heard == ["before_module", "after_module", "before_update", "after_update"]
 
 
 @relies_on("_call_impl, _is_fwd_grad_enabled")
@@ -196,31 +210,36 @@ def test_frames():
         @staticmethod
         def forward(context, x):
             callers = [f.f_locals["self"] for f in frames.frames() if f.f_code.co_name == frames.MODULE_CALL]
-            assert callers == [module] and frames.is_training()
+            assert callers == [module] and frames.records_gradients()
             return x
 
     module = nn.Module()
     module.forward = Look.apply
     module(torch.ones(1))
-    assert not torch.no_grad()(frames.is_training)()
+    assert not torch.no_grad()(frames.records_gradients)()
 
 
-@relies_on("_version, _storage_address, _is_zerotensor, _indices, _values, _saved_other, _saved_self, _pytree")
+@relies_on(
+    "_version, _storage_address, _is_zerotensor, _indices, _values, _saved_other, _saved_self, "
+    "_pytree, _set_grad_enabled, _has_storage"
+)
 def test_tensors():
     """Writes are counted, views share an address, and a product's node keeps its factor."""
     x = torch.ones(2)
     assert tensors.version(x.add_(1)) == 1 and tensors.storage_id(x[1:]) == tensors.storage_id(x)
+    assert not tensors.untracked(torch.is_grad_enabled) and torch.is_grad_enabled()
     assert tensors.plain(x) is x and tensors.plain(torch._efficientzerotensor(2)) is None
     assert [part.tolist() for part in tensors.sparse_parts(x.to_sparse())] == [[[0, 1]], [2, 2]]
     assert [float(f) for f in tensors.saved_factors((x.requires_grad_() * 3).grad_fn)] == [3]
 
 
-@relies_on("_forward_cls, _is_replica")
+@relies_on("_forward_cls, _is_replica, _functions.AccumulateGrad, torch.cuda._initialized")
 def test_graphs_and_replicas():
     """A node knows the Function that made it, and a replica knows that it is one."""
     x = torch.ones(1, requires_grad=True)
     first, second = graph.nodes([torch.utils.checkpoint.checkpoint(torch.neg, x, use_reentrant=True)])
     assert graph.function_of(first).__name__ == "CheckpointFunction" and second.variable is x
+    assert graph.nearest_leaves([x.neg().sum()]) == [x] and not capture.in_cuda_graph()
     assert walk.is_replica(Net()._replicate_for_data_parallel()) and not walk.is_replica(Net())
 
 
@@ -230,7 +249,7 @@ def test_what_origins_need():
     weight = nn.Parameter(torch.ones(2, 2))
     assert graph.node_number(weight.neg().grad_fn) == graph.latest_node_number()
     assert tensors.norms([torch.full((4,), 6e4).half()])[0] == 12e4
-    assert tensors.is_weight(weight.requires_grad_(False).t()) and not tensors.is_weight(weight + 1)
+    assert tensors.is_parameter(weight.requires_grad_(False).t()) and not tensors.is_parameter(weight + 1)
 
 
 @relies_on("GradScaler._scale")
@@ -313,10 +332,9 @@ def test_what_the_shadow_reads():
     with Names() as mode, dispatch.hidden_from_modes():
         x.add(1)
     assert not mode.seen and tensors.base_of(x[:1]) is x
-    assert schemas.arguments_of(add) == [("self", True), ("other", False), ("alpha", False)]
+    assert dispatch.schema_of(add) == ("add_", ("self", "other", "alpha"), ("self",), False)
     with torch.inference_mode():
-        names = [dispatch.copy_by_view_op(torch.ops.aten.to.dtype, (x,), x.to(dtype)) for dtype in (FP32, BF16)]
-    assert names == ["", "to"]
+        assert [dispatch.is_copy_by_view_op((x,), x.to(dtype)) for dtype in (FP32, BF16)] == [False, True]
 
 
 @relies_on("DDP's _comm_hooks, _get_default_store")

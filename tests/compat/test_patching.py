@@ -1,3 +1,4 @@
+import functools
 import importlib
 import itertools
 import sys
@@ -5,7 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from precision_hooks.compat.patching import Shared, intercept, intercept_on, when_imported
+from precision_hooks.compat.patching import Lifetime, Shared
+
+
+def change(method, *args):
+    """Returns what undoes it."""
+    method(lifetime := Lifetime(), *args)
+    return lifetime.close
+
+
+intercept, intercept_on, listen, when_imported = (
+    functools.partial(change, getattr(Lifetime, name))
+    for name in ("intercept", "intercept_on", "listen", "when_imported")
+)
 
 
 class Base:
@@ -53,7 +66,7 @@ def test_overlapping_patches_do_not_pile_up():
 def test_a_shared_hook_lasts_from_the_first_listener_to_the_last():
     log = []
     shared = Shared(lambda undo: (log.append("on"), undo.callback(log.append, "off")))
-    first, second = shared.add("a"), shared.add("b")
+    first, second = listen(shared, "a"), listen(shared, "b")
     first()
     assert (log, shared.listeners) == (["on"], ("b",))
     second()

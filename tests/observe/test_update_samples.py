@@ -40,7 +40,7 @@ def test_a_block_with_its_state_repeats_the_real_step(make, tolerance, shape):
         weight.grad = torch.randn(shape)
     state = copy.deepcopy(optimizer.state_dict())
     simulator = OptimizerSimulator(optimizer, optimizer.param_groups[0], weight.device)
-    sample = take(LiveTensor(tensor(), weight), 1, optimizer, turn=3)
+    sample = take(LiveTensor(tensor(), weight), optimizer, turn=3)
     (change,) = simulator.changes([sample.before], [sample.gradient], states=[sample.state])
     torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
     optimizer.step()

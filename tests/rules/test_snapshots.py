@@ -145,7 +145,7 @@ CASES = {
     ),
     "non-finite": (
         [
-            (f.SpoiledLoss(LINEAR, (SITE.module,), LAYER), HALF),
+            (f.NonFiniteLoss(LINEAR, (SITE.module,), LAYER), HALF),
             (f.NonFinite(1, "forward", "addmm", SITE, in_gradients=True, watched=(False, False)), HALF),
             (f.NonFinite(2, "backward", "sqrt", SITE, watched=(True, True, False), weights=[WEIGHT]), MIXED),
             (f.NonFinite(1, "forward", "mean", SITE, watched=(False, False)), MIXED),
@@ -180,7 +180,15 @@ CASES = {
         (JUMP, run_in("bf16-mixed", exclude="layer")),
     ),
     "hidden-overflow": (
-        [(OVERFLOW, HALF), (OVERFLOW._replace(op=LINEAR._replace(is_guarded=False), share=None, after=None), HALF)],
+        [
+            (OVERFLOW, HALF),
+            (
+                OVERFLOW._replace(
+                    op=LINEAR._replace(site=LINEAR.site._replace(is_guarded=False)), share=None, after=None
+                ),
+                HALF,
+            ),
+        ],
         (OVERFLOW, run_in("16-mixed", exclude="layer")),
     ),
     "resume-mismatch": (

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_hooks import compare_to_float32
-from precision_hooks.shadow import engine, memory, rerun, second_call
-from precision_hooks.shadow.recorder import Recorder
+from precision_hooks.shadow import engine, rerun, second_call
 from precision_hooks.shadow.sampling import LIGHT
 from precision_hooks.shadow.store import Store
 from precision_hooks.trace.tracer import Tracer
+from precision_hooks.util import memory
 from tests.shadow.cases import features, head, waves
-from tests.shadow.support import found, record
+from tests.shadow.support import found, record, recording
 from tests.support import BF16, FP16, Net, language_loss, llama, points, sentences, squared_error
 
 
@@ -104,10 +104,9 @@ def test_no_real_tensor_is_kept_alive_and_its_shadow_goes_with_it():
 
 def test_a_float32_run_computes_nothing(monkeypatch):
     monkeypatch.setattr(second_call, "rerun", None)
-    recorder = Recorder({}, full=False)
-    recorder.start()
-    loss = squared_error(Net(), points(1)[0])
-    assert recorder.finish(loss).facts == () and recorder.shadow.nodes == []
+    with recording() as recorder:
+        loss = squared_error(Net(), points(1)[0])
+    assert recorder.finish([loss]).facts == () and recorder.shadow.measured == {}
 
 
 class Sizes:
@@ -146,7 +145,7 @@ LARGE = {
 def test_a_fault_in_large_tensors_is_found_in_a_sample(op, monkeypatch):
     sizes = Sizes(monkeypatch)
     assert found(record(LARGE[op])[0]) == [("Amplification", op)]
-    assert sizes.largest <= LIGHT.other and sizes.held <= LIGHT.held
+    assert sizes.largest <= LIGHT.other and sizes.held <= LIGHT.bytes
 
 
 @pytest.mark.parametrize("hide", [lambda x: x.nan_to_num(0.0), lambda x: x.masked_fill(~x.isfinite(), 0)])
@@ -167,7 +166,7 @@ def test_what_is_held_stays_within_the_budget_and_a_fault_is_still_found(monkeyp
 
     sizes = Sizes(monkeypatch)
     assert found(record(step)[0]) == [("Amplification", "cos")]
-    assert 0.9 * LIGHT.held < sizes.held <= LIGHT.held
+    assert 0.9 * LIGHT.bytes < sizes.held <= LIGHT.bytes
 
 
 def compare_net():
@@ -215,11 +214,11 @@ def test_a_bug_in_the_shadow_does_not_reach_the_run(monkeypatch):
     monkeypatch.setattr(engine, "measure", failing_once(engine.measure, KeyError("bug")))
     comparison, got = compare_net()
     assert torch.equal(got, expected) and "the comparison itself failed with KeyError" in comparison.not_checked[0]
-    assert "could not" in str(comparison).splitlines()[-1] and Tracer.current().rescuers == []
+    assert "could not" in str(comparison).splitlines()[-1] and Tracer.current().sessions == ()
 
 
 def test_an_op_that_refuses_float32_is_taken_afresh_and_named(monkeypatch):
-    refuse = failing_once(second_call.rerun, RuntimeError("only bfloat16"), lambda spec, *rest: spec.name == "gelu")
+    refuse = failing_once(second_call.rerun, RuntimeError("only bfloat16"), lambda op, *rest: op.name == "gelu")
     monkeypatch.setattr(second_call, "rerun", refuse)
     assert compare_net()[0].not_checked == ["gelu would not run in float32"]
 
@@ -239,15 +238,14 @@ def test_the_stand_in_for_fused_attention_equals_torchs(settings):
 @pytest.mark.parametrize("full", [False, True])
 def test_a_gpu_is_not_waited_for_until_the_end(full):
     net, batch = Net(dropout=0.1).cuda(), [tensor.cuda() for tensor in points(1)[0]]
-    recorder = Recorder({}, full=full)
-    recorder.start()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with torch.autocast("cuda", FP16), torch.device("cuda"):
-            loss = squared_error(net, batch) + head(features() + waves((4000 * torch.rand(64)).half()))
-        if full:
-            loss.backward()
+        with recording(full=full) as recorder:
+            with torch.autocast("cuda", FP16), torch.device("cuda"):
+                loss = squared_error(net, batch) + head(features() + waves((4000 * torch.rand(64)).half()))
+            if full:
+                loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    recording = recorder.finish(None if full else loss)
-    assert (found(recording), recording.limits) == ([("Amplification", "cos")], ())
+    result = recorder.finish([loss.detach()])
+    assert (found(result), result.limits) == ([("Amplification", "cos")], ())

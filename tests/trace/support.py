@@ -1,18 +1,27 @@
-"""The tracer, with a function as its listener."""
+"""A trace session, with a function as its listener."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
-from precision_hooks.trace.tracer import Tracer
+from precision_hooks.trace.listeners import Listener, Listeners, PassKind
+from precision_hooks.trace.modules import ModuleIndex
+from precision_hooks.trace.session import TraceSession
+
+
+def reraise(listeners, error):
+    raise error
 
 
 @contextmanager
-def tracing(after_op):
-    tracer, listener = Tracer.current(), SimpleNamespace(before_op=lambda op: None, after_op=after_op)
-    tracer.show(listener, True)
-    tracer.settle()
-    try:
-        yield
-    finally:
-        tracer.show(listener, False)
-        tracer.settle()
+def session_of(model=None):
+    with TraceSession(
+        ModuleIndex({}) if model is None else ModuleIndex.of(model), Listeners(Listener, reraise)
+    ) as session:
+        yield session
+
+
+@contextmanager
+def tracing(after_op, model=None):
+    """Yields the pass."""
+    with session_of(model) as session:
+        session.listeners.keep([type("Function", (Listener,), {"after_op": staticmethod(after_op)})()])
+        yield session.start_pass(PassKind.TRAINING)

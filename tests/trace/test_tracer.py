@@ -13,7 +13,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from precision_hooks.compat import capture, composites, dispatch
-from precision_hooks.trace.tracer import Tracer
 from tests.trace.support import tracing
 
 
@@ -127,6 +126,6 @@ def test_a_torch_that_lacks_a_name_is_refused_before_any_op(monkeypatch):
             for cached in (value for module in modules for value in vars(module).values()):
                 if isinstance(cached, functools._lru_cache_wrapper):
                     cached.cache_clear()
-            with pytest.raises(AttributeError, match=name):
-                Tracer.current()
+            with pytest.raises(AttributeError, match=name), tracing(print):
+                pass
     assert kernels() == TORCHS_OWN

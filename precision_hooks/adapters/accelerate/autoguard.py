@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ...compat.patching import intercept, when_imported
+from ...compat.patching import PROCESS
 from ...policy.precision import FP32
 from ...policy.resolve import resolve_precision
 from .. import launched
@@ -15,7 +15,9 @@ from .transformers import calling_trainer
 
 
 def guard_every_accelerator() -> None:
-    when_imported("accelerate.accelerator", lambda module: intercept(module.Accelerator, "__init__", _construct))
+    PROCESS.when_imported(
+        "accelerate.accelerator", lambda module: PROCESS.intercept(module.Accelerator, "__init__", _construct)
+    )
 
 
 def _construct(proceed: Callable[..., None], accelerator: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -31,9 +31,9 @@ def follow_accelerator(guard: Guard, accelerator: Any) -> None:
     """The hooks hold a number, not the guard, so that the accelerator still pickles."""
     _guards[id(guard)] = guard
     save, load = (functools.partial(_hook, id(guard), action) for action in (save_entry, load_entry))
-    guard.add_cleanup(accelerator.register_load_state_pre_hook(load).remove)
+    guard.lifetime.on_close(accelerator.register_load_state_pre_hook(load).remove)
     if accelerator.is_main_process:
-        guard.add_cleanup(accelerator.register_save_state_pre_hook(save).remove)
+        guard.lifetime.on_close(accelerator.register_save_state_pre_hook(save).remove)
 
 
 def _hook(number: int, action: Any, *args: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat.patching import Shared, intercept, intercept_on
+from ...compat.patching import Lifetime, Shared
 from ...compat.walk import unwrap, wrappers
 from ...facts import Settings
 from ...guard.guard import Guard
@@ -49,7 +49,7 @@ class AcceleratorRun:
         self.guard: Guard = Guard(options, self, previous=previous)
         _runs[accelerator] = self
         self.guard.on_start(lambda: self._attach(accelerator))
-        self.guard.add_cleanup(self._side_models.clear)
+        self.guard.lifetime.on_close(self._side_models.clear)
 
     def take_over(self, *, with_optimizers: bool = True) -> None:
         """Guard what the accelerator has prepared already."""
@@ -74,9 +74,9 @@ class AcceleratorRun:
         arounds |= {"backward": self._backward_and_step} if uses(accelerator, "DEEPSPEED") else {}
         arounds |= {"autocast": self._autocast} if self._options.has_op_lists else {}
         for method, around in arounds.items():
-            self.guard.add_cleanup(intercept_on(accelerator, method, around))
+            self.guard.lifetime.intercept_on(accelerator, method, around)
         if self.guard.is_checking:
-            self.guard.add_cleanup(_STEPS.add(self.guard))
+            self.guard.lifetime.listen(_STEPS, self.guard)
             follow_accelerator(self.guard, accelerator)
 
     # The guard's host
@@ -162,7 +162,7 @@ class AcceleratorRun:
         launched.note_guarded()
         for optimizer in (item for item in results if isinstance(item, torch.optim.Optimizer)):
             if self.guard.is_checking and _has_stale_step(optimizer):
-                self.guard.add_cleanup(intercept(optimizer, "step", functools.partial(self._step, optimizer)))
+                self.guard.lifetime.intercept(optimizer, "step", functools.partial(self._step, optimizer))
         roots = (module for model in models for module in wrappers(model))
         self._under_autocast += [weakref.ref(module) for module in roots if _has_autocast(module)]
         self.guard.on_prepared(models, optimizers, on_all_ranks=on_all_ranks)
@@ -175,7 +175,7 @@ class AcceleratorRun:
         if uses(accelerator, "FSDP") and (self._options.fsdp_reduce_dtype or self._options.fsdp_buffer_dtype):
             plugin = accelerator.state.fsdp_plugin
             policy = plugin.mixed_precision_policy
-            self.guard.add_cleanup(functools.partial(setattr, plugin, "mixed_precision_policy", policy))
+            self.guard.lifetime.on_close(setattr, plugin, "mixed_precision_policy", policy)
             plugin.mixed_precision_policy = self.guard.fsdp_policy(policy, 2 if is_fsdp2(accelerator) else 1)
 
     def _step(self, optimizer: Any, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +208,7 @@ class AcceleratorRun:
         return proceed(*args, **kwargs)
 
 
-def _hook_steps(undo: ExitStack) -> None:
+def _hook_steps(lifetime: Lifetime) -> None:
     from accelerate import data_loader
     from accelerate.optimizer import AcceleratedOptimizer
 
@@ -225,8 +225,8 @@ def _hook_steps(undo: ExitStack) -> None:
             guard.on_batch_loaded(batch)
         return batch
 
-    undo.callback(intercept(data_loader, "send_to_device", send_batch))
-    undo.callback(intercept(AcceleratedOptimizer, "step", step))
+    lifetime.intercept(data_loader, "send_to_device", send_batch)
+    lifetime.intercept(AcceleratedOptimizer, "step", step)
 
 
 _STEPS: Shared[Guard] = Shared(_hook_steps)

@@ -3,11 +3,10 @@
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
-from ...compat.patching import Shared, intercept, intercept_on, when_imported
+from ...compat.patching import Lifetime, Shared
 from ...guard.lifecycle import Phase
 from ...options import Options
 from ..callbacks import GuardCallback, leader_of, share_report
@@ -26,7 +25,7 @@ class StandingGuard:
             replaced.handle.abandon()
         self.options, self.has_trained = options, False
         self.run = AcceleratorRun(accelerator, options, given=given, is_applied=is_applied)
-        self._unpatch = TRAINER_CALLS.add(self)
+        TRAINER_CALLS.add(self)
         self.handle: GuardHandle = GuardHandle(self.run.guard, accelerator, self._retire)
         self._owner = weakref.ref(accelerator)
         _standing[accelerator] = self
@@ -37,7 +36,7 @@ class StandingGuard:
         self.handle.start_over(run.guard, accelerator)
 
     def _retire(self) -> None:
-        self._unpatch()
+        TRAINER_CALLS.remove(self)
         if (accelerator := self._owner()) is not None and _standing.get(accelerator) is self:
             del _standing[accelerator]
 
@@ -50,17 +49,17 @@ class TrainerCall:
         self._callback = leader_of(trainer.callback_handler.callbacks, GuardCallback)
         self._standing: StandingGuard | None = None
         self._run: AcceleratorRun | None = None
-        self._undo = ExitStack()
+        self._lifetime = Lifetime()
 
     def __enter__(self) -> None:
         self._begin()
         _in_call.add(self._trainer)
-        self._undo.callback(_in_call.discard, self._trainer)
+        self._lifetime.callback(_in_call.discard, self._trainer)
         if self._run:
-            self._undo.callback(intercept_on(self._trainer, "create_accelerator_and_postprocess", self._move_on))
+            self._lifetime.intercept_on(self._trainer, "create_accelerator_and_postprocess", self._move_on)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._undo.close()
+        self._lifetime.close()
         if self._run is None:
             return
         if kind is not None:
@@ -113,12 +112,12 @@ def _call(trains: bool, proceed: Callable[..., Any], trainer: Any, /, *args: Any
         return proceed(trainer, *args, **kwargs)
 
 
-def _patch(undo: ExitStack) -> None:
+def _patch(lifetime: Lifetime) -> None:
     def patch(module: Any) -> None:
         for method in ("train", "evaluate", "predict"):
-            undo.callback(intercept(module.Trainer, method, functools.partial(_call, method == "train")))
+            lifetime.intercept(module.Trainer, method, functools.partial(_call, method == "train"))
 
-    undo.callback(when_imported("transformers.trainer", patch))
+    lifetime.when_imported("transformers.trainer", patch)
 
 
 TRAINER_CALLS: Shared[object] = Shared(_patch)

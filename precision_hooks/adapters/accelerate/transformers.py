@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...compat.frames import frames
-from ...compat.patching import intercept_on
+from ...compat.frames import method_owners
 from ...compat.walk import unwrap
 from ...facts import Resumed
 from ...guard.guard import Guard
@@ -19,8 +18,7 @@ from .checkpoints import load_entry, save_entry
 def calling_trainer() -> Any:
     """The Trainer whose method is on the stack. Its Accelerator holds no reference to it."""
     cls: Any = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    callers = (f.f_locals.get("self") for f in (frames() if cls else ()) if f.f_code.co_varnames[:1] == ("self",))
-    return next((caller for caller in callers if isinstance(caller, cls)), None)
+    return next((owner for owner in method_owners() if isinstance(owner, cls)), None) if cls else None
 
 
 def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[[], dict[str, int]]) -> None:
@@ -48,13 +46,13 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[
         return proceed(checkpoint, *args, **kwargs)
 
     with guard.protect(Resumed):
-        guard.add_cleanup(intercept_on(trainer, "_load_from_checkpoint", load_weights))
+        guard.lifetime.intercept_on(trainer, "_load_from_checkpoint", load_weights)
     if guard.is_checking:
         if hasattr(trainer, "callback_handler"):  # or else it is still being built
-            guard.add_cleanup(intercept_on(trainer.callback_handler, "on_log", log))
+            guard.lifetime.intercept_on(trainer.callback_handler, "on_log", log)
         with guard.protect(Resumed):
-            guard.add_cleanup(intercept_on(trainer, "_save_optimizer_and_scheduler", save))
-            guard.add_cleanup(intercept_on(trainer, "_load_optimizer_and_scheduler", load))
+            guard.lifetime.intercept_on(trainer, "_save_optimizer_and_scheduler", save)
+            guard.lifetime.intercept_on(trainer, "_load_optimizer_and_scheduler", load)
 
 
 def modules_of_callbacks(trainer: Any) -> dict[str, nn.Module]:

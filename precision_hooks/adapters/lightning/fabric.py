@@ -3,13 +3,12 @@
 import copy
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...compat.patching import Shared, intercept, intercept_on, when_imported
+from ...compat.patching import Lifetime, Shared
 from ...compat.walk import unwrap
 from ...facts import Resumed, Settings, Unchecked, Wording
 from ...guard.guard import Guard
@@ -36,19 +35,19 @@ class FabricPatcher:
 
     def wait_for(self, callback: object) -> None:
         self.release(callback)
-        self._waiting[callback] = weakref.finalize(callback, self._patches.add(object()))
+        self._waiting[callback] = self._patches.keep_for(callback)
 
     def release(self, callback: object) -> None:
         self._waiting.pop(callback, lambda: None)()
 
-    def _patch(self, undo: ExitStack) -> None:
+    def _patch(self, lifetime: Lifetime) -> None:
         def patch(module: Any) -> None:
             for method in ("init_module", "setup", "setup_module", "setup_optimizers"):
-                undo.callback(intercept(module.Fabric, method, self._set_up))
-            undo.callback(intercept(module.Fabric, "call", self._call))
+                lifetime.intercept(module.Fabric, method, self._set_up)
+            lifetime.intercept(module.Fabric, "call", self._call)
 
         for package in ("lightning.fabric", "lightning_fabric"):
-            undo.callback(when_imported(f"{package}.fabric", patch))
+            lifetime.when_imported(f"{package}.fabric", patch)
 
     def _call(self, proceed: Callable[..., Any], fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A hook may come before `launch`, when it is too early to start a run. It must not reach the guard."""
@@ -99,8 +98,8 @@ class FabricRun:
         if new := plugins.plugin_to_apply(options, self.settings(), fabric, fabric.strategy.precision, is_users):
             fabric.strategy.precision = fabric._precision = new
         plugins.follow(self.guard, options, fabric.strategy, fabric.strategy.precision, None)
-        self.guard.add_cleanup(intercept_on(fabric.strategy.precision, "convert_module", self._convert_module))
-        self.guard.add_cleanup(intercept_on(fabric, "load", self._load))
+        self.guard.lifetime.intercept_on(fabric.strategy.precision, "convert_module", self._convert_module)
+        self.guard.lifetime.intercept_on(fabric, "load", self._load)
 
     def was_set_up(self, results: tuple[Any, ...]) -> None:
         models = [result for result in results if isinstance(result, nn.Module)]

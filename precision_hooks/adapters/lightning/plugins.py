@@ -1,6 +1,5 @@
 """Lightning's precision plugins and strategies, which the Trainer and Fabric have in common."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ...compat.patching import intercept_on
 from ...compat.walk import derives_from
 from ...facts import Request, Settings, Wording
 from ...guard.guard import Guard
@@ -100,12 +98,12 @@ def follow(guard: Guard, options: Options, strategy: Any, plugin: Any, is_traini
             yield
 
     if derives_from(type(strategy), "FSDPStrategy") and (options.fsdp_reduce_dtype or options.fsdp_buffer_dtype):
-        guard.add_cleanup(functools.partial(setattr, strategy, "mixed_precision", strategy.mixed_precision))
+        guard.lifetime.on_close(setattr, strategy, "mixed_precision", strategy.mixed_precision)
         strategy.mixed_precision = guard.fsdp_policy(strategy.mixed_precision_config, version=1)
     if guard.is_checking:
-        guard.add_cleanup(intercept_on(plugin, "convert_input", convert_input), after_watch=is_training is not None)
+        (guard.while_watching if is_training else guard.lifetime).intercept_on(plugin, "convert_input", convert_input)
     if options.has_op_lists:
-        guard.add_cleanup(intercept_on(plugin, "forward_context", forward_context))
+        guard.lifetime.intercept_on(plugin, "forward_context", forward_context)
 
 
 def log_findings(loggers: list[Any], findings: Mapping[Finding, str], step: int) -> None:

@@ -4,12 +4,12 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...compat.patching import Shared, intercept, when_imported
+from ...compat.patching import Lifetime, Shared
 from ...errors import PrecisionError, PrecisionRuntimeError, PrecisionValueError
 from ...guard.console import in_colour
 from ...report import Report
@@ -75,12 +75,12 @@ def _collect(folder: Path, callbacks: list[Any], owner: Any) -> None:
         raise in_colour(error) from None
 
 
-def _patch(undo: ExitStack) -> None:
+def _patch(lifetime: Lifetime) -> None:
     def patch(module: Any) -> None:
-        undo.callback(intercept(module._MultiProcessingLauncher, "launch", _launch))
+        lifetime.intercept(module._MultiProcessingLauncher, "launch", _launch)
 
     for package in PACKAGES:
-        undo.callback(when_imported(f"{package}.strategies.launchers.multiprocessing", patch))
+        lifetime.when_imported(f"{package}.strategies.launchers.multiprocessing", patch)
 
 
 LAUNCHES: Shared[object] = Shared(_patch)

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from ...compat.patching import intercept_on
 from ...facts import Change, Settings, Wording
 from ...guard.guard import Guard
 from ...options import Options
@@ -37,8 +36,8 @@ class TrainerStage:
             trainer.strategy.precision_plugin = new
         plugin = trainer.precision_plugin
         plugins.follow(self.guard, self._options, trainer.strategy, plugin, lambda: self._trainer.training)
-        self.guard.add_cleanup(intercept_on(plugin, "convert_module", self._convert_module))
-        self.guard.add_cleanup(intercept_on(plugin, "module_init_context", self._module_init_context))
+        self.guard.lifetime.intercept_on(plugin, "convert_module", self._convert_module)
+        self.guard.lifetime.intercept_on(plugin, "module_init_context", self._module_init_context)
 
     def check(self, level_before_spawn: str | None) -> None:
         """The model is converted and wrapped."""

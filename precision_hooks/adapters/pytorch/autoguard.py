@@ -9,16 +9,16 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...compat.events import STEPS, before_calls
+from ...compat.calls import before_calls
+from ...compat.events import STEPS
 from ...compat.frames import frames
-from ...compat.patching import intercept
 from ...errors import PrecisionError, PrecisionWarning
 from ...guard.console import say
 from ...report import Report
@@ -34,16 +34,12 @@ class LoopFinder:
     def __init__(self) -> None:
         self._waiting: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # optimizers, in order
         self._cleared: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules that hold none of their parameters
-        self._wait = ExitStack()
-        self._searches = 0
+        self._searches, lifetime = 0, launched.until_claimed
+        self._wait = lifetime.child()
         self._unstopped: list[Report] = []
-        for undo in (
-            intercept(torch.optim.Optimizer, "__init__", self._construct),
-            intercept(DistributedDataParallel, "__init__", self._wrap),
-            self._wait.close,
-            self._unstopped.clear,
-        ):
-            launched.until_claimed.callback(undo)
+        lifetime.on_close(self._unstopped.clear)
+        lifetime.intercept(torch.optim.Optimizer, "__init__", self._construct)
+        lifetime.intercept(DistributedDataParallel, "__init__", self._wrap)
 
     def has_failed(self) -> bool:
         """Whether a loop was let go on, in case a framework followed, and none did."""
@@ -63,9 +59,9 @@ class LoopFinder:
             self._cleared.clear()
             self._wait.close()
             if self not in STEPS.listeners:  # for good: torch's hooks cannot be changed from inside one
-                launched.until_claimed.callback(STEPS.add(self))
+                launched.until_claimed.listen(STEPS, self)
             if not _may_make_framework():  # or else a trial forward pass would pass for a loop
-                self._wait.callback(before_calls(self._before_call))
+                before_calls(self._wait, self._before_call)
 
     def _wrap(self, proceed: Callable[..., None], ddp: nn.Module, /, module: Any, *args: Any, **kwargs: Any) -> None:
         """Inside DDP no dtype can change any more, so these options cannot wait."""
@@ -82,7 +78,7 @@ class LoopFinder:
             if module is None or not self._waiting:
                 self._guard_waiting(None)
             elif torch.is_grad_enabled() and module not in self._cleared:
-                if self._held().keys().isdisjoint(map(id, module.parameters())):
+                if self._waiting_ids().keys().isdisjoint(map(id, module.parameters())):
                     self._cleared.update(module.modules())
                 else:
                     self._guard_waiting(module)
@@ -108,19 +104,19 @@ class LoopFinder:
             self._waiting.clear()
             say(f"precision_hooks: not checked: the search for an optimizer's model failed with {error!r}")
 
-    def _held(self) -> dict[int, int]:
+    def _waiting_ids(self) -> dict[int, int]:
         """The `id` of each parameter of the waiting optimizers, with its place among them."""
         groups = (group for optimizer in self._waiting for group in optimizer.param_groups)
         return {id(p): at for at, p in enumerate(p for group in groups for p in group["params"])}
 
     def _guard_waiting(self, called: nn.Module | None, *, steps_before: int = 0) -> None:
-        held, optimizers = self._held(), list(self._waiting)
+        waiting_ids, optimizers = self._waiting_ids(), list(self._waiting)
         self._wait.close()
         self._waiting.clear()
-        self._searches += bool(held)
+        self._searches += bool(waiting_ids)
         if self._searches > _MOST_SEARCHES:
             say(f"precision_hooks: not checked: optimizers after the first {_MOST_SEARCHES} that the script made")
-        elif held and (models := _owners(held, called)):
+        elif waiting_ids and (models := _owners(waiting_ids, called)):
             run = next(filter(None, map(run_of, models)), None) or self._start(models[0], steps_before)
             ours = {id(p) for model in models for p in model.parameters()}
             run.add(models, [o for o in optimizers if any(id(p) in ours for g in o.param_groups for p in g["params"])])
@@ -135,17 +131,17 @@ class LoopFinder:
         return run
 
 
-def _owners(held: dict[int, int], called: nn.Module | None) -> list[nn.Module]:
+def _owners(waiting_ids: dict[int, int], called: nn.Module | None) -> list[nn.Module]:
     """The outermost modules that hold these parameters, in an order that is the same on every rank."""
-    if called is not None and held.keys() <= set(map(id, called.parameters())):
+    if called is not None and waiting_ids.keys() <= set(map(id, called.parameters())):
         return [called]
     modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
     inner = {id(child) for module in modules for child in module.children()}
-    roots = [(root, held.keys() & map(id, root.parameters())) for root in modules if id(root) not in inner]
+    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in modules if id(root) not in inner]
     owners, covered = [], set[int]()
     for root, own in sorted(roots, key=lambda pair: -len(pair[1])):
         if not own <= covered:
-            owners.append((min(held[key] for key in own), root))
+            owners.append((min(waiting_ids[key] for key in own), root))
             covered |= own
     return [root for _, root in sorted(owners, key=lambda pair: pair[0])]
 

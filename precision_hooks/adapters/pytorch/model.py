@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...compat.distributed import has_fsdp
-from ...compat.patching import intercept
 from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
 from ...facts import Settings, Wording
@@ -65,7 +64,7 @@ class PlainRun:
         )
         self.guard = Guard(options, self)
         self.handle = GuardHandle(self.guard, unwrap(model))
-        self.guard.on_start(lambda: self.guard.add_cleanup(intercept(DistributedDataParallel, "__init__", self.wrap)))
+        self.guard.on_start(lambda: self.guard.lifetime.intercept(DistributedDataParallel, "__init__", self.wrap))
 
     def add(self, models: Sequence[nn.Module], optimizers: list[Any]) -> None:
         """These have their dtype, and may be wrapped or sharded."""

@@ -32,12 +32,12 @@ def rounding_errors(model: nn.Module) -> dict[str, dict[torch.dtype, float]]:
 
 
 def buffer_casts(
-    errors: dict[str, dict[torch.dtype, float]], held: list[LiveTensor], paths: list[Place]
+    errors: dict[str, dict[torch.dtype, float]], tensors: list[LiveTensor], paths: list[Place]
 ) -> BufferCasts:
     """After the cast: the buffers that are 16-bit now, or that FSDP1 will cast at the first forward pass."""
     planned = _fsdp1_buffer_dtypes(paths)
     casts: list[tuple[TensorInfo, torch.dtype, float]] = []
-    buffers = [item.fact for item in held if item.fact.is_buffer and item.fact.name in errors]
+    buffers = [item.fact for item in tensors if item.fact.is_buffer and item.fact.name in errors]
     for fact in (fact for fact in buffers if errors[fact.name]):
         dtype = fact.dtype if fact.dtype in HALF else planned.get(fact.name)
         if dtype is not None and dtype in HALF:

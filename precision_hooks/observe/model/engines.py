@@ -18,7 +18,7 @@ _COMPRESSORS = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 
 def read_engine(modules: list[nn.Module]) -> Engine | None:
     by_class = {type(module): module for module in reversed(modules)}
-    if engine := next((m for cls, m in by_class.items() if derives_from(cls, "DeepSpeedEngine")), None):
+    if engine := next(filter(is_deepspeed, by_class.values()), None):
         return _deepspeed(engine)
     if first := units(modules, 1):
         return _fsdp("FSDP1", data_parallel_size(first[0]), [u.mixed_precision for u in first if has_parameters(u)])
@@ -28,10 +28,14 @@ def read_engine(modules: list[nn.Module]) -> Engine | None:
     return None if wrapper is None else _ddp(wrapper)
 
 
+def is_deepspeed(model: nn.Module) -> bool:
+    return derives_from(type(model), "DeepSpeedEngine")
+
+
 def is_trained_by_engine(model: nn.Module) -> bool:
     """DeepSpeed's optimizer holds flat masters, not the model's parameters."""
     engine: Any = model
-    return derives_from(type(model), "DeepSpeedEngine") and engine.basic_optimizer is not None
+    return is_deepspeed(model) and engine.basic_optimizer is not None
 
 
 def _fsdp(name: Literal["FSDP1", "FSDP2"], ranks: int, policies: list[Any]) -> Engine:

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ...compat.walk import Place, derives_from, places, unwrap, wrappers
-from ...facts import Key, Model, Named, TensorInfo
-from .engines import is_trained_by_engine, read_engine
+from ...facts import Key, Model, TensorInfo
+from ...trace.modules import ModuleIndex, unique_label
+from .engines import is_deepspeed, is_trained_by_engine, read_engine
 from .tensors import LiveTensor, read_tensors
 
 
@@ -28,10 +29,7 @@ class Inventory:
         """Add a model, or a new wrapper of a known one. Returns its label."""
         core = unwrap(model)
         if core not in self._cores:
-            name = type(core).__name__.removeprefix("FSDP") or "model"
-            same = sum(known.partition(" #")[0] == name for known in self.labels)
-            label = f"{name} #{same + 1}" if same else name
-            self._cores[core] = label
+            self._cores[core] = label = unique_label(core, self.labels)
             self.labels.append(label)
         self._roots[self._cores[core]] = [weakref.ref(model), weakref.ref(core)]
         self.clear_cache()
@@ -44,22 +42,23 @@ class Inventory:
 
     def note_gradients(self) -> None:
         """Where no optimizer is known, a gradient is what shows that a parameter is trained."""
-        self.given_gradients |= {held.fact.key for held in self.parameters() if held.tensor.grad is not None}
+        self.given_gradients |= {live.fact.key for live in self.parameters() if live.tensor.grad is not None}
         if not self.optimizers:
             self.clear_cache()
 
     def unproven(self) -> set[Key]:
         """Where trained weights differ in dtype, some may be a teacher that nobody froze: any with no gradient."""
-        trained = [held.fact for held in self.parameters() if held.fact.trained and held.fact.is_float]
-        is_mixed = len({fact.dtype for fact in trained}) > 1 and not any(map(is_trained_by_engine, self._wrappers()))
+        trained = [live.fact for live in self.parameters() if live.fact.trained and live.fact.is_float]
+        is_mixed = len({fact.dtype for fact in trained}) > 1 and not any(map(is_trained_by_engine, self.engines()))
         return {fact.key for fact in trained} - self.given_gradients if is_mixed else set()
 
-    def _wrappers(self) -> Iterator[nn.Module]:
-        return (wrapper for paths in self.paths.values() for wrapper in wrappers(paths[0].module))
+    def engines(self) -> Iterator[nn.Module]:
+        """The wrappers that run the backward pass themselves."""
+        return (each for paths in self.paths.values() for each in wrappers(paths[0].module) if is_deepspeed(each))
 
     def clear_cache(self) -> None:
         if "paths" in self.__dict__:  # the others are made from it, and this runs at every step
-            for cached in ("paths", "held", "modules"):
+            for cached in ("paths", "tensors", "modules"):
                 self.__dict__.pop(cached, None)
 
     @cached_property
@@ -68,7 +67,7 @@ class Inventory:
         return {label: list(places(roots[0])) for label, roots in alive.items() if roots}
 
     @cached_property
-    def held(self) -> list[LiveTensor]:
+    def tensors(self) -> list[LiveTensor]:
         owned = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
 
         def read(label: str, paths: list[Place]) -> list[LiveTensor]:
@@ -78,27 +77,22 @@ class Inventory:
                 return read_tensors(label, paths, lambda name, tensor: id(tensor) in owned)
             return read_tensors(label, paths, lambda name, tensor: (label, name) in self.given_gradients)
 
-        return [held for label, paths in self.paths.items() for held in read(label, paths)]
+        return [live for label, paths in self.paths.items() for live in read(label, paths)]
 
     @cached_property
-    def modules(self) -> dict[int, Named]:
-        """Each module's first name, by its `id`."""
-        return {
-            id(module): Named(label, (prefix[:-1],), classes)
-            for label, paths in reversed(self.paths.items())
-            for prefix, module, classes in reversed(paths)
-        }
+    def modules(self) -> ModuleIndex:
+        return ModuleIndex(self.paths)
 
     def parameters(self) -> Iterator[LiveTensor]:
-        return (held for held in self.held if not held.fact.is_buffer)
+        return (live for live in self.tensors if not live.fact.is_buffer)
 
     def names(self) -> Iterator[str]:
-        return (name for held in self.held for name in held.fact.names)
+        return (name for live in self.tensors for name in live.fact.names)
 
     def models(self, *, settled: bool = True) -> list[Model]:
         tensors: dict[str | None, list[TensorInfo]] = {label: [] for label in self.paths}
-        for held in self.held:
-            tensors[held.fact.model].append(held.fact)
+        for live in self.tensors:
+            tensors[live.fact.model].append(live.fact)
         modules = {label: [place.module for place in paths] for label, paths in self.paths.items()}
         return [
             Model(label, tensors[label], read_engine(m), _loader(m), settled, loaded_as=_loaded_as(m))

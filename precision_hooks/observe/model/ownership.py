@@ -1,23 +1,28 @@
 """Which backward passes and optimizers belong to the guarded models. A process may train others beside them."""
 
+import threading
 import weakref
 from typing import Any
 
 from torch import nn
 
 from ...compat.distributed import gradient_holders
-from ...compat.graph import function_of, nodes
+from ...compat.graph import TooDeep, function_of, nearest_leaves, nodes
 from .inventory import Inventory, parameters_of
 
 
 class Ownership:
     def __init__(self, inventory: Inventory) -> None:
-        self.saw_backward = False
+        self._backward_thread: int | None = None  # of our latest backward pass
         self._inventory = inventory
         self._ours: set[int] = set()  # the ids of our parameters; empty until they are needed
         self._others: set[int] = set()  # and of those that other backward passes have reached
         self._verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self.unmanaged: weakref.WeakSet[Any] = weakref.WeakSet()  # ours, though the framework never got them
+
+    @property
+    def saw_backward(self) -> bool:
+        return self._backward_thread is not None
 
     @property
     def parameters(self) -> set[int]:
@@ -31,34 +36,37 @@ class Ownership:
         self._ours = set()
 
     def owns_backward(self, outputs: Any) -> bool:
-        """A reentrant checkpoint hides its parameters from the graph, so one that shows nobody's counts as ours."""
-        ours = self.parameters
-        for node in nodes(outputs):
-            if not node.next_functions and id(getattr(node, "variable", None)) in ours:
-                self.saw_backward = True
-                return True
-        graph = list(nodes(outputs))
-        leaves = {id(node.variable) for node in graph if isinstance(getattr(node, "variable", None), nn.Parameter)}
-        is_opaque = any("Checkpoint" in getattr(function_of(node), "__name__", "") for node in graph)
+        """A graph may hide parameters, in a reentrant checkpoint or deep down. If it shows nobody's, it is ours."""
+        ours, leaves, is_opaque = self.parameters, set(), False
+        if not ours.isdisjoint(map(id, nearest_leaves(outputs))):  # this runs at every step
+            return self._note_backward()
+        try:
+            for node in nodes(outputs):
+                if (leaf := getattr(node, "variable", None)) is None:
+                    is_opaque = is_opaque or "Checkpoint" in getattr(function_of(node), "__name__", "")
+                elif id(leaf) in ours:
+                    return self._note_backward()
+                elif isinstance(leaf, nn.Parameter):
+                    leaves.add(id(leaf))
+        except TooDeep:
+            is_opaque = True
         if not leaves <= self._others:  # a cast, a lazy module or FSDP may have made them since we last looked
             self._inventory.clear_cache()
             self.clear_cache()
             if not leaves.isdisjoint(self.parameters):
-                self.saw_backward = True
-                return True
+                return self._note_backward()
         self._others.update(leaves)
-        self.saw_backward = self.saw_backward or (is_opaque and not leaves)
-        return is_opaque and not leaves
+        return is_opaque and not leaves and self._note_backward()
 
     def owns_optimizer(self, optimizer: Any) -> bool:
         """It holds our parameters; or it holds nobody's, as with float32 masters, and steps after our backward pass."""
         if (verdict := self._verdicts.get(optimizer)) is not None:
             return verdict
-        known, held = self._inventory.optimizers, set(map(id, parameters_of(optimizer)))
-        if held.isdisjoint(self.parameters):
-            if not self.saw_backward:
+        known, stepped = self._inventory.optimizers, set(map(id, parameters_of(optimizer)))
+        if stepped.isdisjoint(self.parameters):
+            if self._backward_thread != threading.get_ident():
                 return False
-            if not held.isdisjoint(self._others) or (optimizer not in known and self._has_managed_optimizer()):
+            if not stepped.isdisjoint(self._others) or (optimizer not in known and self._has_managed_optimizer()):
                 return self._verdicts.setdefault(optimizer, False)
         if optimizer not in known:
             if not self._has_managed_optimizer():
@@ -71,9 +79,13 @@ class Ownership:
         self._verdicts[optimizer] = True
         self.unmanaged.add(optimizer)
 
-    def is_foreign(self, optimizer: Any) -> bool:
-        """By what is known already, which is quick enough for every step."""
-        return not self._verdicts.get(optimizer, optimizer in self._inventory.optimizers)
+    def knows(self, optimizer: Any) -> bool:
+        """Whether it is known to be ours. This is quick enough for every step."""
+        return self._verdicts.get(optimizer, optimizer in self._inventory.optimizers)
+
+    def _note_backward(self) -> bool:
+        self._backward_thread = threading.get_ident()
+        return True
 
     def _has_managed_optimizer(self) -> bool:
         if len(self.unmanaged) == len(self._inventory.optimizers):

@@ -53,7 +53,7 @@ def read_named(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[TensorInfo
         for at, part in enumerate(parts):
             if _is_new(found, (id(tensor), at), part, frozenset()):
                 found[id(tensor), at] = LiveTensor(describe(None, part, frozenset(), tensor, False, None), tensor)
-    return (held.fact for held in found.values())
+    return (live.fact for live in found.values())
 
 
 def describe(
@@ -76,7 +76,7 @@ def describe(
 
 def _is_new(found: dict[object, LiveTensor], identity: object, name: str, classes: frozenset[type]) -> bool:
     """If the tensor is known already, it gains this name."""
-    if (held := found.get(identity)) is not None and name not in held.fact.names:
-        fact = replace(held.fact, names=(*held.fact.names, name), classes=classes.union(held.fact.classes))
-        found[identity] = LiveTensor(fact, held.tensor)
-    return held is None
+    if (live := found.get(identity)) is not None and name not in live.fact.names:
+        fact = replace(live.fact, names=(*live.fact.names, name), classes=classes.union(live.fact.classes))
+        found[identity] = LiveTensor(fact, live.tensor)
+    return live is None

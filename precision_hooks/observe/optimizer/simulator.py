@@ -111,13 +111,13 @@ class Group(NamedTuple):
 
 def groups_of(optimizers: Iterable[Any], tensors: list[LiveTensor]) -> list[Group]:
     by_id: dict[int, list[LiveTensor]] = {}
-    for held in tensors:
-        by_id.setdefault(id(held.tensor), []).append(held)
+    for live in tensors:
+        by_id.setdefault(id(live.tensor), []).append(live)
     return [
         Group(optimizer, settings, members)
         for optimizer in map(innermost, optimizers if by_id else ())
         for settings in optimizer.param_groups
-        if (members := [held for p in settings["params"] for held in by_id.get(id(p), ())])
+        if (members := [live for p in settings["params"] for live in by_id.get(id(p), ())])
     ]
 
 

@@ -11,16 +11,18 @@ from ...errors import CannotCheck
 from ..samples import as_sample
 from .simulator import is_plain
 
-_VALUES = 1024
+BLOCK_SIZE = 1024
 _SHORT = 4  # a dimension up to this long, such as a kernel's, is kept whole
 
 
 class Block:
     """Evenly spaced rows and columns. A dimension is cut by its length alone, so factored state fits the block too."""
 
-    def __init__(self, shape: torch.Size, turn: int, rows: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, shape: torch.Size, turn: int, values: int = BLOCK_SIZE, rows: torch.Tensor | None = None
+    ) -> None:
         """Each `turn` gives other places. `rows` picks those of a sparse gradient."""
-        side = round(_VALUES ** (1 / max(1, sum(length > _SHORT for length in shape))))
+        side = round(values ** (1 / max(1, sum(length > _SHORT for length in shape))))
         strides = {length: math.ceil(length / side) for length in shape if length > side}
         self._slices = {length: slice(turn % stride, None, stride) for length, stride in strides.items()}
         self._shape, self._rows = shape, rows
@@ -46,7 +48,7 @@ class Block:
         return places
 
     def _index(self, shape: torch.Size) -> tuple[slice, ...]:
-        if any(length > _VALUES and length not in self._slices for length in shape):
+        if any(length > BLOCK_SIZE and length not in self._shape for length in shape):
             raise CannotCheck("its state is laid out unlike the weights")
         return tuple(self._slices.get(length, slice(None)) for length in shape)
 
@@ -84,8 +86,8 @@ def sample_state(state: Mapping[Any, Any], block: Block) -> dict[Any, Any]:
 def _sample(value: Any, block: Block) -> Any:
     value = local(value)
     if isinstance(value, torch.Tensor) and all(hasattr(value, name) for name in ("codes", "scale", "block_size")):
-        held: Any = value  # torchao
-        value = _Quantized(held.codes, held.scale, getattr(held, "qmap", None), held.shape, held.block_size)
+        packed: Any = value  # torchao
+        value = _Quantized(packed.codes, packed.scale, getattr(packed, "qmap", None), packed.shape, packed.block_size)
     if isinstance(value, _Quantized):
         return value.decode(block)
     if (dense := plain(value)) is not None:

@@ -51,16 +51,16 @@ class Simulations:
                     failed.add(simulator.kind)
         return found
 
-    def zero_gradient_steps(self, groups: list[Group]) -> Iterator[ZeroGradientStep]:
+    def zero_gradient_steps(self, groups: list[Group]) -> list[ZeroGradientStep]:
         """The tensors whose optimizer makes NaN from a zero gradient in float16, and not in float32."""
         failing: dict[tuple[str, float | None], list[TensorInfo]] = {}
         for optimizer, settings, members in groups:
-            if halves := [held.fact for held in members if held.fact.dtype == torch.float16]:
+            if halves := [live.fact for live in members if live.fact.dtype == torch.float16]:
                 simulator = OptimizerSimulator(optimizer, settings, members[0].tensor.device)
                 if self._once(("zero", simulator.kind), simulator, partial(_divides_by_zero, simulator)):
                     eps = settings.get("eps")
                     failing.setdefault((simulator.name, eps if isinstance(eps, float) else None), []).extend(halves)
-        return (ZeroGradientStep(name, eps, tensors) for (name, eps), tensors in failing.items())
+        return [ZeroGradientStep(name, eps, tensors) for (name, eps), tensors in failing.items()]
 
     def _once(self, key: object, simulator: OptimizerSimulator, trial: Callable[[], bool]) -> bool:
         if key not in self._results:

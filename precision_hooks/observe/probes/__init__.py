@@ -1,4 +1,4 @@
-"""Each probe turns the watcher's events into one or two kinds of fact."""
+"""Each probe turns the watcher's events into a few kinds of fact. They hear each event in any order."""
 
 from ...util.modules import import_all
 from .base import Probe

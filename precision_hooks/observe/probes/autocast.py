@@ -1,14 +1,16 @@
 """Whether autocast's cache of cast weights outlives a step."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
 from ...compat.dispatch import callers_autocast
 from ...facts import StaleCache
 from ...policy.precision import HALF
-from ...trace.sites import here
-from ...trace.tracer import Op
-from ..lowered import LOWERED_OPS
+from ...trace.listeners import Pass
+from ...trace.modules import users_line
+from ...trace.op import Op
 from .base import Need, Probe, ProbeContext
 
 
@@ -17,19 +19,25 @@ class CacheProbe(Probe):
 
     facts = (StaleCache,)
     needs = (Need.OPS,)
-    ops = LOWERED_OPS | {"_to_copy"}
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
+        self._pass: Pass | None = None
         self._marker: torch.Tensor | None = None
-        self._cache_in_use = False
+        self._cache_in_use = self._is_compiled = False
         self._cast: set[int] = set()
         self._cast_earlier: set[int] = set()
 
-    def op(self, op: Op) -> None:
-        if op.name != "_to_copy":
-            self._cache_in_use = self._cache_in_use or callers_autocast(op.args[0].device.type)[1]
-        elif isinstance(op.args[0], nn.Parameter) and op.result.dtype in HALF:
+    def pass_started(self, current: Pass) -> None:
+        self._pass = current
+
+    def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
+        self._is_compiled, self._pass = self._is_compiled or bool(self._pass and self._pass.is_compiled), None
+
+    def after_op(self, op: Op) -> None:
+        if op.info.is_lowered and op.trains:
+            self._cache_in_use = self._cache_in_use or callers_autocast(op.inputs[0].device.type)[1]
+        elif op.name == "_to_copy" and op.trains and isinstance(op.args[0], nn.Parameter) and op.result.dtype in HALF:
             self._cast.add(id(op.args[0]))
 
     def step(self) -> None:
@@ -40,14 +48,14 @@ class CacheProbe(Probe):
                 h for h in self.context.inventory.parameters() if h.fact.trained and h.fact.dtype == torch.float32
             ]
             if self._cast_earlier:
-                trained = [held for held in trained if id(held.tensor) in self._cast_earlier]
-            elif self._cast or self.context.compiled:
+                trained = [live for live in trained if id(live.tensor) in self._cast_earlier]
+            elif self._cast or self._is_compiled:
                 trained = []
-            if stale := [held.fact for held in trained if id(held.tensor) not in self._cast]:
-                self.context.tell(StaleCache(stale, here({}).line))
+            if stale := [live.fact for live in trained if id(live.tensor) not in self._cast]:
+                self.context.tell(StaleCache(stale, users_line()))
         self._cast_earlier, self._cast, self._cache_in_use = self._cast_earlier | self._cast, set(), False
 
-    def verdict(self) -> None:
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         if self.context.steps == 1 and self._marker is not None:
             self.cannot("the one watched step was inside an autocast block, and it takes two to tell")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...compat.tensors import base_of, local, plain, storage_id, untracked, version
+from ...compat.tensors import base_of, local, plain, storage_id, version
 from ...compat.walk import places
 from ...facts import Average, Key, TensorInfo
 from ...policy.precision import HALF
@@ -60,7 +60,7 @@ class AverageProbe(Probe):
 
     def tick(self) -> None:
         if self.context.steps in (1, _FIRST_SEARCH):
-            self._keep_look()
+            self._looks.append(self._look())
 
     def check(self, final: bool) -> None:
         paired = [(look, list(_pairs(look))) for look in self._looks if look.step < self.context.steps - 1]
@@ -78,18 +78,13 @@ class AverageProbe(Probe):
                 self.done = True
                 return
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _keep_look(self) -> None:
-        with untracked():
-            self._looks.append(self._look())
-
     def _look(self) -> _Look:
-        trained = [held for held in self.context.inventory.held if held.fact.trained and held.fact.is_float]
-        shapes, named = {held.fact.shape for held in trained}, self._named()
+        trained = [live for live in self.context.inventory.tensors if live.fact.trained and live.fact.is_float]
+        shapes, named = {live.fact.shape for live in trained}, self._named()
         if self.context.steps >= self._next_search:
             self._next_search = self.context.steps * _SEARCH_GROWTH
             self._loose = list(map(weakref.ref, self._search(trained, named)))
-        named = [held for held in named if held.fact.shape in shapes and _may_be_average(held.tensor)]
+        named = [live for live in named if live.fact.shape in shapes and _may_be_average(live.tensor)]
         loose = [(None, tensor) for ref in self._loose if (tensor := ref()) is not None and _may_be_average(tensor)]
         copies = [
             _Copy(weakref.ref(tensor), fact, tuple(tensor.shape), version(tensor), values)
@@ -99,19 +94,19 @@ class AverageProbe(Probe):
         copied = {copy.shape for copy in copies}
         weights = {
             fact.key: (fact, values)
-            for fact, tensor in spread([held for held in trained if held.fact.shape in copied], _MOST_WEIGHTS)
+            for fact, tensor in spread([live for live in trained if live.fact.shape in copied], _MOST_WEIGHTS)
             if (values := sample(tensor, _SIZE)) is not None
         }
         return _Look(self.context.steps, copies, weights, {h.fact.key: (h.fact, version(h.tensor)) for h in named})
 
     def _named(self) -> list[LiveTensor]:
         """The untrained 16-bit tensors of the guarded models, and of the modules that callbacks hold."""
-        ours, others = self.context.inventory.held, self.context.host.other_modules()
-        known = {id(held.tensor) for held in ours} if others else set()
+        ours, others = self.context.inventory.tensors, self.context.host.other_modules()
+        known = {id(live.tensor) for live in ours} if others else set()
         extra = [
             h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
         ]
-        return [held for held in (*ours, *extra) if held.fact.dtype in HALF and not held.fact.trained]
+        return [live for live in (*ours, *extra) if live.fact.dtype in HALF and not live.fact.trained]
 
     def _search(self, trained: list[LiveTensor], named: list[LiveTensor]) -> list[torch.Tensor]:
         """Any other tensor in the process that could be an average: in a list, a dict or a module of its own."""
@@ -125,7 +120,7 @@ class AverageProbe(Probe):
         states = (
             s for optimizer in self.context.inventory.optimizers for s in getattr(optimizer, "state", {}).values()
         )
-        known = [held.tensor for held in (*trained, *named)] + [held.tensor.grad for held in trained]
+        known = [live.tensor for live in (*trained, *named)] + [live.tensor.grad for live in trained]
         known += [value for state in states if isinstance(state, dict) for value in state.values()]
         taken = set(map(_storage, known))
         found = [tensor for tensor in found if _storage(tensor) not in taken and not is_sample(local(tensor))]

@@ -1,23 +1,19 @@
 """What a probe can see, what it may need, and the events that it can answer."""
 
-from collections import Counter
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
 
-from ...compat.frames import compiled_calls
-from ...facts import Named, NonFinite, Run, Settings, Site, Unchecked
+from ...facts import Run, Settings, Unchecked
 from ...report import Finding
-from ...trace.sites import here
-from ...trace.tracer import Op, Tracer
+from ...trace.listeners import Listener
 from ..model.inventory import Inventory
 from ..model.ownership import Ownership
 from ..optimizer.trials import Simulations
-from ..threads import OtherThreads
 
 
 class Host(Protocol):
@@ -49,33 +45,37 @@ class Need(Enum):
     WHOLE_WEIGHTS = auto()  # in their own shapes
 
 
+def unmet_needs(run: Run) -> dict[Need, str]:
+    """What the device, the options and the engine rule out, and why."""
+    unmet, engine = {}, run.engine.name if run.engine else ""
+    if (device := run.settings.device.type) in ("xla", "hpu"):
+        unmet[Need.VALUES] = f"on {device}, reading a value would split the graph"
+    if not run.options.watch_steps:
+        unmet[Need.WATCH] = "watch_steps is 0, so no step was watched"
+    if run.traits.flattens_weights:
+        unmet[Need.WHOLE_WEIGHTS] = "the weights are flattened, and cannot be paired with a copy"
+    if run.traits.hides_gradients:
+        unmet[Need.GRADIENTS] = f"{engine} hides the gradients"
+    if run.traits.has_own_scaler:
+        unmet[Need.SCALER] = f"{engine} scales and clips by itself"
+    return unmet
+
+
 @dataclass
 class ProbeContext:
+    """Only the watcher writes to it. A probe that has something for the others tells it as a fact."""
+
     get_run: Callable[[], Run]
     inventory: Inventory
+    ownership: Ownership
+    simulations: Simulations
     host: Host
     tell: Callable[[object], None]
     is_listed_op: Callable[[], bool]  # whether the op lists have cast the op that is running
     steps: int = 0
     steps_before: int = 0  # a resume
-    batch: object = None  # the latest, if the framework shows it
-    tracer: Tracer | None = None
-    non_finite: NonFinite | None = None  # the latest case
-    is_reopened: bool = False  # a probe traces this step, though the watched ones are over
-    scale_has_collapsed: bool = False
-    bad_gradients_from: tuple[str, Site] | None = None  # in the last backward pass that was traced
+    has_resumed: bool = False
     scaler: Any = None
-    work: Counter[torch.dtype] = field(default_factory=Counter)  # of the guarded models' matmuls
-    threads: OtherThreads = field(default_factory=OtherThreads)
-    simulations: Simulations = field(default_factory=Simulations)
-    modules: Mapping[int, Named] = field(default_factory=dict)
-    compiled: bool = False  # compiled code has run, and may have hidden some ops
-    partial: bool = False  # a step had more ops than are watched
-    has_resumed: bool = False  # from a checkpoint
-    lost_share: float | None = None  # of all updates up to the last check, if 16-bit weights have been measured
-
-    def __post_init__(self) -> None:
-        self.ownership = Ownership(self.inventory)
 
     @property
     def run(self) -> Run:
@@ -86,53 +86,42 @@ class ProbeContext:
         """The number of the step that is under way, as messages give it."""
         return self.steps_before + self.steps + 1
 
-    def site(self) -> Site:
-        return here(self.modules)
 
-    def may_compute(self) -> bool:
-        """Whether an op of ours is safe here. Inside a compiled call it is not."""
-        return not (self.compiled and compiled_calls())
-
-
-class Probe:
-    """Override the events that you need. One that raises ends the probe, and its rules go in `not_checked`."""
+class Probe(Listener):
+    """It hears the events of a trace session, and those below. If one raises, its rules go in `not_checked`."""
 
     facts: ClassVar[tuple[type, ...]]  # the kinds that it tells
     needs: ClassVar[tuple[Need, ...]] = ()
-    ops: ClassVar[Container[str] | None] = None  # those that it wants to hear of, if not all
-    outlasts: ClassVar[bool] = False  # it begins in the watched steps, and goes on until it is `done`
+    outlasts: ClassVar[bool] = False  # it goes on after the watched steps, until it is `done`
     is_light: ClassVar[bool] = False  # it belongs to the later light checks
     always_runs: ClassVar[bool] = False  # it is needed even if its rules are off
 
     def __init_subclass__(cls) -> None:
-        if unknown := [name for name in vars(cls) if not name.startswith("_") and name not in (*vars(Probe), "facts")]:
+        if unknown := [name for name in vars(cls) if not name.startswith("_") and name not in (*dir(Probe), "facts")]:
             raise TypeError(f"{cls.__name__}.{unknown[0]} is no event or setting of a probe, so nothing would use it")
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
-        self.done = False
 
     @property
-    def wants_update(self) -> bool:
-        """After the watched steps, `update` is called only while this is true."""
-        return True
+    def wants_trace(self) -> bool:
+        """After the watched steps: whether the next one is to be traced all the same."""
+        return False
 
     def cannot(self, reason: str) -> None:
         self.context.tell(Unchecked(self.facts, reason))
 
-    def batch(self) -> None:
-        """A watched batch begins; in a loop that the user writes, the step before it has ended."""
+    def fact(self, fact: object) -> None:
+        """A probe has told this."""
 
     def batch_cast(self, before: object, after: object) -> None:
         """The framework has cast a training batch."""
 
-    def op(self, op: Op) -> None:
-        """One of `ops` has run in a watched forward pass."""
-
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, batch: object) -> None:
         """A guarded model's backward pass is about to start from this tensor, given here without a scaler's factor.
 
-        Only a single number is a loss: pipelines and gradient caches start from activations.
+        Only a single number is a loss: pipelines and gradient caches start from activations. `batch` is the
+        latest, if the framework shows it.
         """
 
     def gradients(self) -> None:
@@ -147,8 +136,8 @@ class Probe:
     def step(self) -> None:
         """A watched step has ended, whether or not the scaler skipped it."""
 
-    def verdict(self) -> None:
-        """The watched steps are over, or the run is."""
+    def verdict(self, blind_spots: Sequence[str]) -> None:
+        """The watched steps are over, or the run is. `blind_spots` say why some ops were not seen."""
 
     def tick(self) -> None:
         """Any step has ended. This must take microseconds, and never wait for the device."""
@@ -158,6 +147,3 @@ class Probe:
 
     def interrupted(self) -> None:
         """The run is dying, or is about to be stopped. Tell what is known."""
-
-    def close(self) -> None:
-        """The probe is dropped, for whatever reason. Put back what it has changed."""

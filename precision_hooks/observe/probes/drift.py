@@ -74,12 +74,8 @@ class WeightsProbe(Probe):
         if context.run.is_sharded and context.run.engine:
             self.cannot(f"{context.run.engine.name} moves the weights itself, so a cast down and back is not seen")
 
-    @property
-    def wants_update(self) -> bool:
-        return bool(self._freed) or self._version != version(self._sample())
-
     def update(self, optimizer: Any) -> None:
-        if not self.wants_update:
+        if not self._freed and self._version == version(self._sample()):
             return
         self._compare_dtypes(self.context.step)
         self._find_round_trip()
@@ -87,7 +83,7 @@ class WeightsProbe(Probe):
         self._follow(self._weights() if self.context.steps - self._last_touched > 1 else [])
         self._last_touched = self.context.steps
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, batch: object) -> None:
         """A loss scaler would die of float16 gradients before the update."""
         self.interrupted()
 
@@ -100,7 +96,7 @@ class WeightsProbe(Probe):
             self.check(final=False)
         self._version = version(self._sample())
 
-    def verdict(self) -> None:
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         if self.context.steps == self.context.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
             self.check(final=False)
 
@@ -109,7 +105,7 @@ class WeightsProbe(Probe):
             self._compare_dtypes(self.context.step - 1)
         if not final and not self._freed:
             followed = spread(self._weights(), _MOST_TENSORS)
-            unsure = [held for held in followed if held.fact.key not in self._off_grid and held.fact.size >= 8]
+            unsure = [live for live in followed if live.fact.key not in self._off_grid and live.fact.size >= 8]
             self._off_grid |= {fact.key for fact, grid in self._grids(unsure) if grid is None}
             self._follow(followed)
 
@@ -120,8 +116,8 @@ class WeightsProbe(Probe):
         weights = [] if self.context.run.is_sharded else spread(weights, _MOST_TENSORS)
         ordinary = [h for h in weights if type(h.tensor) is torch.nn.Parameter and plain(h.tensor) is not None]
         self._freed = []
-        self._storages = [weakref.ref(held.tensor.untyped_storage(), self._freed.append) for held in ordinary]
-        self._sample = next((weakref.ref(held.tensor) for held in ordinary if held.fact.trained), lambda: None)
+        self._storages = [weakref.ref(live.tensor.untyped_storage(), self._freed.append) for live in ordinary]
+        self._sample = next((weakref.ref(live.tensor) for live in ordinary if live.fact.trained), lambda: None)
         self._version = version(self._sample())
 
     def _compare_dtypes(self, step: int) -> None:
@@ -138,7 +134,7 @@ class WeightsProbe(Probe):
         were_off = [] if self._saw_round_trip else [h for h in self._weights() if h.fact.key in self._off_grid]
         suspects = {id(fact): grid for fact, grid in self._grids(were_off) if grid}
         varied = (h for h in were_off if id(h.fact) in suspects and not _is_reset(h))
-        if grid := next((suspects[id(held.fact)] for held in varied), None):
+        if grid := next((suspects[id(live.fact)] for live in varied), None):
             self._saw_round_trip = True
             rounded = [fact for fact, found in self._grids(self._weights()) if found]
             self.context.tell(Change("round trip", "float32", dtype_name(grid), self.context.step, rounded))
@@ -150,7 +146,7 @@ class WeightsProbe(Probe):
             if self.context.run.is_sharded
             else [h for h in weights if h.fact.trained and h.fact.dtype == torch.float32]
         )
-        taken = [(held.fact, values) for held in wide if (values := sample(held.tensor, 64)) is not None]
+        taken = [(live.fact, values) for live in wide if (values := sample(live.tensor, 64)) is not None]
         if not taken:
             return []
         table = pad_sequence([values.to(taken[0][1].device) for _, values in taken], batch_first=True).cpu()
@@ -158,7 +154,7 @@ class WeightsProbe(Probe):
         return [(fact, next((d for d in HALF if fits[d][at]), None)) for at, (fact, _) in enumerate(taken)]
 
 
-def _is_reset(held: LiveTensor) -> bool:
+def _is_reset(live: LiveTensor) -> bool:
     """Zeros, ones and the like fit any grid."""
-    values = sample(held.tensor, 64)
+    values = sample(live.tensor, 64)
     return values is None or len(values.unique()) <= 3

@@ -1,12 +1,13 @@
 """How many backward passes a step has, and whether their loss is scaled."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ...compat.tensors import saved_factors
 from ...facts import Backward, GradientSum
-from ...trace.sites import here
+from ...trace.modules import users_line
 from .base import Need, Probe, ProbeContext
 
 
@@ -20,10 +21,10 @@ class BackwardProbe(Probe):
         self._scaled = False
         self._line = ""
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, batch: object) -> None:
         self._passes += 1
         self._scaled = self._scaled or self.context.scaler is not None or loss.numel() != 1 or _scaled_by_hand(loss)
-        self._line = self._line or here({}).line
+        self._line = self._line or users_line()
 
     def step(self) -> None:
         self.done = self._passes > 0
@@ -31,10 +32,11 @@ class BackwardProbe(Probe):
             self.context.tell(Backward(self._scaled, self._line))
         if self._passes > self.context.run.settings.accumulation:  # the loop accumulates by itself
             self.context.tell(
-                GradientSum(self._passes, [h.fact for h in self.context.inventory.held if h.fact.trained])
+                GradientSum(self._passes, [h.fact for h in self.context.inventory.tensors if h.fact.trained])
             )
 
-    verdict = step
+    def verdict(self, blind_spots: Sequence[str]) -> None:
+        self.step()
 
 
 def _scaled_by_hand(loss: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Optimizer state that is there before the first update, and has fewer bits than the optimizer gives it."""
 
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class LoadedStateProbe(Probe):
         for name, dtypes in rounded.items():
             self.context.tell(RoundedState(name, dtypes, is_cast_on_load=False))
 
-    def verdict(self) -> None:
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         self.done = True
 
     def _may_be_one_gradient(self, key: str, entries: _Entries, dtype: torch.dtype) -> bool:

@@ -1,15 +1,20 @@
 """The dtypes that the matmuls and convolutions of the watched steps really run in."""
 
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch import nn
 
-from ...compat.graph import function_of, nodes
-from ...facts import Matmuls, Named, Replicas, Site
+from ...compat.graph import TooDeep, function_of, nodes
+from ...compat.walk import is_replica
+from ...facts import Matmuls, MatmulWork, Named, Replicas, Site
 from ...policy.precision import HALF
-from ...trace.tracer import Op
-from ..lowered import LOWERED_OPS, work_of
+from ...trace.op import Op, Phase
+from ...trace.op_table import Kind
 from .base import Need, Probe, ProbeContext
 
 _NO_KERNELS = ("torch.utils", "torch.distributed", "torch.nn", "deepspeed.runtime")  # homes of autograd Functions
@@ -23,57 +28,77 @@ class MatmulProbe(Probe):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._counts: Counter[torch.dtype] = Counter()
+        self._work: Counter[torch.dtype] = Counter()
+        self._threaded_work: Counter[torch.dtype] = Counter()  # of linear and convolution layers
+        self._callers_autocast: torch.dtype | None = None  # around `nn.DataParallel`
         self._first_wrong: Site | None = None
         self._doubt = ""
-        self._saw_any = False
+        self._saw_any = self._saw_compiled = self._has_replicas = False
 
-    def op(self, op: Op) -> None:
-        result = op.result[0] if isinstance(op.result, tuple) and op.result else op.result
-        is_custom = "::" in op.name and "c10d" not in op.name
-        if not (is_custom or op.name in LOWERED_OPS) or not getattr(result, "is_floating_point", bool)():
+    def after_op(self, op: Op) -> None:
+        is_foreign = op.info.kind is Kind.FOREIGN
+        if not ((is_foreign or op.info.is_lowered) and op.trains and op.phase is Phase.FORWARD and op.outputs):
             return
-        wanted = self.context.run.precision.compute_dtype
-        if is_custom:  # another library's kernel may be the only 16-bit matmul, but proves no fault
-            self._counts[wanted] += result.dtype == wanted and wanted in HALF
+        wanted, dtype = self.context.run.precision.compute_dtype, op.outputs[0].dtype
+        if is_foreign and dtype.is_floating_point:  # it may be the only 16-bit matmul, but proves no fault
+            self._counts[wanted] += dtype == wanted and wanted in HALF
             self._doubt = f"what {op.name} computes in cannot be seen"
-        elif result.dtype in (*HALF, torch.float32, wanted):
-            self._saw_any = True
-            self._count(op, result, self.context.site(), wanted)
+        elif dtype in (*HALF, torch.float32, wanted):
+            self._saw_any, self._saw_compiled = True, self._saw_compiled or op.is_compiled
+            self._count(op, dtype, wanted)
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def after_threaded_module(self, module: nn.Module, result: Any) -> None:
+        self._has_replicas |= is_replica(module)
+        weight = vars(module).get("weight", dict(module.named_parameters(recurse=False)).get("weight"))
+        is_matmul = isinstance(weight, torch.Tensor) and weight.dim() > 1 and "Embedding" not in type(module).__name__
+        if is_matmul and isinstance(result, torch.Tensor) and result.is_floating_point():
+            self._threaded_work[result.dtype] += 2 * result.numel() * weight.shape[1:].numel()  # type: ignore[union-attr]
+
+    def after_module(self, module: nn.Module, result: Any) -> None:
+        if isinstance(module, nn.DataParallel) and torch.is_autocast_enabled("cuda"):
+            self._callers_autocast = torch.get_autocast_dtype("cuda")
+
+    def backward(self, loss: torch.Tensor, batch: object) -> None:
         """A raw Triton kernel shows no op, but it needs a Function of its own to have a gradient."""
         if not self._doubt and self._first_wrong:
-            functions = filter(None, map(function_of, nodes([loss]) if loss.grad_fn else ()))
-            if custom := next((f for f in functions if not f.__module__.startswith(_NO_KERNELS)), None):
-                self._doubt = f"{custom.__name__} may run kernels that cannot be seen"
+            functions = filter(None, map(function_of, nodes([loss])))
+            with suppress(TooDeep):
+                if custom := next((f for f in functions if not f.__module__.startswith(_NO_KERNELS)), None):
+                    self._doubt = f"{custom.__name__} may run kernels that cannot be seen"
 
-    def verdict(self) -> None:
-        context, threads = self.context, self.context.threads
-        if context.compiled or context.partial or threads.have_run:
+    def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
+        meant = self._has_replicas and self._callers_autocast  # which the replicas may not have followed
+        self.context.tell(MatmulWork({meant: 1} if meant else self._work + self._threaded_work))
+
+    def verdict(self, blind_spots: Sequence[str]) -> None:
+        context, wanted = self.context, self.context.run.precision.compute_dtype
+        if blind_spots:
             self._doubt = "some ops could not be seen"
         elif not context.ownership.saw_backward:
             self._doubt = "forward passes under no_grad are not watched"
-        if threads.have_replicas:
-            context.tell(Replicas(threads.callers_autocast, dict(threads.work)))
-        in_the_model = self._first_wrong and (self._first_wrong.module or context.compiled)
-        if not threads.work and (in_the_model or not self._doubt):
-            context.tell(Matmuls(dict(+self._counts), dict(context.work), self._first_wrong, self._doubt))
-        elif not threads.work and self._first_wrong and not self._counts[context.run.precision.compute_dtype]:
+        if self._has_replicas:
+            context.tell(Replicas(self._callers_autocast, dict(self._threaded_work)))
+        if self._threaded_work:
+            return
+        if (self._first_wrong and (self._first_wrong.is_guarded or self._saw_compiled)) or not self._doubt:
+            context.tell(Matmuls(dict(+self._counts), dict(self._work), self._first_wrong, self._doubt))
+        elif self._first_wrong and not self._counts[wanted]:
             self.cannot(self._doubt)
-        if not (self._saw_any or +self._counts or threads.work) and (context.steps or context.compiled):
+        if not (self._saw_any or +self._counts) and (context.steps or blind_spots):
             self.cannot("no matmul or convolution was seen in the watched steps")
 
-    def _count(self, op: Op, result: torch.Tensor, site: Site, wanted: torch.dtype) -> None:
-        if result.dtype != wanted:
-            if self.context.is_listed_op() or (result.dtype == torch.float32 and self._is_kept(site.module)):
+    def _count(self, op: Op, dtype: torch.dtype, wanted: torch.dtype) -> None:
+        module = op.site.module if op.site.is_guarded else None
+        if dtype != wanted:
+            if self.context.is_listed_op() or (dtype == torch.float32 and self._is_kept(module)):
                 return  # the guard's own options ask for it
-            if self._first_wrong is None or (site.module and not self._first_wrong.module):
-                self._first_wrong = site
+            if self._first_wrong is None or (module and not self._first_wrong.is_guarded):
+                self._first_wrong = op.site
             if op.name == "_cudnn_rnn":
                 self._doubt = "autocast runs cuDNN's RNNs in float16, whatever dtype it is given"
-        self._counts[result.dtype] += 1
-        if site.module and not self.context.run.excludes(site.module):
-            self.context.work[result.dtype] += work_of(op, result)
+        self._counts[dtype] += 1
+        if module and not self.context.run.excludes(module):
+            self._work[dtype] += op.flops()
 
     def _is_kept(self, module: Named | None) -> bool:
         if module is None:
@@ -86,6 +111,6 @@ class MatmulProbe(Probe):
         """Under a 16-bit `-true` precision they compute in float32."""
         run = self.context.run
         keeps_any = run.options.keep_fp32 or run.options.fp32_modules
-        held = self.context.inventory.held if keeps_any and run.weight_dtype in HALF else []
-        owners = ((fact.model, name.split(".")[:-1]) for fact, _ in held if run.keeps(fact) for name in fact.names)
+        tensors = self.context.inventory.tensors if keeps_any and run.weight_dtype in HALF else []
+        owners = ((fact.model, name.split(".")[:-1]) for fact, _ in tensors if run.keeps(fact) for name in fact.names)
         return {(model, ".".join(path[:depth])) for model, path in owners for depth in (-2, -1, len(path))}

@@ -1,22 +1,23 @@
 """Values that are put in 16 bits during a step: whole numbers, and log-probabilities."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from ...compat.dispatch import callers_autocast
-from ...compat.tensors import plain
+from ...compat.tensors import named_tensors, plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
-from ...trace.tracer import Op
-from ..batches import named_tensors
-from ..collapse import last_block, worst_collapse
+from ...trace.op import Op, Phase
+from ..collapse import worst_collapse
+from ..samples import last_block
 from .base import Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
 _FACTORIES = frozenset({"arange", "linspace", "range"})
-_CASTS = {"_to_copy": 0, "copy_": 1}  # and where their source is
+_CASTS = {"_to_copy": 0, "copy": 1}  # and where their source is
 _PROMOTING = frozenset({"mul", "div", "add", "sub", "rsub"})
 _LOGARITHMS = frozenset({"_log_softmax", "logsumexp", "log", "cross_entropy_loss"})
 
@@ -32,8 +33,8 @@ class InputProbe(Probe):
         self._batches += 1
         if self._batches > 2:
             return
-        cast = dict(named_tensors(after))
-        for name, tensor in named_tensors(before):
+        cast = dict(named_tensors(after, "batch"))
+        for name, tensor in named_tensors(before, "batch"):
             narrowed = name in cast and cast[name].dtype in HALF and tensor.dtype != cast[name].dtype
             if narrowed and (values := _large_whole_numbers(tensor, cast[name].dtype)) is not None:
                 self.context.tell(InputCast(name, _measure(values, cast[name].dtype)))
@@ -43,7 +44,7 @@ class InputProbe(Probe):
     def step(self) -> None:
         self._batches = 0
 
-    def verdict(self) -> None:
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         run = self.context.run
         framework_casts = run.settings.casts_model and run.weight_dtype in HALF
         if run.engine and set(run.engine.computed) & set(HALF) and not framework_casts:
@@ -55,13 +56,13 @@ class RangeProbe(Probe):
     needs = (Need.OPS,)
     ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
 
-    def op(self, op: Op) -> None:
+    def after_op(self, op: Op) -> None:
         result = plain(op.result)
-        if result is None or result.dtype not in HALF or result.numel() < 8:
+        if result is None or result.dtype not in HALF or result.numel() < 8 or op.is_compiled or not _is_training(op):
             return
         for source in self._exact_values(op, result):
             if (values := _large_whole_numbers(source, result.dtype)) is not None and _is_range(values):
-                self.context.tell(RangeCast(self.context.site(), _measure(values, result.dtype)))
+                self.context.tell(RangeCast(op.site, _measure(values, result.dtype)))
 
     def _exact_values(self, op: Op, result: torch.Tensor) -> list[torch.Tensor]:
         """What the op put in its 16-bit dtype, as it was or as it should have been."""
@@ -69,10 +70,10 @@ class RangeProbe(Probe):
             given = [op.args[_CASTS[op.name]]] if op.name in _CASTS else op.args[:2]
             sources = [t for t in map(plain, given) if t is not None and t.dtype not in (result.dtype, torch.bool)]
             sources = [t for t in sources if not t.requires_grad and not isinstance(t, nn.Parameter) and t.numel() >= 8]
-            return sources if sources and self.context.may_compute() else []
-        if "out" in op.kwargs or result.numel() > 16 * _MOST_VALUES or not self.context.may_compute():
+            return sources
+        if op.info.written or result.numel() > 16 * _MOST_VALUES:
             return []
-        return [op.function(*op.args, **{**op.kwargs, "dtype": torch.float32})]
+        return [op.func(*op.args, **{**op.kwargs, "dtype": torch.float32})]
 
 
 class LogProbabilityProbe(Probe):
@@ -84,9 +85,14 @@ class LogProbabilityProbe(Probe):
         super().__init__(context)
         self._probabilities: dict[int, tuple[torch.Size, int]] = {}  # 16-bit softmaxes, and what is made of them
 
-    def op(self, op: Op) -> None:
+    def after_op(self, op: Op) -> None:
         source, result = op.args[0], op.result
-        if not isinstance(source, torch.Tensor) or result.dtype not in HALF or not source.requires_grad:
+        if (
+            not isinstance(source, torch.Tensor)
+            or result.dtype not in HALF
+            or not source.requires_grad
+            or not _is_training(op)
+        ):
             return
         if op.name in ("_log_softmax", "logsumexp", "_softmax"):
             classes = source.numel() // max(1, result.numel()) if op.name == "logsumexp" else _along(source, op.args[1])
@@ -99,10 +105,14 @@ class LogProbabilityProbe(Probe):
         if op.name not in _LOGARITHMS:
             self._probabilities[id(result)] = result.shape, classes
         elif result.device.type == "cpu" or not callers_autocast(result.device.type)[0]:
-            self.context.tell(LogProbabilities(self.context.site(), result.dtype, classes))
+            self.context.tell(LogProbabilities(op.site, result.dtype, classes))
 
     def gradients(self) -> None:
         self._probabilities.clear()
+
+
+def _is_training(op: Op) -> bool:
+    return op.trains and op.phase is Phase.FORWARD
 
 
 def _along(tensor: torch.Tensor, dim: int) -> int:

@@ -1,14 +1,16 @@
 """What the loss scaler does, and what is done to the gradients before it gets them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ...compat.tensors import loss_scale, plain
-from ...facts import LossScale, ScaledGradients
-from ...trace.tracer import Op
-from ..samples import Later, spread
+from ...facts import BadGradients, LossScale, Origin, ScaledGradients
+from ...trace.op import Op
+from ...util.readback import Readback
+from ..samples import spread
 from .base import Need, Probe, ProbeContext
 
 
@@ -17,16 +19,14 @@ class ClipProbe(Probe):
 
     facts = (ScaledGradients,)
     needs = (Need.SCALER, Need.BACKWARD)
-    ops = frozenset(
-        {"mul_", "_foreach_mul_", "div_", "_foreach_div_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
-    )
+    ops = frozenset({"mul", "_foreach_mul", "div", "_foreach_div", "clamp", "_foreach_clamp_min", "_foreach_clamp_max"})
     outlasts = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._before: torch.Tensor | None = None
         self._line = ""
-        self._readings: list[tuple[bool, Later]] = []  # whether it is from after the scaler's division
+        self._readings: list[tuple[bool, Readback]] = []  # whether it is from after the scaler's division
         self._unscaled: tuple[torch.Tensor, torch.Tensor] | None = None
         self._conclusive = 0
 
@@ -34,21 +34,21 @@ class ClipProbe(Probe):
         if self.context.scaler is not None:
             self._before = self._largest_gradient()
 
-    def op(self, op: Op) -> None:
-        if self._before is not None:
-            self._line = self.context.site().line
+    def after_op(self, op: Op) -> None:
+        if self._before is not None and op.info.written:
+            self._line = op.site.line
 
     def unscale(self) -> None:
         before, self._before = self._before, None
         if before is not None and (after := self._largest_gradient()) is not None:
             scale = loss_scale(self.context.scaler).to(after.device, copy=True)
-            self._readings.append((False, Later(torch.stack([scale, before, after]))))
+            self._readings.append((False, Readback(scale, before, after)))
             self._unscaled = scale, after / scale
 
     def update(self, optimizer: Any) -> None:
         unscaled, self._unscaled = self._unscaled, None
         if unscaled is not None and (now := self._largest_gradient()) is not None:
-            self._readings.append((True, Later(torch.stack([*unscaled, now]))))
+            self._readings.append((True, Readback(*unscaled, now)))
 
     def tick(self) -> None:
         self._read(wait=False)
@@ -65,7 +65,7 @@ class ClipProbe(Probe):
     def _read(self, *, wait: bool) -> None:
         while self._readings and (values := self._readings[0][1].get(wait=wait)) is not None:
             is_unscaled, _ = self._readings.pop(0)
-            scale, before, after = values.tolist()
+            scale, before, after = values
             self._conclusive += not is_unscaled and before > 0 and 0 < after < math.inf
             self.context.tell(ScaledGradients(scale, before, after, self._line, is_unscaled))
 
@@ -84,12 +84,19 @@ class ScaleProbe(Probe):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._peak = 0.0
-        self._reading: Later | None = None
+        self._reading: Readback | None = None
+        self._has_collapsed = False
+        self._origin: Origin | None = None
+
+    def fact(self, fact: object) -> None:
+        """While a scale settles, gradients overflow anywhere. Only those after its collapse point to a fault."""
+        if isinstance(fact, BadGradients) and self._has_collapsed:
+            self._origin = fact.origin
 
     def unscale(self) -> None:
-        self._reading = self._reading or (None if self._peak else Later(loss_scale(self.context.scaler)))
+        self._reading = self._reading or (None if self._peak else Readback(loss_scale(self.context.scaler)))
 
-    def verdict(self) -> None:
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         self.done = self.done or self.context.scaler is None
 
     def tick(self) -> None:
@@ -106,11 +113,9 @@ class ScaleProbe(Probe):
         if self._reading is not None:
             if (scale := self._reading.get(wait=wait)) is None:
                 return
-            now = scale.item()
+            now = scale[0]
             self._peak = max(self._peak, now)
             if now < min(1, self._peak):
-                context = self.context
-                origin = context.bad_gradients_from if context.scale_has_collapsed else None
-                context.scale_has_collapsed = True
-                context.tell(LossScale(self._peak, now, context.scaler.get_backoff_factor(), origin))
-        self._reading = Later(loss_scale(self.context.scaler))
+                self._has_collapsed = True
+                self.context.tell(LossScale(self._peak, now, self.context.scaler.get_backoff_factor(), self._origin))
+        self._reading = Readback(loss_scale(self.context.scaler))

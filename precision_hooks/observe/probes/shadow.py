@@ -1,20 +1,25 @@
 """Shadows one forward pass of the watched steps in float32; under `compare="full"`, its backward pass too."""
 
-import torch
+from collections.abc import Sequence
+from typing import Any
 
-from ...compat.frames import compiled_calls, is_training
+import torch
+from torch import nn
+
+from ...compat.events import BackwardCall
+from ...compat.patching import Lifetime
 from ...facts import Amplification, HiddenOverflow
 from ...shadow.recorder import Recorder, Recording
-from ...trace.tracer import Op
+from ...trace.listeners import Pass
+from ...trace.op import Op
 from .base import Need, Probe, ProbeContext
-
-_MOST_OPS = 16_384
-_MOST_OPS_AHEAD = 8192  # before the training forward pass: encoders, but also evaluation and generation
 
 
 class ShadowProbe(Probe):
-    """It takes the first pass. In a loop that the user writes, that is seen only from the model's call on, so it takes
-    the next one instead if 16-bit ops come before the model there: a frozen encoder, or a cast of the timesteps.
+    """It takes the first pass.
+
+    In a loop that the user writes, code before the model's call is first seen in step 2. So that step's pass is taken
+    instead if 16-bit ops come before the model there: a frozen encoder, or a cast of the timesteps.
     """
 
     facts = (Amplification, HiddenOverflow)
@@ -26,40 +31,46 @@ class ShadowProbe(Probe):
         self._is_full = context.run.options.compare == "full"
         self._recorder: Recorder | None = None
         self._recording: Recording | None = None
-        self._wants_pass = True
-        self._saw_start = self._in_model = self._was_cut = False
-        self._ops = 0
+        self._wants_pass, self._is_ahead = True, False
 
-    def batch(self) -> None:
-        if self._wants_pass and self._recorder is None:
-            self._begin(saw_start=True)
+    def pass_started(self, current: Pass) -> None:
+        if self._wants_pass and (current.saw_start or self._recording is None):
+            self._recorder = Recorder(current, full=self._is_full)
+            self.follows_backward, self._is_ahead = self._is_full, self._recording is not None
 
-    def op(self, op: Op) -> None:
-        if self._recorder is None and self._wants_pass and self._recording is None:
-            self._begin(saw_start=False).after_op(op)
-        if self._recorder is None or self._in_model:
-            return
-        if not self._saw_start or (is_training() and (self.context.site().module or compiled_calls())):
-            self._in_model = True
-            if self._recording is not None and len(self._recorder.shadow.nodes) <= 1:
-                self._recorder.close(inside_op=True)
-                self._recorder, self._wants_pass = None, False
-            elif self._ops > _MOST_OPS_AHEAD:  # it had stopped listening
-                self._ops = len(self._recorder.shadow.nodes)
-                self._recorder.listen(True)
+    def before_write(self, op: Op) -> None:
+        if self._recorder:
+            self._recorder.before_write(op)
 
-    def backward(self, loss: torch.Tensor) -> None:
-        if not self._is_full:
-            self._finish(loss)
+    def after_op(self, op: Op) -> None:
+        if self._recorder and self._is_ahead and op.trains and (op.site.is_guarded or op.is_compiled):
+            self._is_ahead, self._wants_pass = False, self._recorder.shadow.ops > 1
+            if not self._wants_pass:
+                self.close()
+        if self._recorder:
+            self._recorder.after_op(op)
 
-    def gradients(self) -> None:
-        self._finish(None)
+    def after_module(self, module: nn.Module, result: Any) -> None:
+        if self._recorder:
+            self._recorder.after_module(module, result)
 
-    def step(self) -> None:
+    def backward(self, loss: torch.Tensor, batch: object) -> None:
+        if not self._is_full:  # now, so that the shadows are gone before the gradients need room
+            self.pass_ended([loss])
+
+    def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
+        if self._recorder:
+            self._recorder.before_backward(call, during)
+
+    def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
+        if self._recorder and results:
+            self._recording, self._wants_pass = self._recorder.finish(results), not self._recorder.current.saw_start
         self.close()
 
-    def verdict(self) -> None:
-        self.close()
+    def free_memory(self) -> bool:
+        return self._recorder is not None and self._recorder.free_memory()
+
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         if (recording := self._recording) is not None:
             for fact in recording.facts:
                 if isinstance(fact, self.facts):  # a loss that is not finite has a probe of its own
@@ -68,30 +79,6 @@ class ShadowProbe(Probe):
                 self.context.tell(recording.table)
             for limit in recording.limits:
                 self.cannot(limit)
-            if self._was_cut:
-                self.cannot("a step had more ops than are watched")
 
     def close(self) -> None:
-        if self._recorder is not None:
-            self._recorder.close()
-        self._recorder = None
-
-    def _begin(self, *, saw_start: bool) -> Recorder:
-        self._recorder = Recorder(self.context.modules, full=self._is_full)
-        self._recorder.on_op = self._count
-        self._saw_start, self._in_model, self._ops = saw_start, False, 0
-        self._recorder.start(saw_compiled_code=self.context.compiled, inside_op=not saw_start)
-        return self._recorder
-
-    def _count(self) -> bool:
-        self._ops += 1
-        is_within = self._ops <= _MOST_OPS_AHEAD or (self._in_model and (self._is_full or self._ops <= _MOST_OPS))
-        if not is_within and self._recorder is not None:
-            self._was_cut |= self._in_model and bool(self._recorder.shadow.nodes)
-            self._recorder.listen(False)
-        return is_within
-
-    def _finish(self, loss: torch.Tensor | None) -> None:
-        if (recorder := self._recorder) is not None:
-            self._recorder, self._wants_pass = None, not self._saw_start
-            self._recording = recorder.finish(loss)
+        self._recorder, self.follows_backward = None, False

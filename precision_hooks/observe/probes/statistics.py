@@ -30,10 +30,10 @@ class StatisticsProbe(Probe):
         run = self.context.run
         vectors = [
             h
-            for h in self.context.inventory.held
+            for h in self.context.inventory.tensors
             if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
         ]
         if not run.traits.casts_buffers:
-            vectors = [held for held in vectors if held.fact.dtype in HALF]
-        samples = ((held, sample(held.tensor, 32)) for held in spread(vectors, 4096))
-        return {held.fact.key: (held.fact, values) for held, values in samples if values is not None}
+            vectors = [live for live in vectors if live.fact.dtype in HALF]
+        samples = ((live, sample(live.tensor, 32)) for live in spread(vectors, 4096))
+        return {live.fact.key: (live.fact, values) for live, values in samples if values is not None}

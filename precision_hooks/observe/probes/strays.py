@@ -1,6 +1,7 @@
 """Optimizers that step tensors which no model has, while the model's own parameters are left out."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class StrayProbe(Probe):
         for outside in self._outside.values():
             outside.look(gradient_counts=True)
 
-    def verdict(self) -> None:
+    def verdict(self, blind_spots: Sequence[str]) -> None:
         orphans = {key: name for key, name in self._orphans.items() if not self._outside[key].has_moved}
         if not orphans:
             return

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ..compat.tensors import plain
-
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 _ASK_EVERY = 32 << 20  # bytes
 _CGROUP = Path("/sys/fs/cgroup")
@@ -24,15 +22,14 @@ class Headroom:
     def __init__(self) -> None:
         self._unasked = 0
 
-    def is_short(self, result: object, held: int) -> bool:
+    def is_short(self, result: torch.Tensor, in_use: int) -> bool:
         """Shadowing an op takes several float32 tensors of the size of its result."""
-        first = plain(result[0] if isinstance(result, tuple) and result else result)
-        size = 4 * first.numel() if first is not None and first.is_cpu else 0
+        size = 4 * result.numel() if result.is_cpu else 0
         self._unasked += size
         if self._unasked < _ASK_EVERY:
             return False
         self._unasked = 0
-        return free_host_memory() < 8 * size + held // 4 + 4 * _ASK_EVERY
+        return free_host_memory() < 8 * size + in_use // 4 + 4 * _ASK_EVERY
 
 
 def free_host_memory() -> float:

@@ -1,0 +1,156 @@
+"""The ops of one pass, and which of them made each tensor."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from ..compat.graph import latest_node_number
+from ..compat.tensors import is_parameter, plain, storage_id
+from ..policy.precision import HALF
+from ..util.readback import Readback
+from .modules import users_locals
+from .op import Node, Op, Phase, tensors_in
+from .op_table import AMPLIFYING, Kind, kind_in, sensitive_arguments
+
+_T = TypeVar("_T")
+_RECENT = 8  # ops
+_FLOATS = (*HALF, torch.float32, torch.float64)
+_SENSITIVE = (*AMPLIFYING, Kind.CHOICE)
+_NO_VALUES_YET = (Kind.BLANK, Kind.COLLECTIVE)
+_ONLY_MOVE_VALUES = frozenset({"_to_copy", "to", "clone", "cat", "neg"})
+
+
+class OpGraph:
+    """Tensors are known by their storage, weakly, so views need no code and a freed tensor is forgotten."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.numbers = Readback()  # for listeners' measurements too, so that one wait reads all
+        self.by_autograd_node: dict[int, Node] = {}  # by that node's number
+        self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, Node] = weakref.WeakKeyDictionary()
+        self._launchers: dict[int, tuple[str, tuple[int, ...]]] = {}
+        self._maybe_zeros: list[Node] = []
+        self._saw_float16 = False
+
+    def add(self, op: Op) -> Node | None:
+        """None for an op that made no values."""
+        if not (outputs := _dense(op.outputs)):
+            return None
+        inputs, first = _dense(op.inputs), outputs[0]
+        if not op.info.written and op.info.kind is not Kind.COLLECTIVE and storage_id(first) in map(storage_id, inputs):
+            return None  # it has returned its argument
+        parents, kind = self._sources(inputs, op), kind_in(op.info, op.args)
+        node = self._add(op.name, kind, op, outputs, parents)
+        if kind is Kind.BLANK:  # a kernel that shows no op may fill it, from the tensors that its launcher has
+            launcher, values = users_locals()
+            self._launchers[node.index] = launcher, self.writers(_dense(tensors_in(values)))
+        if kind in _SENSITIVE:
+            node.sensitive = self.writers(_dense(tensors_in(sensitive_arguments(op.info, op.args))))
+        if op.phase is Phase.FORWARD:
+            self.by_autograd_node.setdefault(latest_node_number(), node)
+        return node
+
+    def writer(self, tensor: torch.Tensor) -> Node | None:
+        """The op that last wrote to this tensor's storage."""
+        return self._writers.get(tensor.untyped_storage())
+
+    def writers(self, tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(node.index for node in map(self.writer, tensors) if node is not None))
+
+    def makers_of(self, results: Iterable[torch.Tensor]) -> tuple[int, ...]:
+        """Like `writers`. What came out of code that cannot be seen is put down to the ops just before it."""
+        found: list[Node] = []
+        for tensor in results:
+            if (node := self.writer(tensor)) is not None and node.kind is Kind.BLANK:
+                node = self._add_unseen_kernel(node, tensor, node)
+            found += [node] if node else self._unread(tensor)
+        return tuple(dict.fromkeys(node.index for node in found))
+
+    def is_activation(self, tensor: torch.Tensor) -> bool:
+        return (node := self.writer(tensor)) is not None and node.is_activation
+
+    def extremes(self, node: Node) -> list[float]:
+        """Its lowest and highest value, both NaN if any value is, or nothing if they were not noted. This waits."""
+        return self.read()[node.extremes] if node.extremes else []
+
+    def read(self) -> list[float]:
+        """All numbers. This waits, and then knows which tensors of zeros were left as they were."""
+        numbers = self.numbers.wait()
+        while self._maybe_zeros:
+            if not any(numbers[(node := self._maybe_zeros.pop()).extremes or slice(0)]):
+                node.name, node.kind, node.parents = "zeros", Kind.OTHER, ()
+        return numbers
+
+    def _sources(self, inputs: list[torch.Tensor], op: Op) -> list[Node]:
+        """A tensor that no op of this pass made gets a node of its own, unless it is a weight."""
+        found = []
+        for tensor in inputs:
+            if (node := self.writer(tensor)) is not None and node.kind is not Kind.BLANK:
+                found.append(node)
+            elif (
+                tensor.dtype not in _FLOATS
+                or op.info.kind is Kind.COLLECTIVE
+                or is_parameter(tensor)
+                or (op.info.written and any(tensor is output for output in op.outputs))
+            ):
+                continue
+            elif node is not None:
+                found.append(self._add_unseen_kernel(node, tensor, op))
+            elif op.phase is Phase.FORWARD:
+                found.append(self._add("", Kind.INPUT, op, [tensor], self._unread(tensor)))
+        return found
+
+    def _add_unseen_kernel(self, blank: Node, tensor: torch.Tensor, reader: Op | Node) -> Node:
+        launcher, inputs = self._launchers.pop(blank.index, ("", ()))
+        node = self._add(f"the kernel in {launcher}", Kind.UNSEEN, reader, [tensor], [])
+        node.site, node.parents = blank.site, tuple(at for at in inputs if at != blank.index)
+        if "zeros" in blank.name:
+            node.extremes = node.extremes or self.numbers.add(*extremes(tensor))
+            self._maybe_zeros.append(node)
+        else:
+            node.is_activation = any(self.nodes[at].is_activation for at in inputs)
+        return node
+
+    def _unread(self, tensor: torch.Tensor) -> list[Node]:
+        return [node for node in self.nodes[-_RECENT:] if not node.is_read] if tensor.requires_grad else []
+
+    def _add(self, name: str, kind: Kind, op: Op | Node, outputs: list[torch.Tensor], parents: list[Node]) -> Node:
+        first, is_activation = outputs[0], kind is Kind.MATMUL
+        for parent in parents:
+            parent.is_read, is_activation = True, is_activation or parent.is_activation
+        indices = tuple(dict.fromkeys([parent.index for parent in parents]))
+        node = Node(
+            len(self.nodes), name, kind, op.site, op.phase, first.dtype, first.numel(), indices, (), is_activation
+        )
+        self.nodes.append(node)
+        for output in outputs:
+            self._writers[output.untyped_storage()] = node
+        self._saw_float16 |= first.dtype == torch.float16
+        can_overflow = self._saw_float16 or name not in _ONLY_MOVE_VALUES
+        if first.dtype in _FLOATS and op.phase is Phase.FORWARD and can_overflow and kind not in _NO_VALUES_YET:
+            node.extremes = self.numbers.add(*extremes(first))
+        return node
+
+
+def extremes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if tensor.is_contiguous():  # or else `aminmax` would copy it
+        return torch.aminmax(tensor)
+    return tensor.amin(), tensor.amax()
+
+
+def walk(starts: Iterable[_T], onward: Callable[[_T], Iterable[_T]], most: float = math.inf) -> Iterator[_T]:
+    """Breadth first, the starts included, for up to `most` hops."""
+    level = list(dict.fromkeys(starts))
+    seen = set(level)
+    while level and most >= 0:
+        yield from level
+        level = list(dict.fromkeys(other for at in level for other in onward(at) if other not in seen))
+        seen.update(level)
+        most -= 1
+
+
+def _dense(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [dense for dense in map(plain, tensors) if dense is not None]

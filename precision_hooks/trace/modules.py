@@ -1,0 +1,102 @@
+"""The names of modules, and which module and which line of the user's is running now."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from types import CodeType, FrameType
+
+from torch import nn
+
+from ..compat.frames import MODULE_CALL, frames, local_values, method_owners
+from ..compat.walk import Place, places, unwrap
+from ..facts import Named, Site
+
+NOWHERE = Site(None, "")
+_NOT_THE_USERS = frozenset(
+    {"torch", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric", "deepspeed", "precision_hooks"}
+    | {"contextlib", "functools", "lightning_utilities"}
+)
+_is_users: dict[int, tuple[bool, CodeType]] = {}  # by `id`, since code is slow to hash
+
+
+class ModuleIndex:
+    """Each module's first name, by its `id`.
+
+    A module that nobody told us of, such as a frozen VAE, is named from the outermost one at work that holds it.
+    """
+
+    def __init__(self, models: Mapping[str, list[Place]]) -> None:
+        self.names: dict[int, Named] = {}
+        self.strangers: dict[str, nn.Module] = {}  # held, so that no other module takes their `id`
+        self._guarded = set(models)
+        self._guesses = not models  # as for a whole script: a guard would get the models that train
+        self._sites: dict[tuple[int, int, int], Site] = {}
+        for label, paths in models.items():
+            self._add(label, paths)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ModuleIndex":
+        return cls({type(unwrap(model)).__name__: list(places(model))})
+
+    def is_guarded(self, module: Named | None) -> bool:
+        return module is not None and module.model in self._guarded
+
+    def site(self) -> Site:
+        """This runs for every op."""
+        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+        module = user = stranger = None
+        while frame is not None and (module is None or user is None):
+            if frame.f_code.co_name != MODULE_CALL:
+                user = user or (frame if is_users(frame) else None)
+            elif module is None:
+                module = self.names.get(id(stranger := frame.f_locals.get("self")))
+            frame = frame.f_back
+        if module is None and stranger is not None and self._name_stranger(stranger):
+            return self.site()
+        key = (id(module), id(user.f_code), user.f_lineno) if user else (id(module), 0, 0)
+        if (site := self._sites.get(key)) is None:
+            line = f"{user.f_code.co_filename}:{user.f_lineno}" if user else ""
+            site = self._sites[key] = Site(module, line, self.is_guarded(module))
+        return site
+
+    def _name_stranger(self, called: nn.Module) -> bool:
+        for owner in reversed(list(method_owners())):  # as in `vae.encode(...)`
+            paths = list(places(owner)) if isinstance(owner, nn.Module) else []
+            if any(place.module is called for place in paths):
+                label = unique_label(owner, self._guarded | self.strangers.keys())
+                self.strangers[label] = owner
+                self._add(label, paths)
+                if self._guesses and any(weight.requires_grad for weight in owner.parameters()):
+                    self._guarded.add(label)
+                return True
+        return False
+
+    def _add(self, label: str, paths: list[Place]) -> None:
+        for prefix, module, classes in paths:
+            if id(module) not in self.names:
+                self.names[id(module)] = Named(label, (prefix[:-1],), classes)
+
+
+def unique_label(model: nn.Module, taken: Iterable[str]) -> str:
+    name = type(unwrap(model)).__name__.removeprefix("FSDP") or "model"
+    same = sum(known.partition(" #")[0] == name for known in taken)
+    return f"{name} #{same + 1}" if same else name
+
+
+def is_users(frame: FrameType) -> bool:
+    if (known := _is_users.get(id(frame.f_code))) is None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        known = _is_users[id(frame.f_code)] = package not in _NOT_THE_USERS, frame.f_code
+    return known[0]
+
+
+def users_line() -> str:
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames() if is_users(frame)), "")
+
+
+def users_locals() -> tuple[str, list[object]]:
+    """The name of the user's function that is running, and the values of its variables."""
+    for frame in filter(is_users, frames()):
+        return getattr(frame.f_code, "co_qualname", frame.f_code.co_name).rpartition(">.")[2], [
+            *local_values(frame).values()
+        ]
+    return "", []

@@ -1,0 +1,98 @@
+"""One call of an op, as listeners see it."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from ..facts import Site
+from .op_table import RNNS, Kind, OpInfo
+
+
+class Phase(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
+    RECOMPUTE = auto()  # of a checkpoint, inside the backward pass
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """What the op graph keeps of an op. It holds no tensor and no frame."""
+
+    index: int
+    name: str  # empty for an input
+    kind: Kind
+    site: Site
+    phase: Phase
+    dtype: torch.dtype  # of its first result
+    size: int
+    parents: tuple[int, ...] = ()
+    sensitive: tuple[int, ...] = ()  # the parents whose error it amplifies
+    is_activation: bool = False  # a layer lies upstream
+    is_read: bool = False
+    extremes: slice | None = None  # where the graph's numbers hold its lowest and highest value
+
+
+@dataclass(slots=True)
+class Op:
+    """`result`, `outputs` and `node` are there once it has run."""
+
+    info: OpInfo
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Site
+    phase: Phase
+    trains: bool  # gradients are recorded for it, or for the call of the model that it is part of
+    is_compiled: bool = False  # no op of ours may run beside it
+    result: Any = None
+    outputs: list[torch.Tensor] = field(default_factory=list)  # what it returned or wrote to
+    node: Node | None = None
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        """The tensors whose values it reads."""
+        if not self.kwargs or not self.info.reads_values:
+            return tensors_in(self.args) if self.info.reads_values else []
+        keywords = (value for name, value in self.kwargs.items() if name not in self.info.written)
+        return tensors_in((*self.args[self.kwargs.get("beta") == 0 :], *keywords))
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        given = self.named(self.args, self.kwargs)
+        return tensors_in(given.get(name) for name in self.info.written)
+
+    def named(self, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.info.arguments, args, strict=False)) | kwargs
+
+    def flops(self) -> int:
+        """Of a matmul or an attention: by torch's formula, or else two for each term of each value of the result."""
+        result, (first, second) = self.outputs[0], (self.inputs * 2)[:2]
+        if first.is_nested:
+            return result.numel()
+        if formula := flop_registry.get(self.func.overloadpacket):
+            with suppress(AssertionError, TypeError):  # it knows only the usual shapes
+                return int(formula(*self.args, **self.kwargs, out_val=self.result))
+        if self.info.kind is Kind.ATTENTION:
+            return 4 * result.numel() * second.size(-2)
+        terms = second.shape[1:].numel() if self.name.startswith("conv") else first.shape[-1:].numel()
+        return 2 * result.numel() * terms * (8 if self.name in RNNS else 1)
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """An op's arguments nest only one deep, and this is several times as fast as pytree."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
