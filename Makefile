@@ -3,13 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test sweep lint docs bench versions test-ops test-gpu
+.PHONY: demo test test-quick sweep lint docs bench versions test-ops test-gpu
 
 demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
 
 test: .venv/test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# All that needs no launcher, no ranks and no download, less the slowest files.
+QUICK = tests $(addprefix integration_tests/test_,plain.py accelerate.py lightning.py proof.py released.py shadow.py)
+test-quick: .venv/test
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/shadow/test_cases.py -m "not gpu" $(QUICK) $(ARGS)
 
 sweep: .venv/test
 	SWEEP=1 $(BIN)/python -m pytest integration_tests/test_sweep.py $(ARGS)

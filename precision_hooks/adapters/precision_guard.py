@@ -5,8 +5,7 @@ from typing import Any
 
 from ..compat.patching import PROCESS
 from ..options import OPTIONS
-from .accelerate.callback import TransformersCallback
-from .accelerate.trainer_calls import TRAINER_CALLS
+from .accelerate.trainer_calls import TRAINER_CALLS, TransformersCallback
 from .lightning.callback import LightningCallback
 from .lightning.spawn import LAUNCHES
 

@@ -18,8 +18,8 @@ from ..facts import Wording
 from ..guard.console import say
 from ..options import parse_options
 from ..rules import RULES
-from ..util.colour import coloured
 from ..util.files import write_whole
+from ..util.names import coloured
 
 # The script's guards still apply the options that change the run, and tell what they find before the first step.
 _FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}

@@ -82,7 +82,7 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
         raise PrecisionValueError(
             f"{command} needs a script, or -m and a module; see `precision-hooks {command} --help`"
         )
-    from ..adapters.accelerate.autoguard import guard_every_accelerator
+    from ..adapters.accelerate.accelerator import guard_every_accelerator
     from ..adapters.pytorch.autoguard import LoopFinder
 
     run_script = script.prepare(target[0], target[1:], is_module=is_module)

@@ -111,3 +111,18 @@ def named_tensors(tree: object, path: str = "") -> Iterator[tuple[str, torch.Ten
 def _is_leaf(value: object) -> bool:
     """Other classes may have registered with pytree, but without names for their parts."""
     return type(value) is not dict and not isinstance(value, list | tuple)
+
+
+def is_written(tensor: torch.Tensor) -> bool:
+    """Whether the tensor, or a view of it, has been written in place since it was made."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def makes_new_tensors(name: str) -> bool:
+    """Whether ATen has an op of this name that returns tensors, and neither views nor writes to its first argument."""
+    packet = getattr(torch.ops.aten, name, None)
+    schemas = [getattr(packet, overload)._schema for overload in getattr(packet, "overloads", tuple)()]
+    on_tensors = [schema for schema in schemas if schema.arguments and "Tensor" in str(schema.arguments[0].type)]
+    return any(str(result.type) == "Tensor" for schema in on_tensors for result in schema.returns) and all(
+        schema.arguments[0].alias_info is None for schema in on_tensors
+    )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # keys in a module's `__dict__`
 _WRAPPED = frozenset(
@@ -149,3 +151,8 @@ def is_quantized(tensor: torch.Tensor) -> bool:
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return any(isinstance(p, torch.Tensor) and (not p.is_floating_point() or is_quantized(p)) for p in parts)
     return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
+
+
+def weight_hooks(module: nn.Module) -> Iterator[Any]:
+    """The hooks of the old `weight_norm` and `spectral_norm`, whose `compute_weight` runs before `forward`."""
+    return (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, WeightNorm | SpectralNorm))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..compat.casts import is_written
+from ..compat.tensors import is_written
 from ..policy.precision import HALF
 
 CASTABLE = (*HALF, torch.float32)

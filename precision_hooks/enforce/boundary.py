@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.casts import weight_hooks
-from ..compat.walk import add_shared_pre_hook, remove_forward_hooks
+from ..compat.walk import add_shared_pre_hook, remove_forward_hooks, weight_hooks
 from .arguments import CastArguments
 from .edges import Edge
 from .own_tensors import OwnTensors, TensorRef

@@ -67,6 +67,7 @@ class Enforcer:
             self._note(f"applied {applied}")
 
     def forward_context(self) -> AbstractContextManager[None]:
+        """To go around the framework's own context for forward passes."""
         return self._op_lists.applied() if self._op_lists else nullcontext()
 
     def is_running_listed_op(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..compat.casts import makes_new_tensors
+from ..compat.tensors import makes_new_tensors
 from ..policy.ops import canonical
 from ..policy.precision import HALF
 from .arguments import CASTABLE

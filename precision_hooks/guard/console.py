@@ -11,9 +11,8 @@ from typing import Any
 
 from ..errors import PrecisionError, PrecisionWarning
 from ..report import Finding, Report
-from ..util.colour import coloured
 from ..util.files import check_writable, write_whole
-from ..util.names import printable
+from ..util.names import coloured, printable
 
 
 class Console:

@@ -4,7 +4,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec
 
 import torch
@@ -15,7 +15,7 @@ from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
 from ..facts import Halt, LostShare, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
 from ..observe.model.inventory import Inventory
-from ..observe.probes.base import Host
+from ..observe.probes.base import Host as Host
 from ..observe.stopper import Stopper
 from ..observe.watcher import Watcher
 from ..options import Options
@@ -72,6 +72,10 @@ class Guard:
         self.lifetime = Lifetime()  # for adapters' patches too
         self.while_watching = self.lifetime.child()
         self.lifetime.on_close(watcher.stop)
+        self.protect = queue.protect  # a failure in its block costs only the checks on some kinds of fact
+        self.forward_context, self.fsdp_policy = self._enforcer.forward_context, self._enforcer.fsdp_policy
+        self.on_batch_loaded, self.on_batch_start = watcher.batch_loaded, watcher.batch_begins
+        self.on_batch_cast, self.on_batch_end = watcher.batch_cast, watcher.pause
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
 
@@ -100,10 +104,6 @@ class Guard:
         finally:
             self._inventory.clear_cache()
 
-    def protect(self, *subjects: type | str) -> AbstractContextManager[None]:
-        """A failure in the block costs only the checks on these kinds of fact."""
-        return self._queue.protect(*subjects)
-
     @contextmanager
     def casting(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
         """Around the framework's cast of a model."""
@@ -111,14 +111,6 @@ class Guard:
             self._checks.before_cast(model)
         with self._enforcer.keeping_fp32(model, engine_owns_weights=engine_owns_weights):
             yield
-
-    def forward_context(self) -> AbstractContextManager[None]:
-        """Around the framework's own context for forward passes, where there are op lists."""
-        return self._enforcer.forward_context()
-
-    def fsdp_policy(self, policy: Any, version: int) -> Any:
-        """The framework's policy with the dtypes that the options ask for."""
-        return self._enforcer.fsdp_policy(policy, version)
 
     def checkpoint_entry(self) -> dict[str, Any] | None:
         """Plain data, so that the checkpoint loads where this package is not installed."""
@@ -214,18 +206,6 @@ class Guard:
                 self._stopper.start(self.lifetime)
                 if reason := self._stopper.obstacle:
                     self._console.warn(f"stop_on_non_finite cannot work in this run: {reason}")
-
-    def on_batch_loaded(self, batch: object) -> None:
-        self._watcher.batch_loaded(batch)
-
-    def on_batch_start(self) -> None:
-        self._watcher.batch_begins()
-
-    def on_batch_cast(self, before: object, after: object) -> None:
-        self._watcher.batch_cast(before, after)
-
-    def on_batch_end(self) -> None:
-        self._watcher.pause()
 
     def on_step(self, optimizer: object = None) -> None:
         """An optimizer step was attempted. This runs at every step, so it stays outside the shield."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from ..compat.dispatch import hidden_from_modes
 from ..compat.events import BackwardCall
 from ..compat.frames import MODULE_CALL, frames
-from ..compat.graph import TooDeep
+from ..compat.graph import TooDeep, nodes
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, untracked
 from ..compat.walk import unwrap
@@ -20,7 +21,6 @@ from ..report.table import Table
 from ..trace.listeners import Listener, Pass
 from ..trace.op import Op
 from ..util.memory import Headroom, is_out_of_memory
-from .backward import hook_graph
 from .engine import Shadow
 from .errors import ErrorGraph
 from .jumps import amplifications
@@ -160,3 +160,32 @@ class Recorder(Listener):
         if self._tally:
             with hidden_from_modes():
                 untracked(self._safely, self._tally.add_gradient, gradient)
+
+
+# Under any dispatch mode these take another formula, which gives other bits. So they run unseen, without a shadow.
+_CHANGED_BY_MODES = ("ProdBackward", "CumprodBackward", "Linalg")
+
+
+def hook_graph(outputs: Any, on_gradient: Callable[[torch.Tensor], None] | None, during: Lifetime) -> None:
+    """A parameter's gradient is shown as it arrives: before it is added to an earlier one, or averaged across ranks."""
+
+    def arrives(gradients: Any) -> None:
+        if on_gradient and (gradient := plain(gradients[0])) is not None:
+            on_gradient(gradient)
+
+    for node in list(nodes(outputs)):
+        if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
+            during.on_close(node.register_prehook(arrives).remove)
+        elif node.name().startswith(_CHANGED_BY_MODES):
+            _hide(node, during)
+
+
+def _hide(node: Any, during: Lifetime) -> None:
+    hiding = ExitStack()
+
+    def begin(gradients: Any) -> None:
+        hiding.enter_context(hidden_from_modes())
+
+    during.on_close(hiding.close)
+    during.on_close(node.register_prehook(begin).remove)
+    during.on_close(node.register_hook(lambda *gradients: hiding.close()).remove)

@@ -1,8 +1,9 @@
-"""Many names in little space: `layers.{0..29}.mlp.{gate,up,down}_proj.weight`."""
+"""Counts, colour, and many names in little space: `layers.{0..29}.mlp.{gate,up,down}_proj.weight`."""
 
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 _Row = tuple[tuple[str, ...], ...]  # the alternatives for each dotted part of a name
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
@@ -100,3 +101,16 @@ def _render_part(parts: tuple[str, ...]) -> str:
 
 def _escape(text: str) -> str:
     return re.sub(r"([\\{},])", r"\\\1", text)
+
+
+_CODES = {"error": "1;31", "warning": "1;33", "fix": "1;32"}
+_LABEL = re.compile(r"^(?:(error|warning)\[[\w-]+\]|  (fix):)", re.MULTILINE)
+
+
+def coloured(text: str, stream: Any) -> str:
+    """The text as it is, unless the stream is a terminal and its user wants colour."""
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    if getattr(stream, "closed", False) or not getattr(stream, "isatty", bool)():
+        return text
+    return _LABEL.sub(lambda label: f"\x1b[{_CODES[label[1] or label[2]]}m{label[0]}\x1b[0m", text)

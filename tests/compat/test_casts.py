@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from precision_hooks.compat.casts import is_written, makes_new_tensors, weight_hooks
+from precision_hooks.compat.tensors import is_written, makes_new_tensors
+from precision_hooks.compat.walk import weight_hooks
 
 
 def test_a_write_through_a_view_is_counted_and_a_cast_is_not():

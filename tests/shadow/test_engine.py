@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_hooks import compare_to_float32
-from precision_hooks.shadow import engine, rerun, second_call
+from precision_hooks.shadow import engine, rerun
 from precision_hooks.shadow.sampling import LIGHT
 from precision_hooks.shadow.store import Store
 from precision_hooks.trace.tracer import Tracer
@@ -103,7 +103,7 @@ def test_no_real_tensor_is_kept_alive_and_its_shadow_goes_with_it():
 
 
 def test_a_float32_run_computes_nothing(monkeypatch):
-    monkeypatch.setattr(second_call, "rerun", None)
+    monkeypatch.setattr(engine, "rerun", None)
     with recording() as recorder:
         loss = squared_error(Net(), points(1)[0])
     assert recorder.finish([loss]).facts == () and recorder.shadow.measured == {}
@@ -191,7 +191,7 @@ def failing_once(function, error, when=lambda *args: True):
 def test_a_lack_of_memory_ends_in_a_lighter_comparison(who, monkeypatch):
     expected, error = compare_net()[1], torch.OutOfMemoryError("CUDA out of memory")
     if who == "the shadow":
-        monkeypatch.setattr(second_call, "rerun", failing_once(second_call.rerun, error))
+        monkeypatch.setattr(engine, "rerun", failing_once(engine.rerun, error))
     elif who == "the real op":
         from precision_hooks.trace import tracer
 
@@ -218,8 +218,8 @@ def test_a_bug_in_the_shadow_does_not_reach_the_run(monkeypatch):
 
 
 def test_an_op_that_refuses_float32_is_taken_afresh_and_named(monkeypatch):
-    refuse = failing_once(second_call.rerun, RuntimeError("only bfloat16"), lambda op, *rest: op.name == "gelu")
-    monkeypatch.setattr(second_call, "rerun", refuse)
+    refuse = failing_once(engine.rerun, RuntimeError("only bfloat16"), lambda op, *rest: op.name == "gelu")
+    monkeypatch.setattr(engine, "rerun", refuse)
     assert compare_net()[0].not_checked == ["gelu would not run in float32"]
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from ...compat.patching import Lifetime, Shared
 from ...compat.walk import unwrap, wrappers
 from ...facts import Settings
-from ...guard.guard import Guard
+from ...guard.guard import Guard, Host
 from ...options import Options
 from ...report import Finding, Report
 from .. import launched
@@ -24,7 +24,7 @@ _TAKE_ONLY_NUMBERS = ("mlflow", "aim", "clearml", "dvclive")
 _runs: "weakref.WeakKeyDictionary[Any, AcceleratorRun]" = weakref.WeakKeyDictionary()
 
 
-class AcceleratorRun:
+class AcceleratorRun(Host):
     def __init__(
         self,
         accelerator: Any,

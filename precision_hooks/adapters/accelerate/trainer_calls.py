@@ -12,6 +12,7 @@ from ...options import Options
 from ..callbacks import GuardCallback, leader_of, share_report
 from ..handle import GuardHandle
 from .run import AcceleratorRun
+from .transformers import calling_trainer
 
 _standing: "weakref.WeakKeyDictionary[Any, StandingGuard]" = weakref.WeakKeyDictionary()
 _in_call: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -121,3 +122,23 @@ def _patch(lifetime: Lifetime) -> None:
 
 
 TRAINER_CALLS: Shared[object] = Shared(_patch)
+
+
+class TransformersCallback(GuardCallback):
+    """The hooks of `PrecisionGuard`. They are needed only where `Trainer.train` never runs."""
+
+    _own_loop: TrainerCall | None = None
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        """A subclass may bring a `train` of its own. Then the guard starts here, after the model is wrapped."""
+        if self._own_loop is not None:  # the last one died
+            vars(self).pop("_own_loop").__exit__(Exception, None, None)
+        trainer = calling_trainer()
+        if trainer and not is_in_call(trainer) and leader_of(trainer.callback_handler.callbacks, GuardCallback) is self:
+            call = TrainerCall(trainer, trains=True, has_prepared=True)
+            call.__enter__()
+            self._own_loop = call
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._own_loop is not None:
+            vars(self).pop("_own_loop").__exit__(None, None, None)

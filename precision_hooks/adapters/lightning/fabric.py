@@ -11,7 +11,7 @@ from torch import nn
 from ...compat.patching import Lifetime, Shared
 from ...compat.walk import unwrap
 from ...facts import Resumed, Settings, Unchecked, Wording
-from ...guard.guard import Guard
+from ...guard.guard import Guard, Host
 from ...options import Options
 from ...report import Finding
 from .. import launched
@@ -84,7 +84,7 @@ def run_of(fabric: Any) -> "FabricRun | None":
     return next((c._run for c in getattr(fabric, "_callbacks", ()) if isinstance(c, FabricCallback)), None)
 
 
-class FabricRun:
+class FabricRun(Host):
     def __init__(self, fabric: Any, options: Options) -> None:
         self._fabric: Any = weakref.proxy(fabric)
         self.owner = weakref.ref(fabric)

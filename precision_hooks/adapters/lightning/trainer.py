@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...facts import Change, Settings, Wording
-from ...guard.guard import Guard
+from ...guard.guard import Guard, Host
 from ...options import Options
 from ...policy.matmul import current_level
 from ...report import Finding, Report
@@ -21,7 +21,7 @@ _WORDING = Wording(
 )
 
 
-class TrainerStage:
+class TrainerStage(Host):
     def __init__(self, trainer: Any, options: Options, previous: Report | None) -> None:
         self._trainer: Any = weakref.proxy(trainer)
         self._options = options

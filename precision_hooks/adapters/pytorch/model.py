@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,11 @@ from ...compat.distributed import has_fsdp
 from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
 from ...facts import Settings, Wording
-from ...guard.guard import Guard
+from ...guard.guard import Guard, Host
 from ...guard.lifecycle import Phase
 from ...options import Options
 from ...policy.devices import parse_device
 from ...policy.precision import HALF, Precision
-from ...report import Finding
 from .. import launched
 from ..handle import GuardHandle
 
@@ -52,7 +51,7 @@ def run_of(model: nn.Module) -> "PlainRun | None":
     return run if run and run.guard.phase is not Phase.CLOSED else None
 
 
-class PlainRun:
+class PlainRun(Host):
     def __init__(self, model: nn.Module, options: Options, *, steps_before: int = 0) -> None:
         """The run ends, at the latest, when `model` is freed."""
         self._model = weakref.ref(unwrap(model))
@@ -96,18 +95,6 @@ class PlainRun:
         wording = Wording(functools.partial(_ask_for, device=device.type), has_flags=launched.is_launched())
         self._settings = self._settings._replace(device=device, wording=wording)
         return self._settings
-
-    def scaler(self) -> None:
-        """A loss scaler is found when it first scales."""
-
-    def autocast(self) -> str:
-        return "the loop's own"
-
-    def other_modules(self) -> Mapping[str, nn.Module]:
-        return {}
-
-    def log(self, findings: Mapping[Finding, str], step: int) -> None:
-        """There are no loggers."""
 
 
 def _device_of(parameters: Iterable[torch.Tensor]) -> Any:

@@ -8,7 +8,6 @@ from torch import nn
 from ...compat.dispatch import callers_autocast
 from ...facts import StaleCache
 from ...policy.precision import HALF
-from ...trace.listeners import Pass
 from ...trace.modules import users_line
 from ...trace.op import Op
 from .base import Need, Probe, ProbeContext
@@ -22,19 +21,13 @@ class CacheProbe(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._pass: Pass | None = None
         self._marker: torch.Tensor | None = None
         self._cache_in_use = self._is_compiled = False
         self._cast: set[int] = set()
         self._cast_earlier: set[int] = set()
 
-    def pass_started(self, current: Pass) -> None:
-        self._pass = current
-
-    def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
-        self._is_compiled, self._pass = self._is_compiled or bool(self._pass and self._pass.is_compiled), None
-
     def after_op(self, op: Op) -> None:
+        self._is_compiled |= op.is_compiled
         if op.info.is_lowered and op.trains:
             self._cache_in_use = self._cache_in_use or callers_autocast(op.inputs[0].device.type)[1]
         elif op.name == "_to_copy" and op.trains and isinstance(op.args[0], nn.Parameter) and op.result.dtype in HALF:

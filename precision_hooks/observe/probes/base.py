@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -16,18 +16,22 @@ from ..model.ownership import Ownership
 from ..optimizer.trials import Simulations
 
 
-class Host(Protocol):
-    """A framework, as its adapter shows it."""
+class Host:
+    """A framework, as its adapter shows it. The defaults are those of a loop without one."""
 
-    def settings(self) -> Settings: ...
+    def settings(self) -> Settings:
+        raise NotImplementedError
 
-    def scaler(self) -> Any: ...
+    def scaler(self) -> Any:
+        """Any other is found when it first scales."""
 
     def autocast(self) -> str:
         """A short description of the framework's autocast, which stays the same as long as that does."""
+        return "the loop's own"
 
     def other_modules(self) -> Mapping[str, nn.Module]:
         """Modules that callbacks hold, by label."""
+        return {}
 
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
         """Pass findings, with their texts, on to the framework's loggers."""

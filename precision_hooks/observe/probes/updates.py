@@ -9,11 +9,10 @@ import torch
 from ...facts import LARGE_SHARE, LostDecay, LostShare, Updates, UpdatesSoFar
 from ...policy.precision import HALF
 from ..model.tensors import LiveTensor
-from ..optimizer.decay import DecayTally
 from ..optimizer.first_update import MOST_TENSORS, FirstUpdate
 from ..optimizer.schedule import Groups, next_sampled_step
 from ..optimizer.simulator import innermost
-from ..optimizer.whole_run import RunTally
+from ..optimizer.whole_run import DecayTally, RunTally
 from .base import Need, Probe, ProbeContext, unmet_needs
 
 
