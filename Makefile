@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-quick sweep lint docs bench versions test-ops test-gpu
+.PHONY: demo test test-quick sweep lint docs bench versions test-ops test-figures test-gpu
 
 demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
@@ -36,6 +36,9 @@ versions:
 
 test-ops: .venv/test
 	$(BIN)/python -m integration_tests.op_sweep $(ARGS)
+
+test-figures: .venv/test
+	$(BIN)/python -m integration_tests.figure_sweep $(ARGS)
 
 # This one installs nothing. It uses the torch that $(PYTHON) has, so it runs on a machine without a network.
 GPU_TESTS = $(shell grep -lE 'mark\.(gpu|also_on_cuda)' integration_tests/test_*.py)

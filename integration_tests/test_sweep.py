@@ -1,5 +1,6 @@
 """The float32 shadow on sound models of many architectures. `make test` runs a few of them, and `make sweep` all."""
 
+import copy
 import os
 
 import pytest
@@ -20,6 +21,10 @@ ON_CUDA = (
 MEASURED = {"amplified-rounding", "hidden-overflow"}
 
 
+def gradients(net):
+    return torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None]).double()
+
+
 def assert_quiet(net, loss, device, dtype=BF16, *, autocast=True):
     """Under the full shadow, and under a guard's light one. Other rules may object to weights in 16 bits."""
 
@@ -27,9 +32,17 @@ def assert_quiet(net, loss, device, dtype=BF16, *, autocast=True):
         with torch.autocast(device, dtype, enabled=autocast):
             return loss(net)
 
+    exact = copy.deepcopy(net).float()
+    torch.manual_seed(1)
+    loss(exact).backward()
+    torch.manual_seed(1)
     with compare_to_float32(net) as comparison:
         cast_loss(net).backward()
     assert (comparison.findings, comparison.not_checked) == ([], [])
+    cosine = torch.cosine_similarity(gradients(net), gradients(exact), 0).item()
+    print(f"\ngradient cosine {comparison.gradient_cosine:.6f}, and {cosine:.6f} in a true float32 run")
+    if not any("xpert" in type(module).__name__ for module in net.modules()):  # the shadow follows a router's choice
+        assert 1 - comparison.gradient_cosine == pytest.approx(1 - cosine, rel=0.2, abs=1e-6)
     report = loop(net, [None], loss=cast_loss, optimizer=sgd(0.1)).report
     assert not MEASURED & set(rules(report)) and "amplified-rounding" not in str(report.not_checked)
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from integration_tests.support import loop, train_under
 from precision_hooks import guard_accelerator
+from precision_hooks.facts import LostShare
 from precision_hooks.guard.reporter import Reporter
 from tests.support import (
     BF16,
@@ -37,7 +38,7 @@ both_frameworks = pytest.mark.parametrize("framework", ["lightning", "accelerate
 def lost_share(monkeypatch):
     """The share that the latest run's closing line gives, with all its digits."""
     shares, sign_off = [], Reporter.sign_off
-    monkeypatch.setattr(Reporter, "sign_off", lambda *args: shares.append(args[2]) or sign_off(*args))
+    monkeypatch.setattr(Reporter, "sign_off", lambda *args: shares.append(args[2].get(LostShare)) or sign_off(*args))
     return lambda: shares[-1] and shares[-1].share
 
 

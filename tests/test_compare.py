@@ -159,7 +159,7 @@ def test_long_work_shows_progress(monkeypatch, capsys):
 def test_a_report_with_a_comparison_is_strict_json_and_reads_back():
     report = compare(Net(), 1e5 * X, FP16).report
     stored = json.loads(json.dumps(report.to_dict(), allow_nan=False))
-    assert stored["version"] == 2 and Report.from_dict(stored).to_dict() == stored
+    assert stored["version"] == 3 and Report.from_dict(stored).to_dict() == stored
     assert str(Report.from_dict(stored)) == str(report) and "float16 against float32" in str(report)
 
 

@@ -35,8 +35,9 @@ class ModuleComparison:
     """Of a module's output, or the first tensor in it, over all its calls."""
 
     dtype: torch.dtype
-    error: float  # the L2 norm of its distance from float32's, relative to float32's own
+    error: float | None  # the L2 norm of its distance from float32's, relative to float32's own; None if not measured
     largest: float  # absolute value
+    error_at_least: float  # what was measured of it, where a shadow was lost on the way
 
 
 class _Progress(Listener):
@@ -104,7 +105,12 @@ class Comparison:
     def modules(self) -> dict[str, ModuleComparison]:
         """The model's modules that ran, by name. The model itself is `""`."""
         rows = (row for row in self.table.rows if row.model == self._label)
-        return {row.name: ModuleComparison(getattr(torch, row.dtype), row.error, row.largest) for row in rows}
+        return {
+            row.name: ModuleComparison(
+                getattr(torch, row.dtype), None if row.is_lower_bound else row.error, row.largest, row.error
+            )
+            for row in rows
+        }
 
     @property
     def gradient_cosine(self) -> float | None:
@@ -119,8 +125,9 @@ class Comparison:
         return self.report.not_checked
 
     def check(self) -> None:
-        """Raise a `PrecisionError` if there are findings."""
-        if self.findings:
+        """Raise a `PrecisionError` if there are findings, or if nothing could be measured."""
+        table = self.table
+        if self.findings or not (table.rows or table.dtypes) or (table.is_incomplete and not table.shadowed):
             raise PrecisionRuntimeError(str(self), self.report)
 
     def to_html(self) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from .distributed import is_distributed_tensor
 from .patching import Lifetime, Shared
 
 _core: Any = torch._C
@@ -92,16 +93,17 @@ def is_composite(name: str) -> bool:
     return has_kernel(name, _core.DispatchKey.CompositeImplicitAutograd)
 
 
-@functools.cache
-def _hooks() -> dict[str, Callable[..., Any]]:
-    names = [name for key in autocast_keys() for name in _core._dispatch_get_registrations_for_dispatch_key(key.name)]
-    ops = {name.removeprefix("aten::") for name in names} | _TAKE_ANOTHER_PATH.keys()
-    return {name: _make_hook(name) for name in ops if "::" not in name and is_composite(f"aten::{name}")}
+def _with_autocast_kernels() -> set[str]:
+    return {name for key in autocast_keys() for name in _core._dispatch_get_registrations_for_dispatch_key(key.name)}
 
 
-def _make_hook(name: str) -> Callable[..., Any]:
+def _make_hook(qualified: str) -> Callable[..., Any]:
+    namespace, _, name = qualified.partition("::")
     packet, _, overload = name.partition(".")
-    func = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    func, name = (
+        getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default"),
+        qualified.removeprefix("aten::"),
+    )
     takes_another_path: Callable[..., bool] = _TAKE_ANOTHER_PATH.get(name, lambda *args: False)
     casts = [key for key in autocast_keys() if has_kernel(func.name(), key)]
     hooked = _core.DispatchKeySet(_core.DispatchKey.PythonTLSSnapshot)
@@ -110,7 +112,8 @@ def _make_hook(name: str) -> Callable[..., Any]:
 
     def proceed(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if takes_another_path(*args):
-            if _only_our_mode_is_on() and not any(map(keys.has, casts)):  # autocast will call the op again
+            is_plain = not any(map(is_distributed_tensor, map(type, args)))
+            if is_plain and _only_our_mode_is_on() and not any(map(keys.has, casts)):  # autocast will call it again
                 _calls.whole = func
                 return func.redispatch(keys & to_the_mode, *args, **kwargs)
         elif name in _FREQUENT:
@@ -169,13 +172,31 @@ def self_test() -> None:
 
 
 def _install(lifetime: Lifetime) -> None:
-    ours, aten = torch.library.Library("precision_hooks", "FRAGMENT"), torch.library.Library("aten", "IMPL")
-    lifetime.on_close(ours._destroy)
-    lifetime.on_close(aten._destroy)
+    def hook_all(names: set[str]) -> None:
+        for name in filter(is_composite, names - hooked):
+            hooked.add(name)
+            library = libraries.get(namespace := name.partition("::")[0])
+            if library is None:
+                library = libraries[namespace] = torch.library.Library(namespace, "IMPL")
+                lifetime.on_close(library._destroy)
+            hook = _atens_hook(name) if namespace == "aten" else _make_hook(name)
+            library.impl(name, hook, "PythonTLSSnapshot", with_keyset=True)
+
+    def register(proceed: Callable[..., Any], library: Any, *args: Any, **kwargs: Any) -> Any:
+        """A library may be imported in the middle of a forward pass."""
+        result = proceed(library, *args, **kwargs)
+        if str(kwargs.get("dispatch_key", "".join(args[2:3]))).startswith(("Autocast", "CompositeImplicit")):
+            hook_all(_with_autocast_kernels())
+        return result
+
+    hooked: set[str] = set()
+    libraries: dict[str, torch.library.Library] = {}
+    lifetime.on_close((ours := torch.library.Library("precision_hooks", "FRAGMENT"))._destroy)
     ours.define("run_pending() -> ()")
     ours.impl("run_pending", _run_pending, "CPU")
-    for name, hook in _hooks().items():
-        aten.impl(name, hook, "PythonTLSSnapshot", with_keyset=True)
+    hook_all(_with_autocast_kernels() | {f"aten::{name}" for name in _TAKE_ANOTHER_PATH})
+    lifetime.intercept(torch.library.Library, "impl", register)
 
 
+_atens_hook = functools.cache(_make_hook)
 COMPOSITE_HOOKS: Shared[object] = Shared(_install)  # its listeners are the modes that take ops whole

@@ -1,7 +1,8 @@
 """A dispatch mode that changes no result."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils import _python_dispatch
@@ -11,6 +12,7 @@ from .capture import is_capturing
 from .composites import arrived_whole, autocast_keys, callers_excluded_keys, has_kernel, is_composite
 
 _core: Any = torch._C
+_Result = TypeVar("_Result")
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -129,6 +131,21 @@ def self_test() -> None:
     place_mode(None, on=False)
     _ = _core._is_fwd_grad_enabled, _core._get_dispatch_mode, _core._TorchDispatchModeKey, is_capturing()
     _ = schema_of(torch.ops.aten.mm.default), _python_dispatch.is_in_torch_dispatch_mode()
-    _ = _core._is_alias_of, _core._DisableTorchDispatch
+    _ = _core._is_alias_of, _core._DisableTorchDispatch, _core._InferenceMode, _core._set_grad_enabled
     composites.self_test()
     _call_excluding(_spent_keys(torch.ops.aten.matmul.default, True), lambda: None, (), {})
+
+
+def with_autograd(function: Callable[[], _Result]) -> _Result:
+    """Call it with gradients recorded for us alone, even inside a mode's handler, inference mode or a checkpoint."""
+    key = _core.DispatchKey
+    recording = (key.AutogradFunctionality, key.AutogradOther, key.ADInplaceOrView)
+    excluded = functools.reduce(_core.DispatchKeySet.remove, recording, _core._dispatch_tls_local_exclude_set())
+    included = _core._dispatch_tls_local_include_set().add(key.ADInplaceOrView)
+    as_they_are = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    was_enabled = torch.is_grad_enabled()
+    try:
+        with _core._InferenceMode(False), _core._ForceDispatchKeyGuard(included, excluded), as_they_are:
+            return function()
+    finally:
+        _core._set_grad_enabled(was_enabled)

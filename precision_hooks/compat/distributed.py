@@ -103,3 +103,34 @@ def _flat_shards(flat: Any) -> Iterator[Shard]:
         yield first.setdefault((id(info.module), info.param_name), shard)
     for info in flat._shared_param_infos:
         yield first[id(info.prim_module), info.prim_param_name]._replace(module=info.module, key=info.param_name)
+
+
+def compute_device(modules: list[nn.Module]) -> torch.device | None:
+    """Where FSDP computes. With offload, its parameters rest on the CPU."""
+    first = (unit.compute_device for unit in units(modules, 1))
+    return next(first, None) or next((group.device for unit in units(modules, 2) for group in param_groups(unit)), None)
+
+
+def own_part(parameter: Any) -> torch.Tensor:
+    """This rank's values of a parameter: under ZeRO-3 its partition, without the padding, which may hold anything."""
+    if (part := getattr(parameter, "ds_tensor", None)) is None:
+        return parameter  # type: ignore[no-any-return]
+    before = torch.distributed.get_rank(getattr(parameter, "ds_process_group", None)) * part.numel()
+    return part.view(-1)[: max(0, parameter.ds_numel - before)]  # type: ignore[no-any-return]
+
+
+def is_distributed_tensor(cls: type) -> bool:
+    """Whether it is one of the classes that turn an op into local ops and collectives."""
+    return cls.__name__ in ("DTensor", "AsyncCollectiveTensor")
+
+
+def once_arrived(tensor: Any) -> Any:
+    """This rank's values, once the collective that makes them has ended. It adds no collective."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def rank_in(group: Any) -> int:
+    """A functional collective gives its group by name."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return int((c10d._resolve_process_group(group) if isinstance(group, str) else group).rank())

@@ -1,7 +1,7 @@
 """The graph that a backward pass is about to walk."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,12 @@ def nearest_leaves(outputs: Iterable[Any]) -> list[torch.Tensor]:
         if leaves := [node.variable for node in level if type(node) is torch._C._functions.AccumulateGrad]:  # type: ignore[attr-defined]
             return leaves
     return []
+
+
+def gradients(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> Any:
+    """`torch.autograd.grad`, out of sight of whoever has patched it. An unused input gets None."""
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(tuple(outputs), tuple(seeds), False, False, tuple(inputs), True, accumulate_grad=False)
 
 
 def function_of(node: Any) -> type | None:

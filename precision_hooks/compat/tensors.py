@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from .distributed import once_arrived
+
 _PLAIN = (torch.Tensor, nn.Parameter)
 _Result = TypeVar("_Result")
 
@@ -97,7 +99,7 @@ def named_tensors(tree: object, path: str = "") -> Iterator[tuple[str, torch.Ten
     """The readable tensors in a batch or a result, each under the expression that reaches it."""
     for keys, leaf in pytree.tree_flatten_with_path(tree, _is_leaf)[0]:
         name = path + pytree.keystr(keys)
-        if (tensor := plain(leaf)) is not None:
+        if (tensor := plain(once_arrived(leaf))) is not None:
             yield name, tensor
         elif name.count("[") + name.count(".") > 8:  # a cycle
             continue

@@ -156,3 +156,10 @@ def is_quantized(tensor: torch.Tensor) -> bool:
 def weight_hooks(module: nn.Module) -> Iterator[Any]:
     """The hooks of the old `weight_norm` and `spectral_norm`, whose `compute_weight` runs before `forward`."""
     return (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, WeightNorm | SpectralNorm))
+
+
+def packed_as(module: nn.Module, key: str) -> str:
+    """The format of a weight that its layer packs. FSDP replaces the tensor, and only the layer still knows."""
+    state = vars(module)
+    is_packed = key == "weight" and ("quant_storage" in state or state.get("quant_state") is not None)
+    return str(getattr(state.get("quant_state"), "quant_type", None) or "4-bit") if is_packed else ""

@@ -56,3 +56,9 @@ class NonFiniteLoss(NamedTuple):
 
 
 Fault = Amplification | HiddenOverflow | NonFiniteLoss
+
+
+class ShadowedShare(NamedTuple):
+    """Of the ops that round on the way to the loss."""
+
+    share: float

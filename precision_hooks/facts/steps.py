@@ -23,6 +23,7 @@ class MatmulWork(NamedTuple):
     """The FLOPs of the guarded models' matmuls so far, by dtype."""
 
     flops: Mapping[torch.dtype, int]
+    saw_autocast: bool
 
 
 class Replicas(NamedTuple):
@@ -46,12 +47,27 @@ class UpdatesSoFar(NamedTuple):
     steps: int
     share: float
     tensors: list[tuple[TensorInfo, float]]
+    scope: str = ""  # as for `LostShare`
 
 
 class LostShare(NamedTuple):
-    """Of all updates up to the last check."""
+    """Of all updates up to the last check, to those weights that can be sampled."""
 
     share: float
+    weights: int
+    trained: int  # of all these
+
+    @property
+    def scope(self) -> str:
+        """In words, if it is much less than everything."""
+        return f" to {self.weights:,} of {self.trained:,} trained weights" * (self.weights < 0.9 * self.trained)
+
+
+class PassesWatched(NamedTuple):
+    """Of the training passes in the watched steps."""
+
+    watched: int
+    total: int
 
 
 class LostDecay(NamedTuple):

@@ -19,7 +19,7 @@ class Console:
     def __init__(self, report: Report, path: Path | None, rank: int) -> None:
         self.report, self._path, self._rank = report, path, rank
         self._headline_told = report.headline
-        self._unchecked_told = len(report.not_checked)
+        self._unchecked_told = set(report.not_checked)
         self._own: list[Finding] = []
         self._written: dict[Path, str] = {}
 
@@ -39,9 +39,10 @@ class Console:
             self._headline_told = self.report.headline
 
     def list_unchecked(self) -> None:
-        for entry in self.report.not_checked[self._unchecked_told :] if self._rank == 0 else ():
-            say(f"precision_hooks: not checked: {printable(entry)}")
-        self._unchecked_told = len(self.report.not_checked)
+        for entry in self.report.not_checked if self._rank == 0 else ():
+            if entry not in self._unchecked_told:
+                say(f"precision_hooks: not checked: {printable(entry)}")
+        self._unchecked_told = set(self.report.not_checked)
 
     def sign_off(self, summary: str) -> None:
         """Another rank than 0 speaks only if it has findings of its own."""

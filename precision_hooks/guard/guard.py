@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec
@@ -13,7 +12,7 @@ from torch import nn
 from ..compat.patching import Lifetime
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
-from ..facts import Halt, LostShare, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
+from ..facts import Halt, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
 from ..observe.model.inventory import Inventory
 from ..observe.probes.base import Host as Host
 from ..observe.stopper import Stopper
@@ -234,7 +233,7 @@ class Guard:
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
         if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
-            self._reporter.sign_off(self._watcher.steps, self._watcher.latest.get(LostShare))
+            self._reporter.sign_off(self._watcher.steps, self._watcher.latest)
 
     @_event
     def close(self) -> None:
@@ -288,14 +287,14 @@ class Guard:
         if not self._watcher.steps:
             self._resolver.from_models(models, self._inventory.unproven() if models else ())
         if models:
-            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored, self._resolver.layout)
+            self._reporter.describe(self._resolver, self._inventory.labels)
 
     def _resolve_from_ops(self) -> None:
         before = self._run()
         if not self._watcher.steps and (work := self._watcher.latest.get(MatmulWork)):
-            self._resolver.from_ops(Counter(work.flops))
+            self._resolver.from_ops(work)
         if self._run() is not before:
-            self._reporter.describe(self._run(), self._inventory.labels, self._resolver.stored, self._resolver.layout)
+            self._reporter.describe(self._resolver, self._inventory.labels)
             self._checks.check_device()
 
     @_event

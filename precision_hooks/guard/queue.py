@@ -109,6 +109,10 @@ class FindingQueue:
                     evidence = tuple(dict.fromkeys((*cause.evidence, new.message)))
                     findings[at] = dataclasses.replace(cause, evidence=evidence)
                     return
+        for at, known in enumerate(self._findings if _lines(new) else ()):  # the same line, in an equal layer
+            if dataclasses.replace(known, names=new.names) == new:
+                self._findings[at] = dataclasses.replace(known, names=(*known.names, *new.names))
+                return
         self._findings.append(new)
 
     def _is_known(self, new: Finding) -> bool:

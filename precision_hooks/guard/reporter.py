@@ -1,13 +1,13 @@
 """When findings are told, and whether they stop the run. Nothing else writes the report."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-
-import torch
+from typing import Any
 
 from ..errors import PrecisionRuntimeError
-from ..facts import LostShare, RankState, Run
+from ..facts import LostShare, PassesWatched, RankState, ShadowedShare
 from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
 from ..policy.resolve import support_for
@@ -17,6 +17,7 @@ from .console import Console
 from .queue import FindingQueue
 from .ranks.merge import RankReport
 from .ranks.sync import RankSync
+from .resolver import Resolver
 
 
 class Reporter:
@@ -28,11 +29,12 @@ class Reporter:
         """The console's report may be that of a fit, which an evaluation goes on with."""
         self.report: Report = console.report
         self._console, self._queue, self._sync, self._fail_on, self._log = console, queue, sync, fail_on, log
+        self._unchecked = list(self.report.not_checked)
         self._earlier = dataclasses.replace(self.report)
 
-    def describe(self, run: Run, labels: list[str], stored: torch.dtype, layout: str = "") -> None:
+    def describe(self, resolver: Resolver, labels: list[str]) -> None:
         """What the run is. The description of an earlier fit stays, since that knew more."""
-        report, engine = self.report, run.engine
+        report, run, stored, engine = self.report, resolver.run, resolver.stored, resolver.run.engine
         report.models = list(dict.fromkeys((*report.models, *labels)))
         report.matmul_precision = current_level(run.settings.device.type)
         if self._earlier.models:
@@ -40,8 +42,10 @@ class Reporter:
         report.precision, report.device = str(run.precision), str(run.settings.device)
         report.support = support_for(run.precision.compute_dtype, run.settings.device).level
         report.policy = {"stored": dtype_name(stored), "computed": dtype_name(run.precision.compute_dtype)}
-        if layout:
-            report.policy["layout"] = layout
+        if resolver.layout:
+            report.policy["layout"] = resolver.layout
+        if resolver.lacks_autocast:
+            report.policy["autocast"] = "none"
         if engine:
             report.policy["reduced"] = dtype_name(engine.reduced or stored)
         if engine and engine.traits.owns_weights:
@@ -81,7 +85,7 @@ class Reporter:
         """Raise for what is queued. Every rank is doing the same, each with what it knows."""
         self._tell(RankReport(*self._queue.peek(), stop=True), headline=False, shared=False)
 
-    def sign_off(self, steps: int, lost: LostShare | None) -> None:
+    def sign_off(self, steps: int, latest: Mapping[type, Any]) -> None:
         """The closing line."""
         severities = Counter(finding.severity for finding in self.report.findings)
         unchecked = {name for entry in self.report.not_checked for name in entry.partition(": ")[0].split(", ")}
@@ -89,8 +93,12 @@ class Reporter:
         parts += ["no findings"] * (not severities)
         if unchecked:
             parts.append(f"{'every rule' if 'every rule' in unchecked else count(len(unchecked), 'rule')} not checked")
-        if lost is not None:
-            parts.append(f"{lost.share:.0%} of the updates lost to rounding")
+        if lost := latest.get(LostShare):
+            parts.append(f"{lost.share:.0%} of the updates{lost.scope} lost to rounding")
+        if (passes := latest.get(PassesWatched)) and passes.watched < passes.total:
+            parts.append(f"{passes.watched:,} of the first {passes.total:,} forward passes watched")
+        if shadowed := latest.get(ShadowedShare):
+            parts.append(f"{math.floor(100 * shadowed.share)}% of ops shadowed")
         self._console.sign_off(", ".join(parts))
 
     def flush(self) -> None:
@@ -106,7 +114,8 @@ class Reporter:
         self._queue.mark_told(news.findings)
         report.findings = list(self._queue.told)
         report.comparison = self._queue.comparison or report.comparison
-        report.not_checked = list(dict.fromkeys((*report.not_checked, *news.not_checked)))
+        self._unchecked += news.not_checked
+        report.not_checked = one_entry_per_rule(self._unchecked)
         try:
             if news.findings:
                 with self._queue.protect("loggers"):
@@ -121,3 +130,15 @@ class Reporter:
         console.warn_of(news.findings, shared=shared)
         for entry in self._queue.take_bugs():
             console.warn(f"not checked: {entry}. The run is not affected; please report this.")
+
+
+def one_entry_per_rule(entries: list[str]) -> list[str]:
+    """Each is "rule, rule: reason". A rule with several reasons gets them all, in one entry."""
+    reasons: dict[str, dict[str, None]] = {}
+    for names, _, reason in (entry.partition(": ") for entry in entries):
+        for name in names.split(", "):
+            reasons.setdefault(name, {})[reason] = None
+    rules: dict[str, list[str]] = {}
+    for name, own in reasons.items():
+        rules.setdefault("; ".join(own), []).append(name)
+    return [f"{', '.join(names)}: {reason}" for reason, names in rules.items()]

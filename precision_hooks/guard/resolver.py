@@ -1,16 +1,18 @@
 """Which precision a run really has, and who had a say in it. Nothing else makes a `Run`."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import torch
 
-from ..facts import OPTION, Engine, Key, Model, Request, Run, Settings, TensorInfo
+from ..facts import OPTION, Engine, Key, MatmulWork, Model, Request, Run, Settings, TensorInfo
 from ..options import Options
 from ..policy.precision import FP8, FP32, HALF, Precision, dtype_name, precision_of
 from ..policy.resolve import resolve_precision
 
+_ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
 _SHORT = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -18,6 +20,7 @@ class Resolver:
     def __init__(self, options: Options, settings: Settings, all_names: Callable[[], Iterable[str]]) -> None:
         self.run = Run(options, settings, all_names=all_names)
         self.stored = torch.float32  # the dtype of most trained weights
+        self.lacks_autocast = False  # the model computes in 16 bits by its own dtypes
         self.layout = ""  # in words, where frozen and trained weights differ
 
     def from_settings(self, settings: Settings) -> None:
@@ -36,11 +39,12 @@ class Resolver:
         default = FP32 if run.settings.casts_model else precision_of(self.stored, self.stored)
         self.run = replace(run, precision=run.requests[-1].precision if run.requests else default)
 
-    def from_ops(self, work: Counter[torch.dtype]) -> None:
+    def from_ops(self, seen: MatmulWork) -> None:
         """Where nobody asked for a precision, the dtype that does most of the matmuls' work decides."""
-        run = self.run
+        run, work = self.run, Counter(seen.flops)
         if not run.requests and run.precision == FP32 and work and (main := work.most_common(1)[0][0]) in HALF:
             self.run = replace(run, precision=precision_of(torch.float32, main))
+            self.lacks_autocast = not seen.saw_autocast
 
 
 def main_dtype(tensors: Iterable[TensorInfo]) -> torch.dtype:
@@ -65,7 +69,10 @@ def _layout(model: Model) -> str:
     base, rest = next(quantized, frozen.most_common(1)[0][0]), trained.most_common(1)[0][0]
     if base == rest:
         return ""
-    return f"base {base}, adapters {rest}" if trained.total() < frozen.total() else f"frozen {base}, trained {rest}"
+    has_adapters = any(_ADAPTER.search(tensor.name) for tensor in model.tensors if tensor.requires_grad)
+    return (
+        f"base {base}, adapters {rest}" if has_adapters or model.loader == "peft" else f"frozen {base}, trained {rest}"
+    )
 
 
 def _requests(run: Run) -> tuple[Request, ...]:

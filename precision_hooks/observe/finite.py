@@ -1,11 +1,12 @@
 """Whether tensors hold inf or NaN: as a flag that is read without waiting, or by a full look that waits."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ..compat.distributed import own_part
 from ..compat.tensors import norms, plain, sparse_parts
 from ..facts import Key, TensorInfo
 from ..util.readback import Readback
@@ -67,16 +68,17 @@ def bad_buffers(inventory: Inventory) -> list[TensorInfo]:
     )
 
 
-def bad_weights(inventory: Inventory) -> list[TensorInfo]:
-    floats = (live for live in inventory.parameters() if not live.fact.is_quantized)
-    return non_finite(((fact, getattr(tensor, "ds_tensor", tensor)) for fact, tensor in floats), masks_pass=True)
+def bad_weights(inventory: Inventory, exempt: Container[Key] = ()) -> list[TensorInfo]:
+    """A flat parameter of FSDP1's may hold packed weights beside others."""
+    packed = {id(tensor) for fact, tensor in inventory.parameters() if fact.is_quantized}
+    floats = (live for live in inventory.parameters() if id(live.tensor) not in packed and live.fact.key not in exempt)
+    return non_finite(((fact, own_part(tensor)) for fact, tensor in floats), masks_pass=True)
 
 
-def find_damage(inventory: Inventory, bad_from_the_start: set[Key]) -> Damage:
-    """Some buffers begin with such values, as a quantizer's range does."""
-    statistics = [fact for fact in bad_buffers(inventory) if fact.key not in bad_from_the_start]
+def find_damage(inventory: Inventory, exempt: Container[Key]) -> Damage:
+    statistics = [fact for fact in bad_buffers(inventory) if fact.key not in exempt]
     state = {fact.key: fact for fact in non_finite(_optimizer_state(inventory), masks_pass=True)}
-    return Damage(bad_weights(inventory), statistics, list(state.values()))
+    return Damage(bad_weights(inventory, exempt), statistics, list(state.values()))
 
 
 def _optimizer_state(inventory: Inventory) -> Iterator[tuple[TensorInfo, torch.Tensor]]:

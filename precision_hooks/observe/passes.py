@@ -23,6 +23,7 @@ class StepTrace(TraceSession):
         super().__init__(modules, listeners)
         self._has_trained = self._resumes = False  # in this pass; after the call that is left out
         self._ops_ahead = 0
+        self.training_calls = self.left_out = 0
         self.next_step()
 
     def next_step(self) -> None:
@@ -48,8 +49,9 @@ class StepTrace(TraceSession):
 
     def _model_called(self, module: nn.Module | None, trains: bool) -> None:
         has_trained = self.current is not None and self._has_trained
+        self.training_calls += trains and module is not None
         if self._is_repeat((id(module), trains, users_line())) and not (trains and has_trained):
-            self._resumes = has_trained
+            self._resumes, self.left_out = has_trained, self.left_out + (trains and module is not None)
             return self._pause(True)
         if self.current is None:
             self.start_pass(PassKind.EVALUATION, saw_start=False)

@@ -58,7 +58,10 @@ class Stopper:
         """The answer is read at the next update, unless it is there already and no other rank could differ."""
         if not self._counts(optimizer):
             return
-        run, self._updated = self._context.run, untracked(maximum_flag, parameters_of(optimizer))
+        run, self._updated = (
+            self._context.run,
+            untracked(maximum_flag, (p for p in parameters_of(optimizer) if p.grad is not None)),
+        )
         is_alike = run.settings.world_size == 1 or (run.settings.device.type == "cpu" and not run.is_sharded)
         if is_alike and all_finite(self._updated, wait=False) is False:
             self._stop(Halt(self._step, "update"))

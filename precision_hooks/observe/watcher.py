@@ -10,7 +10,7 @@ from ..compat.capture import in_cuda_graph
 from ..compat.events import BACKWARD, STEPS, BackwardCall, note_scaling
 from ..compat.patching import Lifetime
 from ..compat.tensors import untracked
-from ..facts import Model, Run, Unchecked
+from ..facts import Model, PassesWatched, Run, Unchecked
 from ..trace.listeners import Listeners, PassKind
 from ..trace.tracer import Tracer
 from .model.inventory import Inventory
@@ -172,6 +172,8 @@ class Watcher:
             with_ops = tuple(fact for probe in self._probes.all if Need.OPS in probe.needs for fact in probe.facts)
             for fact in (*self._left_out, *(Unchecked(with_ops, reason) for reason in blind_spots[:1])):
                 self._tell(fact)
+            if trace := self._trace:
+                self._tell(PassesWatched(trace.training_calls - trace.left_out, trace.training_calls))
             self._send("verdict", blind_spots)
             checks_on = self.context.run.options.check_every > 0
             self._probes.keep(p for p in self._probes.all if p.outlasts or (p.is_light and checks_on))

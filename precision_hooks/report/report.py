@@ -10,7 +10,8 @@ from .finding import Finding
 from .page import render_report
 from .table import Table
 
-FORMAT_VERSION = 2  # it adds `comparison`. A report without one is written as version 1, which every release reads.
+# Version 2 adds `comparison`, and 3 adds keys to that. A report is written in the lowest version that holds it.
+FORMAT_VERSION = 3
 
 
 @dataclass
@@ -35,7 +36,8 @@ class Report:
         """The one line that a healthy run prints."""
         if self.device is None:
             return f"precision_hooks: {self.precision or 'no model has been guarded in this process'}"
-        parts = [f"{self.precision} on {self.device} ({self.support})", f"float32 matmul: {self.matmul_precision}"]
+        name = f"{self.policy['computed']} without autocast" if "autocast" in self.policy else self.precision
+        parts = [f"{name} on {self.device} ({self.support})", f"float32 matmul: {self.matmul_precision}"]
         if "layout" in self.policy:
             parts.append(self.policy["layout"])
         if self.world_size > 1:
@@ -71,16 +73,16 @@ class Report:
         plain = asdict(replace(self, findings=[], comparison=None))
         del plain["comparison"]
         plain = {"version": 1, **plain, "findings": [finding.to_dict() for finding in self.findings]}
-        return (
-            plain | {"version": FORMAT_VERSION, "comparison": self.comparison.to_dict()} if self.comparison else plain
-        )
+        if self.comparison:
+            plain |= {"version": self.comparison.format_version, "comparison": self.comparison.to_dict()}
+        return plain
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Report":
         """The report that `to_dict` wrote, in this release or an earlier one."""
         values = dict(data)
-        if (version := values.pop("version", None)) != (FORMAT_VERSION if "comparison" in values else 1):
-            known = f"this release reads 1, and {FORMAT_VERSION} with a comparison"
+        if (version := values.pop("version", None)) not in ((2, FORMAT_VERSION) if "comparison" in values else (1,)):
+            known = f"this release reads 1, and 2 and {FORMAT_VERSION} with a comparison"
             raise PrecisionValueError(f"the report has format version {version!r}; {known}")
         try:
             if "comparison" in values:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from ..util.names import count, printable, summarize
 
 FLOAT16_LIMIT = 65504.0
+NOT_MEASURED = "not measured"
 _LARGE_ERROR = 0.1
 _SHOWN = 8
+_ADDED_IN_3 = frozenset({"is_lower_bound", "had_backward", "shadowed"})  # left out where they say nothing
 _NAME_WIDTH = 56
 
 
@@ -26,6 +28,7 @@ class Row:
     added: float
     largest: float
     has_finding: bool = False
+    is_lower_bound: bool = False  # some of the error was lost with a shadow
 
 
 class Group(NamedTuple):
@@ -37,6 +40,7 @@ class Group(NamedTuple):
     error: float
     largest: float
     has_finding: bool
+    is_lower_bound: bool
 
 
 @dataclass(frozen=True)
@@ -53,26 +57,39 @@ class Table:
     largest_in: str = ""
     rows: tuple[Row, ...] = ()
     faults: int = 0  # jumps and overflows
+    had_backward: bool = False
+    shadowed: float | None = None  # the share of the ops that round on the way to the loss
 
     @property
     def title(self) -> str:
         return f"{' and '.join(self.dtypes) or 'This run'} against float32"
 
+    @property
+    def is_incomplete(self) -> bool:
+        return (self.shadowed is not None and self.shadowed < 1) or any(row.is_lower_bound for row in self.rows)
+
+    @property
+    def format_version(self) -> int:
+        plain = self.to_dict()
+        return 3 if any(not _ADDED_IN_3.isdisjoint(keys) for keys in (plain, *plain["rows"])) else 2
+
     def summary(self) -> list[tuple[str, str]]:
         lines = []
         if self.loss is not None:
-            beside = ""
+            beside = "; in float32, not measured"
             if self.float32_loss is not None:
                 beside = f", and {self.float32_loss:.5g} in float32"
                 if self.float32_loss and math.isfinite(gap := abs(self.loss / self.float32_loss - 1)):
                     beside += f" ({percent(gap)} apart)"
             lines.append(("loss", f"{self.loss:.5g}{beside}"))
         elif self.rows:
-            lines.append(("output", f"{percent(self.rows[-1].error)} from float32's"))
+            lines.append(("output", _distance(self.rows[-1])))
         if self.gradient_cosine is not None and self.gradient_underflow is not None:
             text = f"cosine {self.gradient_cosine:.4f} with float32's; {percent(self.gradient_underflow)} underflow"
-            spoiled = f"; {count(self.gradients_not_finite, 'value')} not finite" * bool(self.gradients_not_finite)
-            lines.append(("gradients", text + spoiled))
+            bad = f"; {count(self.gradients_not_finite, 'value')} not finite" * bool(self.gradients_not_finite)
+            lines.append(("gradients", text + bad))
+        elif self.had_backward:
+            lines.append(("gradients", NOT_MEASURED))
         if self.largest_in:
             share = self.largest / FLOAT16_LIMIT
             fits = f"{percent(share)} of float16's limit" if share <= 1 else "too large for float16"
@@ -106,6 +123,12 @@ class Table:
         if self.loss is not None and not math.isfinite(self.loss):
             return "The loss is not finite, and no 16-bit overflow was found that explains it."
         worst = max((row.error for row in self.rows if math.isfinite(row.error)), default=0.0)
+        if self.is_incomplete:
+            part = f"Only {math.floor(100 * self.shadowed)}% of the ops were" if self.shadowed else "No op was"
+            reach = f" None of those blew up the rounding of {kinds}, but the errors are lower bounds." * bool(
+                self.shadowed
+            )
+            return f"{part.replace('Only 100% of the', 'Not all')} compared with float32.{reach}"
         if worst > _LARGE_ERROR:
             return f"No single op blew up the rounding of {kinds}, but errors build up to {percent(worst)}."
         reach = f", and no module is more than {percent(worst)} from float32" * bool(self.rows)
@@ -118,7 +141,7 @@ class Table:
             cells = [("modules that add the most error", "dtype", "adds", "error", "largest")]
             cells += [(shorten(each.name) + " !" * each.has_finding, *figures(each)) for each in groups[:_SHOWN]]
             width = max(len(row[0]) for row in cells)
-            lines += ["", *("  {:{width}}  {:9}{:>8}{:>8}{:>10}".format(*row, width=width) for row in cells)]
+            lines += ["", *("  {:{width}}  {:9}{:>8}{:>15}{:>10}".format(*row, width=width) for row in cells)]
         return "\n".join(map(printable, lines))
 
     def to_dict(self) -> dict[str, Any]:
@@ -138,11 +161,33 @@ class Table:
         names = summarize([row.name for row in rows])
         name = self._prefix(rows[0]) + names if rows[0].name else rows[0].model
         added, error, largest = (max(getattr(row, key) for row in rows) for key in ("added", "error", "largest"))
-        return Group(name, rows[0].dtype, added, error, largest, any(row.has_finding for row in rows))
+        return Group(
+            name,
+            rows[0].dtype,
+            added,
+            error,
+            largest,
+            any(row.has_finding for row in rows),
+            any(row.is_lower_bound for row in rows),
+        )
 
 
 def figures(each: Group) -> tuple[str, str, str, str]:
-    return each.dtype, percent(each.added), percent(each.error), number(each.largest)
+    return each.dtype, percent(each.added), error_of(each), number(each.largest)
+
+
+def error_of(each: Row | Group) -> str:
+    return (
+        percent(each.error)
+        if not each.is_lower_bound
+        else f"at least {percent(each.error)}"
+        if each.error
+        else NOT_MEASURED
+    )
+
+
+def _distance(row: Row) -> str:
+    return error_of(row) + " from float32's" * (error_of(row) != NOT_MEASURED)
 
 
 def percent(share: float) -> str:
@@ -166,7 +211,11 @@ def shorten(name: str) -> str:
 def _plain(value: Any) -> Any:
     """JSON has no inf and no NaN, so they become text."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {
+            key: _plain(item)
+            for key, item in value.items()
+            if key not in _ADDED_IN_3 or (item not in (None, ()) and item is not False)
+        }
     if isinstance(value, tuple):
         return list(map(_plain, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

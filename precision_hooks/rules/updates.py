@@ -83,7 +83,7 @@ def rounded_away_over_the_run(fact: UpdatesSoFar, run: Run) -> Findings:
     worst = min(LARGE_SHARE, max((share for _, share in fact.tensors), default=0))
     for tensors in by_model(t for t, share in fact.tensors if share >= worst and fact.share >= LARGE_SHARE):
         yield LOST_UPDATES.finding(
-            f"{fact.share:.0%} of all updates in {count(fact.steps, 'step')} were lost to rounding "
+            f"{fact.share:.0%} of all updates{fact.scope} in {count(fact.steps, 'step')} were lost to rounding "
             f"in {dtypes(tensor.dtype for tensor in tensors)}",
             why=_WHY_LOST,
             fix=_ways_to_keep_updates(tensors, fact.tensors, run),

@@ -9,6 +9,7 @@ from ..trace.modules import ModuleIndex
 from ..trace.op import Node
 from ..trace.op_table import ANGLES, LOGARITHMS, Kind, users_name
 from .engine import Measured, Shadow
+from .gaps import Gaps
 from .measure import Reading
 
 _DISCARDED = 0.02
@@ -23,6 +24,7 @@ class ErrorGraph:
         self.measured = [shadow.measured.get(node.index, nothing) for node in self.nodes]
         self.readings = [self.reading(measured.result) for measured in self.measured]
         self.errors = list(map(self._error, self.nodes))
+        self.gaps = Gaps(shadow, self._numbers)
         self.roots = set(roots)
         self.non_finite_roots = set(filter(self._has_gone_bad, self.roots))
         self.leads_to_loss = set(walk(self.roots, self.parents))

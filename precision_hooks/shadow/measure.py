@@ -43,10 +43,11 @@ def measure(
     may_be_mask: bool = False,
 ) -> tuple[slice, torch.Tensor]:
     """Note a `Reading`. Returns where it is, and the shadow with real values in place of any inf or NaN of its own."""
+    real = real.detach()
     if real.is_complex():
         where, mended = measure(numbers, torch.view_as_real(real), torch.view_as_real(shadow), l1=l1)
         return where, torch.view_as_complex(mended)
-    gap, kept = real.to(shadow.dtype, copy=True).sub_(shadow), shadow
+    gap, kept = real.to(shadow.dtype, copy=True).sub_(shadow.detach()), shadow.detach()
     counts: tuple[torch.Tensor | float, ...] = (0.0, 0.0)
     norms = (_norm(gap), _norm(kept)) if real.is_cpu else (math.nan, math.nan)
     if not sum(norms) < _HUGE or (without_masks and real.min() <= MASK):
@@ -59,7 +60,7 @@ def measure(
         ordinary = (shadow.abs() < _HUGE) & (gap.abs() < _HUGE)
         if without_masks:
             ordinary &= real > MASK
-        gap, kept = gap.where(ordinary, 0), shadow.where(ordinary, 0)
+        gap, kept = gap.where(ordinary, 0), shadow.detach().where(ordinary, 0)
         norms = _norm(gap), _norm(kept)
     sums = (gap.abs().sum(), kept.abs().sum()) if l1 else ()
     return numbers.add(*norms, real.numel(), *counts, *sums), shadow

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +9,21 @@ import torch
 from torch import nn
 
 from ..compat.dispatch import hidden_from_modes
+from ..compat.distributed import once_arrived
 from ..compat.events import BackwardCall
 from ..compat.frames import MODULE_CALL, frames
-from ..compat.graph import TooDeep, nodes
+from ..compat.graph import TooDeep
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, untracked
 from ..compat.walk import unwrap
 from ..facts import Fault
 from ..report.table import Table
+from ..trace.graph import walk
 from ..trace.listeners import Listener, Pass
+from ..trace.modules import NOWHERE
 from ..trace.op import Op
 from ..util.memory import Headroom, is_out_of_memory
+from .backward import hook_graph
 from .engine import Shadow
 from .errors import ErrorGraph
 from .jumps import amplifications
@@ -33,6 +36,7 @@ from .tally import Tally, outputs_of
 class Recording:
     facts: tuple[Fault, ...]
     table: Table | None
+    shadowed: float | None  # the share of the ops that lead to the loss
     limits: tuple[str, ...]  # what was not compared, and why
     device_type: str
     weight_dtype: torch.dtype | None  # of the trained model, where modules were measured
@@ -68,22 +72,31 @@ class Recorder(Listener):
         facts: tuple[Fault, ...] = tuple(non_finite_loss(graph))
         if not graph.non_finite_roots:
             facts = (*hidden_overflows(graph), *amplifications(graph))
-        if refused := sorted({graph.nodes[at].name for at in graph.leads_to_loss} & self.shadow.refused):
-            self._limits.append(f"{', '.join(refused)} would not run in float32")
-        if self.shadow.met_subclasses:
-            self._limits.append("ops on tensor subclasses, such as DTensor, have no float32 shadow")
+        gradients = [node.index for node in self._tally.gradient_makers if node] if self._tally else []
+        relevant = graph.leads_to_loss | set(walk(gradients, graph.parents))
+        self._limits += graph.gaps.describe(relevant, for_figures=self._tally is not None)
+        if self._tally and self.shadow.ops and not all(self._tally.gradient_makers):
+            self._limits.append("some gradients are sparse, or come from code that was not traced")
         only_for_loss = self._is_whole_script and bool(self._losses)
         table = self._tally.table(graph, facts, only_for_loss=only_for_loss) if self._tally else None
-        return Recording(facts, table, tuple(self._limits), self._device_type, self._weight_dtype)
+        return Recording(
+            facts,
+            table,
+            graph.gaps.share_shadowed(graph.leads_to_loss),
+            tuple(self._limits),
+            self._device_type,
+            self._weight_dtype,
+        )
 
     def before_write(self, op: Op) -> None:
         self._safely(self.shadow.before_write, op)
 
     def after_op(self, op: Op) -> None:
-        if op.node is None:
+        if not op.outputs or op.is_compiled:
             return
         if self._is_loading and op.site.module:
             self._is_loading, self.shadow.budget, self.shadow.store.budget = False, FULL, FULL.bytes
+            self.shadow.measured = {at: each for at, each in self.shadow.measured.items() if not each.gap}
         if not op.outputs[0].is_cpu:
             self._device_type = op.outputs[0].device.type
         elif self.shadow.budget is FULL and self._headroom.is_short(op.outputs[0], self.shadow.store.bytes):
@@ -101,9 +114,10 @@ class Recorder(Listener):
         if call.trains and not call.is_nested:
             self._safely(self._note_losses, call.outputs if call.scaler is None else [call.loss])
         try:
-            hook_graph(call.outputs, self._on_gradient if call.trains else None, during)
+            hook_graph(call.outputs, self.current.graph, self._on_gradient if call.trains else None, during)
         except TooDeep as limit:
             self._limits.append(f"the gradients were not compared: {limit}")
+            self.follows_backward = False
 
     def free_memory(self) -> bool:
         """Go on lightly, or, if it is light already, not at all."""
@@ -119,8 +133,7 @@ class Recorder(Listener):
                 )
             elif not self._limits or "memory" not in self._limits[-1]:
                 self._limits.append("memory ran short, so some shadows were dropped")
-            if self._tally:
-                self._tally.is_whole = False
+            self.shadow.unknown_from = self.shadow.unknown_from or (len(self.current.graph.nodes), NOWHERE, "")
             return had_shadows
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
@@ -151,7 +164,7 @@ class Recorder(Listener):
             tally.add_output(named, type(module).__name__, next((each for each in outputs if each.dim()), outputs[0]))
 
     def _note_losses(self, losses: Sequence[Any]) -> None:
-        tensors = [tensor for loss in losses if (tensor := plain(loss)) is not None]
+        tensors = [tensor for loss in losses if (tensor := plain(once_arrived(loss))) is not None]
         self._losses += self.current.graph.makers_of(tensors)
         if self._tally and tensors:
             self._tally.add_loss(tensors[0])
@@ -160,32 +173,3 @@ class Recorder(Listener):
         if self._tally:
             with hidden_from_modes():
                 untracked(self._safely, self._tally.add_gradient, gradient)
-
-
-# Under any dispatch mode these take another formula, which gives other bits. So they run unseen, without a shadow.
-_CHANGED_BY_MODES = ("ProdBackward", "CumprodBackward", "Linalg")
-
-
-def hook_graph(outputs: Any, on_gradient: Callable[[torch.Tensor], None] | None, during: Lifetime) -> None:
-    """A parameter's gradient is shown as it arrives: before it is added to an earlier one, or averaged across ranks."""
-
-    def arrives(gradients: Any) -> None:
-        if on_gradient and (gradient := plain(gradients[0])) is not None:
-            on_gradient(gradient)
-
-    for node in list(nodes(outputs)):
-        if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
-            during.on_close(node.register_prehook(arrives).remove)
-        elif node.name().startswith(_CHANGED_BY_MODES):
-            _hide(node, during)
-
-
-def _hide(node: Any, during: Lifetime) -> None:
-    hiding = ExitStack()
-
-    def begin(gradients: Any) -> None:
-        hiding.enter_context(hidden_from_modes())
-
-    during.on_close(hiding.close)
-    during.on_close(node.register_prehook(begin).remove)
-    during.on_close(node.register_hook(lambda *gradients: hiding.close()).remove)

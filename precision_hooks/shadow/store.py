@@ -1,6 +1,7 @@
 """The shadows. They are kept by storage and read with a tensor's own strides, so views need no code."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -40,8 +41,12 @@ class _Shadow:
 class Store:
     """It keeps no real tensor alive. Beyond `budget` bytes, the shadows that were used longest ago go."""
 
-    def __init__(self, budget: float) -> None:
-        self.budget = budget
+    def __init__(
+        self, budget: float, on_overwritten: Callable[[torch.Tensor, torch.Tensor], object] | None = None
+    ) -> None:
+        """`on_overwritten` gets a tensor that no op may have changed, and whether something has."""
+        self.budget, self._on_overwritten = budget, on_overwritten
+        self._deferred: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
         self._shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = weakref.WeakKeyDictionary()
         self._bytes = 0
         self._freed: list[int] = []
@@ -53,46 +58,58 @@ class Store:
         return self._bytes
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage() in self._shadows
+        return tensor.untyped_storage() in self._shadows or tensor.untyped_storage() in self._deferred
+
+    def defer(self, tensor: torch.Tensor, error: torch.Tensor) -> None:
+        """When the tensor is first read, its shadow is its values less this error."""
+        if tensor.is_contiguous() and _fills_storage(tensor):
+            self._deferred[tensor.untyped_storage()] = error.flatten()
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """A view of the shadow, if there is one that covers the tensor. Do not write to it."""
         if tensor.is_complex():
             parts = self.read(torch.view_as_real(tensor))
             return None if parts is None else torch.view_as_complex(parts)
+        if self._deferred and (error := self._deferred.pop(tensor.untyped_storage(), None)) is not None:
+            self._keep(tensor, 0, tensor.detach().as_strided(error.shape, (1,), 0) - error)
         if (shadow := self._covering(tensor)) is None:
             return None
         marks = _marks(tensor, shadow.start, shadow.values.numel())
         if not tensor.is_cpu or not torch.equal(marks, shadow.marks):
-            real = tensor.as_strided(shadow.values.shape, (1,), shadow.start)
-            shadow.values = torch.where((marks == shadow.marks).all(), shadow.values, real)
-            shadow.marks = marks.clone()
+            real, differs = (
+                tensor.detach().as_strided(shadow.values.shape, (1,), shadow.start),
+                (marks != shadow.marks).any(),
+            )
+            shadow.values, shadow.marks = torch.where(differs, real, shadow.values), marks.clone()
+            if self._on_overwritten:
+                self._on_overwritten(tensor, differs)
         return _like(tensor, shadow)
 
     def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         """The real tensor has just been written, and these are its float32 values. They become the store's own."""
         if tensor.is_complex():
             return self.write(torch.view_as_real(tensor), torch.view_as_real(values))
-        start, length = _span(tensor)
-        if length == tensor.numel() and values.stride() == tensor.stride() and _fills_storage(values):
-            shadow = self._covering(tensor)
-            if shadow is None or shadow.values.numel() == length:
-                return self._keep(tensor, start, values.as_strided((length,), (1,)))
-        if (shadow := self._covering(tensor)) is None:
-            if (whole := tensor.untyped_storage().nbytes() // tensor.element_size()) * 32 <= self.budget:
-                start, length = 0, whole  # other parts of it may be written next
-            elif length * 8 > self.budget:
+        (start, length), shadow = _span(tensor), self._covering(tensor)
+        if shadow is None and (whole := tensor.untyped_storage().nbytes() // tensor.element_size()) * 32 <= self.budget:
+            start, length = 0, whole  # other parts of it may be read or written next
+        is_whole = length == tensor.numel() and (shadow is None or shadow.values.numel() == length)
+        if is_whole and values.stride() == tensor.stride() and _fills_storage(values):
+            return self._keep(tensor, start, values.as_strided((length,), (1,)))
+        if shadow is None:
+            if length * 8 > self.budget:
                 return self.forget(tensor)
-            self._keep(tensor, start, tensor.as_strided((length,), (1,), start).to(values.dtype, copy=True))
+            self._keep(tensor, start, tensor.detach().as_strided((length,), (1,), start).to(values.dtype, copy=True))
             shadow = self._shadows[tensor.untyped_storage()]
         _like(tensor, shadow).copy_(values)
         shadow.marks = _marks(tensor, shadow.start, shadow.values.numel()).clone()
 
     def forget(self, tensor: torch.Tensor) -> None:
-        self._shadows.pop(tensor.untyped_storage(), None)
+        for table in (self._shadows, self._deferred):
+            table.pop(tensor.untyped_storage(), None)
 
     def clear(self) -> None:
         self._shadows.clear()
+        self._deferred.clear()
 
     def _covering(self, tensor: torch.Tensor) -> _Shadow | None:
         if (shadow := self._shadows.get(storage := tensor.untyped_storage())) is None or shadow.dtype != tensor.dtype:
@@ -132,4 +149,4 @@ def _like(tensor: torch.Tensor, shadow: _Shadow) -> torch.Tensor:
 def _marks(tensor: torch.Tensor, start: int, length: int) -> torch.Tensor:
     """As bits, so that a NaN equals itself."""
     step = max(1, length // _MARKS) | 1
-    return tensor.as_strided(((length - 1) // step + 1,), (step,), start).view(_BITS[tensor.element_size()])
+    return tensor.detach().as_strided(((length - 1) // step + 1,), (step,), start).view(_BITS[tensor.element_size()])

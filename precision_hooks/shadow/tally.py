@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.tensors import named_tensors
+from ..compat.distributed import once_arrived
+from ..compat.tensors import local, named_tensors, plain
 from ..facts import Fault, Named
 from ..policy.precision import HALF, dtype_name
 from ..report.table import Row, Table
@@ -38,13 +39,13 @@ class _Output(NamedTuple):
 @dataclass
 class Tally:
     shadow: Shadow
-    is_whole: bool = True  # every tensor has had its shadow
-    loss: slice | None = None
+    loss: tuple[Node | None, slice] | None = None
     outputs: list[_Output] = field(default_factory=list)
     gradients: list[slice] = field(default_factory=list)
+    gradient_makers: list[Node | None] = field(default_factory=list)  # None for one that was not followed
 
     def add_output(self, module: Named, kind: str, real: torch.Tensor) -> None:
-        numbers, node = self.shadow.graph.numbers, self.shadow.graph.writer(real)
+        numbers, node = self.shadow.graph.numbers, self.shadow.graph.maker(real)
         measured = self.shadow.measured.get(node.index if node else -1, Measured())
         reading = measured.result  # beyond the budget, the op's sample stands for the whole
         if measured.values != real.numel() and (shadow := self.shadow.store.read(real)) is not None:
@@ -60,15 +61,22 @@ class Tally:
     def add_loss(self, real: torch.Tensor) -> None:
         if self.loss is None and real.numel() == 1 and real.is_floating_point():
             shadow = self.shadow.store.read(real)
-            self.loss = self.shadow.graph.numbers.add(real.sum(), (real if shadow is None else shadow).sum())
+            both = self.shadow.graph.numbers.add(real.sum(), (real if shadow is None else shadow).sum())
+            self.loss = self.shadow.graph.maker(real), both
 
-    def add_gradient(self, real: torch.Tensor) -> None:
+    def add_gradient(self, gradient: torch.Tensor) -> None:
         """The shadow goes afterwards: the optimizer is not compared."""
-        if not (self.is_whole and real.is_floating_point() and can_shadow(real)):
+        if not gradient.numel() or not local(gradient).numel():
+            return
+        real = plain(once_arrived(gradient))
+        self.gradient_makers.append(None if real is None or not can_shadow(real) else self.shadow.graph.maker(real))
+        if real is None or self.gradient_makers[-1] is None:
             return
         if (shadow := self.shadow.store.read(real)) is None:
             shadow = real
         self.shadow.store.forget(real)
+        if real.is_complex():
+            real, shadow = torch.view_as_real(real), torch.view_as_real(shadow)
         for part, exact in zip(_pieces(real), _pieces(shadow), strict=True):
             part, exact = part.float().flatten(), exact.float().flatten()
             bad: torch.Tensor | float = 0.0
@@ -92,24 +100,27 @@ class Tally:
         jumps = {id(fault.op.site.module) for fault in faults}
         jumps |= {id(other) for fault in faults for other in fault.modules if added.get(id(other), 0) > FAR_OFF}
         rows = [_row(graph, each, added.get(key, 0.0), key in jumps) for key, each in calls.items()]
-        loss, has_gradients = graph.values(self.loss), bool(self.gradients) and self.is_whole
+        maker, loss = (self.loss[0], graph.values(self.loss[1])) if self.loss else (None, [])
+        has_gradients = all(node and not graph.gaps.is_lower_bound(node.index) for node in self.gradient_makers)
         dot, real, exact, lost, nonzero, bad = [
             math.fsum(column) for column in zip(*map(graph.values, self.gradients), strict=True)
         ] or [0.0] * 6
-        cosine = dot / math.sqrt(real * exact) if real * exact else float(real == exact)
+        cosine = max(-1.0, min(1.0, dot / math.sqrt(real * exact))) if has_gradients and real * exact else None
         nodes = [graph.nodes[at] for at in sorted(graph.leads_to_loss)] if only_for_loss else graph.nodes
         largest, largest_in = _largest(graph, nodes, rows)
         return Table(
             dtypes=tuple(dict.fromkeys(dtype_name(node.dtype) for node in nodes if node.dtype in HALF)),
             loss=loss[0] if loss else None,
-            float32_loss=loss[1] if loss and self.is_whole else None,
-            gradient_cosine=min(1.0, cosine) if has_gradients else None,
-            gradient_underflow=lost / max(1, nonzero) if has_gradients else None,
-            gradients_not_finite=int(bad),
+            float32_loss=loss[1] if maker and not graph.gaps.is_lower_bound(maker.index) else None,
+            gradient_cosine=cosine,
+            gradient_underflow=lost / nonzero if has_gradients and nonzero else None,
+            gradients_not_finite=int(bad) if has_gradients else 0,
             largest=largest,
             largest_in=largest_in,
             rows=tuple(rows),
             faults=len(faults),
+            had_backward=bool(self.gradient_makers),
+            shadowed=graph.gaps.share_shadowed(graph.leads_to_loss),
         )
 
 
@@ -130,7 +141,9 @@ def _row(graph: ErrorGraph, calls: list[_Output], added: float, has_finding: boo
     sizes = [abs(value) for call in calls for value in graph.values(call.extremes)]
     largest = math.nan if any(map(math.isnan, sizes)) else max(sizes)
     module, kind, dtype, *_ = calls[0]
-    return Row(module.model or "", module.name, kind, dtype_name(dtype), error, added, largest, has_finding)
+    is_lower_bound = any(graph.gaps.is_lower_bound(call.writer) for call in calls)
+    names = (module.model or "", module.name, kind, dtype_name(dtype))
+    return Row(*names, error, added, largest, has_finding, is_lower_bound)
 
 
 def _added_errors(graph: ErrorGraph, outputs: list[_Output]) -> dict[int, float]:

@@ -3,19 +3,21 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from ..compat.graph import latest_node_number
-from ..compat.tensors import is_parameter, plain, storage_id
+from ..compat.tensors import base_of, is_parameter, plain, storage_id
+from ..facts import Site
 from ..policy.precision import HALF
 from ..util.readback import Readback
 from .modules import users_locals
 from .op import Node, Op, Phase, tensors_in
-from .op_table import AMPLIFYING, Kind, kind_in, sensitive_arguments
+from .op_table import AMPLIFYING, WAIT, Kind, kind_in, sensitive_arguments
 
 _T = TypeVar("_T")
+UNTRACED = "a result of code that was not traced"
 _RECENT = 8  # ops
 _FLOATS = (*HALF, torch.float32, torch.float64)
 _SENSITIVE = (*AMPLIFYING, Kind.CHOICE)
@@ -31,6 +33,7 @@ class OpGraph:
         self.numbers = Readback()  # for listeners' measurements too, so that one wait reads all
         self.by_autograd_node: dict[int, Node] = {}  # by that node's number
         self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, Node] = weakref.WeakKeyDictionary()
+        self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._launchers: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._maybe_zeros: list[Node] = []
         self._saw_float16 = False
@@ -43,7 +46,7 @@ class OpGraph:
         if not op.info.written and op.info.kind is not Kind.COLLECTIVE and storage_id(first) in map(storage_id, inputs):
             return None  # it has returned its argument
         parents, kind = self._sources(inputs, op), kind_in(op.info, op.args)
-        node = self._add(op.name, kind, op, outputs, parents)
+        node = self._add(op.name, kind, op.site, op.phase, outputs, parents)
         if kind is Kind.BLANK:  # a kernel that shows no op may fill it, from the tensors that its launcher has
             launcher, values = users_locals()
             self._launchers[node.index] = launcher, self.writers(_dense(tensors_in(values)))
@@ -53,6 +56,14 @@ class OpGraph:
             self.by_autograd_node.setdefault(latest_node_number(), node)
         return node
 
+    def add_unseen(
+        self, name: str, site: Site, phase: Phase, inputs: Iterable[Any], outputs: Iterable[Any]
+    ) -> Node | None:
+        """For code that has run out of the tracer's sight."""
+        parents = [node for tensor in _dense(tensors_in(inputs)) if (node := self.writer(tensor))]
+        dense = _dense(tensors_in(outputs))
+        return self._add(name, Kind.UNSEEN, site, phase, dense, parents) if dense else None
+
     def writer(self, tensor: torch.Tensor) -> Node | None:
         """The op that last wrote to this tensor's storage."""
         return self._writers.get(tensor.untyped_storage())
@@ -60,14 +71,22 @@ class OpGraph:
     def writers(self, tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(node.index for node in map(self.writer, tensors) if node is not None))
 
+    def maker(self, tensor: torch.Tensor) -> Node | None:
+        """Like `writer`, for a tensor that has its values by now, whether or not an op was seen to write them."""
+        node = self.writer(tensor)
+        return self._add_unseen_kernel(node, tensor) if node is not None and node.kind is Kind.BLANK else node
+
     def makers_of(self, results: Iterable[torch.Tensor]) -> tuple[int, ...]:
-        """Like `writers`. What came out of code that cannot be seen is put down to the ops just before it."""
-        found: list[Node] = []
-        for tensor in results:
-            if (node := self.writer(tensor)) is not None and node.kind is Kind.BLANK:
-                node = self._add_unseen_kernel(node, tensor, node)
-            found += [node] if node else self._unread(tensor)
-        return tuple(dict.fromkeys(node.index for node in found))
+        """What came out of code that cannot be seen is put down to the ops just before it."""
+        found = ([node] if (node := self.maker(tensor)) else self._unread(tensor) for tensor in results)
+        return tuple(dict.fromkeys(node.index for nodes in found for node in nodes))
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        """Whether it shares its storage with a parameter that an op has read, as a detached one does."""
+        if is_parameter(tensor):
+            self._weights.add(tensor.untyped_storage())
+            return True
+        return tensor.untyped_storage() in self._weights
 
     def is_activation(self, tensor: torch.Tensor) -> bool:
         return (node := self.writer(tensor)) is not None and node.is_activation
@@ -88,25 +107,24 @@ class OpGraph:
         """A tensor that no op of this pass made gets a node of its own, unless it is a weight."""
         found = []
         for tensor in inputs:
+            if self.is_weight(tensor):  # FSDP writes to them, and they may be packed bits
+                continue
             if (node := self.writer(tensor)) is not None and node.kind is not Kind.BLANK:
                 found.append(node)
-            elif (
-                tensor.dtype not in _FLOATS
-                or op.info.kind is Kind.COLLECTIVE
-                or is_parameter(tensor)
-                or (op.info.written and any(tensor is output for output in op.outputs))
-            ):
+            elif tensor.dtype not in _FLOATS or op.info.kind is Kind.COLLECTIVE or _is_written(tensor, op):
                 continue
             elif node is not None:
-                found.append(self._add_unseen_kernel(node, tensor, op))
+                found.append(self._add_unseen_kernel(node, tensor))
             elif op.phase is Phase.FORWARD:
-                found.append(self._add("", Kind.INPUT, op, [tensor], self._unread(tensor)))
+                found.append(self._add("", Kind.INPUT, op.site, op.phase, [tensor], self._unread(tensor)))
+                if tensor.requires_grad and not base_of(tensor).is_leaf:
+                    found[-1].name, found[-1].kind = UNTRACED, Kind.UNSEEN
         return found
 
-    def _add_unseen_kernel(self, blank: Node, tensor: torch.Tensor, reader: Op | Node) -> Node:
+    def _add_unseen_kernel(self, blank: Node, tensor: torch.Tensor) -> Node:
         launcher, inputs = self._launchers.pop(blank.index, ("", ()))
-        node = self._add(f"the kernel in {launcher}", Kind.UNSEEN, reader, [tensor], [])
-        node.site, node.parents = blank.site, tuple(at for at in inputs if at != blank.index)
+        node = self._add(f"the kernel in {launcher}", Kind.UNSEEN, blank.site, blank.phase, [tensor], [])
+        node.parents = tuple(at for at in inputs if at != blank.index)
         if "zeros" in blank.name:
             node.extremes = node.extremes or self.numbers.add(*extremes(tensor))
             self._maybe_zeros.append(node)
@@ -117,20 +135,25 @@ class OpGraph:
     def _unread(self, tensor: torch.Tensor) -> list[Node]:
         return [node for node in self.nodes[-_RECENT:] if not node.is_read] if tensor.requires_grad else []
 
-    def _add(self, name: str, kind: Kind, op: Op | Node, outputs: list[torch.Tensor], parents: list[Node]) -> Node:
+    def _add(
+        self, name: str, kind: Kind, site: Site, phase: Phase, outputs: list[torch.Tensor], parents: list[Node]
+    ) -> Node:
         first, is_activation = outputs[0], kind is Kind.MATMUL
         for parent in parents:
             parent.is_read, is_activation = True, is_activation or parent.is_activation
         indices = tuple(dict.fromkeys([parent.index for parent in parents]))
-        node = Node(
-            len(self.nodes), name, kind, op.site, op.phase, first.dtype, first.numel(), indices, (), is_activation
-        )
+        node = Node(len(self.nodes), name, kind, site, phase, first.dtype, first.numel(), indices, (), is_activation)
         self.nodes.append(node)
         for output in outputs:
             self._writers[output.untyped_storage()] = node
         self._saw_float16 |= first.dtype == torch.float16
         can_overflow = self._saw_float16 or name not in _ONLY_MOVE_VALUES
-        if first.dtype in _FLOATS and op.phase is Phase.FORWARD and can_overflow and kind not in _NO_VALUES_YET:
+        if (
+            first.dtype in _FLOATS
+            and phase is Phase.FORWARD
+            and can_overflow
+            and (kind not in _NO_VALUES_YET or name == WAIT)
+        ):
             node.extremes = self.numbers.add(*extremes(first))
         return node
 
@@ -154,3 +177,7 @@ def walk(starts: Iterable[_T], onward: Callable[[_T], Iterable[_T]], most: float
 
 def _dense(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [dense for dense in map(plain, tensors) if dense is not None]
+
+
+def _is_written(tensor: torch.Tensor, op: Op) -> bool:
+    return bool(op.info.written) and any(tensor is written for written in op.written)

@@ -96,3 +96,9 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
+
+
+def flat(result: Any) -> list[Any]:
+    """An op's results in order, with those that are None."""
+    parts = result if isinstance(result, list | tuple) else (result,)
+    return [item for part in parts for item in (part if isinstance(part, list | tuple) else (part,))]

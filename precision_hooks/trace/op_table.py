@@ -33,6 +33,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+WAIT = "_c10d_functional::wait_tensor"
 RNNS = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps lstm gru rnn_tanh rnn_relu")
 _CONVOLUTIONS = _names(
     "convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
@@ -62,8 +63,8 @@ _KINDS = {
         "maximum minimum nll_loss_forward"
     ),
     Kind.STEP: _names(
-        "floor ceil round trunc fix sign sgn copysign heaviside floor_divide nextafter histc histogram bincount mode "
-        "unique_dim unique_consecutive _unique _unique2 hardshrink"
+        "floor ceil round trunc fix sign sgn heaviside floor_divide nextafter histc histogram bincount mode "
+        "unique_dim unique_consecutive _unique _unique2"
     ),
     Kind.CAST: _names("_to_copy copy to type_as"),
 }  # fmt: skip
@@ -76,6 +77,8 @@ _ATTENTIONS = (
 )
 _COLLECTIVES = ("c10d::", "_c10d_functional", "c10d_functional", "_dtensor::", "fsdp::")
 _IGNORE_VALUES = _names("zero new_zeros new_ones new_full new_empty new_empty_strided")
+_COMPOSED = _names("_trilinear affine_grid_generator linalg_pinv _euclidean_dist linalg_matrix_exp")
+_FILLS = ("uniform", "normal", "exponential", "cauchy", "geometric", "log_normal", "random")
 _ALSO_POINTWISE = _names("clone masked_fill gelu")
 _SENSITIVE_TO_SECOND = _names("div polar grid_sampler_2d grid_sampler_3d")
 _USERS_NAMES = {"addmm": "linear", "mm": "matmul", "to_copy": "cast", "to": "cast", "rsub": "sub"}
@@ -90,6 +93,7 @@ class OpInfo(NamedTuple):
     is_in_place: bool = False  # it writes to its first argument, and to no other
     is_pointwise: bool = False
     is_lowered: bool = False  # by autocast, on every device
+    is_composed: bool = False  # its kernel calls other ops, which autocast may lower out of sight
     reads_values: bool = True  # and not only a shape
 
 
@@ -103,6 +107,7 @@ def info_of(func: Any) -> OpInfo | None:
         written = arguments
     name = name.removesuffix("_")
     kind = _kind(name, func)
+    is_draw = kind is Kind.RANDOM and written == arguments[:1] and name.startswith(_FILLS)
     return OpInfo(
         name,
         kind,
@@ -112,7 +117,8 @@ def info_of(func: Any) -> OpInfo | None:
         is_in_place=bool(written) and written == arguments[:1] and not name.startswith(("_foreach", "_amp", "_fused")),
         is_pointwise=torch.Tag.pointwise in func.tags or kind is Kind.CAST or name in _ALSO_POINTWISE,
         is_lowered=kind in (Kind.MATMUL, Kind.ATTENTION) and name not in _NOT_ALWAYS_LOWERED and "backward" not in name,
-        reads_values=not (name in _IGNORE_VALUES or name.endswith("_like")),
+        is_composed=name in _COMPOSED,
+        reads_values=not (name in _IGNORE_VALUES or name.endswith("_like") or is_draw),
     )
 
 
@@ -149,6 +155,8 @@ def sensitive_arguments(info: OpInfo, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def users_name(name: str) -> str:
     """The op as people write it: `layer_norm` for `native_layer_norm`."""
+    if "::" in name or " " in name:
+        return name
     if name.startswith(_ATTENTIONS):
         return "scaled_dot_product_attention"
     name = name.strip("_").removeprefix("native_").removeprefix("cudnn_").removeprefix("safe_").removesuffix("_legit")

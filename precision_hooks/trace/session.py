@@ -132,9 +132,9 @@ class TraceSession:
             return
         with self._lock, without_function_modes():
             try:
-                op.result, op.outputs = result, tensors_in(result if type(result) is tuple else (result,))
+                op.result, op.outputs = result, tensors_in(result if isinstance(result, tuple) else (result,))
                 if op.info.written:
-                    op.outputs = list({id(tensor): tensor for tensor in (*op.written, *op.outputs)}.values())
+                    op.outputs = list({id(tensor): tensor for tensor in (*op.outputs, *op.written)}.values())
                 op.node = None if op.is_compiled else current.graph.add(op)
             except Exception as error:
                 self._fail(error)

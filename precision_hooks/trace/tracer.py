@@ -10,6 +10,7 @@ from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.composites import COMPOSITE_HOOKS
 from ..compat.dispatch import DispatchMode, is_copy_by_view_op, place_mode, redispatch, self_test
+from ..compat.distributed import is_distributed_tensor
 from ..compat.frames import compiled_calls
 from ..compat.patching import Lifetime
 from .op import Op
@@ -60,6 +61,7 @@ class Tracer(DispatchMode):
                 hooks.intercept(
                     torch.inference_mode, method, self.run_hidden
                 )  # it too puts back the keys that it began with
+            hooks.intercept(torch.Tensor, "__new__", self._construct)
         self_test()
 
     def update(self, own_frames: int = 0) -> None:
@@ -94,6 +96,8 @@ class Tracer(DispatchMode):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if types and any(map(is_distributed_tensor, types)) and info_of(func) is not None:
+            return NotImplemented  # it comes back as local ops and collectives
         kwargs, info = kwargs or {}, info_of(func)
         if info is None or (info.is_view and not torch.is_inference_mode_enabled()) or is_capturing():
             return redispatch(func, args, kwargs)
@@ -118,6 +122,12 @@ class Tracer(DispatchMode):
             self.is_placed = self.is_placed or on  # so that an interrupted move is undone
             place_mode(self, on=on)
             self.is_placed = on
+
+    def _construct(self, proceed: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        """Under any mode, torch refuses to give a new tensor another class."""
+        if cls is torch.Tensor or torch.compiler.is_compiling():
+            return proceed(cls, *args, **kwargs)
+        return self.run_hidden(lambda: proceed(cls, *args, **kwargs))
 
     def _restore(self, was_placed: bool, was_hidden: bool) -> None:
         self._is_hidden = was_hidden

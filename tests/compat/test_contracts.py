@@ -346,3 +346,21 @@ def test_ddp_and_the_store(one_rank):
     ddp.register_comm_hook(None, fp16_compress_hook)
     assert distributed.communication_hooks(ddp) == [fp16_compress_hook]
     assert distributed.default_store().add("key", 2) == 2
+
+
+@relies_on("_InferenceMode, _execution_engine")
+def test_gradients_of_our_own():
+    """Autograd can be switched on inside inference mode, and its engine can be called directly."""
+
+    def slope():
+        x = torch.ones(1, requires_grad=True)
+        return graph.gradients([3 * x], [x], [torch.ones(1)])
+
+    with torch.inference_mode():
+        assert dispatch.with_autograd(slope) == (3,) and not torch.is_grad_enabled()
+
+
+@relies_on("_resolve_process_group")
+def test_a_group_by_its_name(one_rank):
+    """Functional collectives name their group."""
+    assert distributed.rank_in(torch.distributed.group.WORLD.group_name) == 0

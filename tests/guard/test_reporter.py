@@ -9,8 +9,8 @@ from precision_hooks.guard.lifecycle import Lifecycle, Phase
 from precision_hooks.guard.queue import FindingQueue
 from precision_hooks.guard.ranks.sync import RankSync
 from precision_hooks.guard.reporter import Reporter
+from precision_hooks.guard.resolver import Resolver
 from tests.facts import model, run_in, tensor
-from tests.support import FP32
 
 
 def parts(fail_on="error", world_size=1, report=None, log=None):
@@ -31,7 +31,7 @@ def publish(it, *facts, on_all_ranks=True):
 def test_the_first_line_needs_a_model_and_is_printed_once(capsys):
     publish(it := parts())
     assert capsys.readouterr().err == ""
-    it.reporter.describe(it.run, ["Net"], FP32)
+    it.reporter.describe(Resolver(it.run.options, it.run.settings, tuple), ["Net"])
     publish(it), publish(it)
     assert capsys.readouterr().err.count("precision_hooks: bf16-mixed on cpu") == 1
 
@@ -67,7 +67,7 @@ def test_a_logger_that_fails_does_not_lose_the_finding():
 
 def test_an_evaluation_keeps_the_description_of_the_fit_and_adds_its_casts():
     it = parts(report=Report("64-true", "cpu", models=["Task"], op_casts={"div": 2}))
-    it.reporter.describe(it.run, ["Task"], FP32)
+    it.reporter.describe(Resolver(it.run.options, it.run.settings, tuple), ["Task"])
     for casts in (1, 3):
         it.reporter.note_changes([], {"div": casts})
     assert (it.reporter.report.precision, it.reporter.report.op_casts) == ("64-true", {"div": 5})

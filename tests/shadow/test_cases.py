@@ -8,6 +8,11 @@ from tests.shadow.support import found, record
 from tests.support import BF16, FP16, random_states
 
 FACTS = {"amplified-rounding": "Amplification", "hidden-overflow": "HiddenOverflow"}
+LOSE_THE_SHADOW = {
+    "dropouts": "rrelu_with_noise cannot be run twice",
+    "through_float8": "cast rounds to 8 bits",
+    "written_behind_the_dispatcher": "overwritten by a kernel that shows no op",
+}
 SOUND_ON_CUDA = ["dropouts", "grpo", "mask_of_the_lowest_value", "norms_and_squeezes", "gaussian_policy"]
 FAULTY_ON_CUDA = ["timesteps_cast_before_their_embedding", "variance_from_two_moments", "overflow_swapped_for_zeros"]
 
@@ -22,7 +27,9 @@ def test_a_sound_step_is_quiet_and_unchanged(case, device):
         for full in (False, True):
             torch.manual_seed(seed)
             recording, loss = record(lambda dtype=dtype: SOUND[case](dtype), dtype, full=full, device=device)
-            assert (found(recording), recording.limits) == ([], ())
+            assert found(recording) == [] and all(
+                LOSE_THE_SHADOW.get(case, "nothing") in limit for limit in recording.limits
+            )
             assert torch.equal(loss, expected) and random_states() == states
 
 

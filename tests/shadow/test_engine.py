@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_hooks import compare_to_float32
-from precision_hooks.shadow import engine, rerun
+from precision_hooks.shadow import engine, second_call
 from precision_hooks.shadow.sampling import LIGHT
 from precision_hooks.shadow.store import Store
 from precision_hooks.trace.tracer import Tracer
@@ -103,7 +103,7 @@ def test_no_real_tensor_is_kept_alive_and_its_shadow_goes_with_it():
 
 
 def test_a_float32_run_computes_nothing(monkeypatch):
-    monkeypatch.setattr(engine, "rerun", None)
+    monkeypatch.setattr(second_call, "rerun", None)
     with recording() as recorder:
         loss = squared_error(Net(), points(1)[0])
     assert recorder.finish([loss]).facts == () and recorder.shadow.measured == {}
@@ -191,7 +191,7 @@ def failing_once(function, error, when=lambda *args: True):
 def test_a_lack_of_memory_ends_in_a_lighter_comparison(who, monkeypatch):
     expected, error = compare_net()[1], torch.OutOfMemoryError("CUDA out of memory")
     if who == "the shadow":
-        monkeypatch.setattr(engine, "rerun", failing_once(engine.rerun, error))
+        monkeypatch.setattr(second_call, "rerun", failing_once(second_call.rerun, error))
     elif who == "the real op":
         from precision_hooks.trace import tracer
 
@@ -202,7 +202,8 @@ def test_a_lack_of_memory_ends_in_a_lighter_comparison(who, monkeypatch):
         monkeypatch.setattr(memory, "free_host_memory", lambda: 0)
     comparison, got = compare_net()
     assert torch.equal(got, expected) and comparison.gradient_cosine is None and comparison.findings == []
-    assert "memory ran short" in str(comparison) and 0 < comparison.modules["head"].error < 0.05
+    head = comparison.modules["head"]
+    assert "memory ran short" in str(comparison) and head.error is None and 0 < head.error_at_least < 0.05
 
 
 def test_the_free_memory_is_a_number_of_bytes():
@@ -218,20 +219,9 @@ def test_a_bug_in_the_shadow_does_not_reach_the_run(monkeypatch):
 
 
 def test_an_op_that_refuses_float32_is_taken_afresh_and_named(monkeypatch):
-    refuse = failing_once(engine.rerun, RuntimeError("only bfloat16"), lambda op, *rest: op.name == "gelu")
-    monkeypatch.setattr(engine, "rerun", refuse)
-    assert compare_net()[0].not_checked == ["gelu would not run in float32"]
-
-
-@pytest.mark.parametrize("settings", [{}, {"is_causal": True}, {"attn_mask": torch.randn(5, 5), "scale": 0.3}])
-def test_the_stand_in_for_fused_attention_equals_torchs(settings):
-    query, key, value = (torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2, 2))
-    expected = F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **settings)
-    given = {"query": query, "key": key, "value": value, "grad_out": torch.randn_like(expected), **settings}
-    torch.testing.assert_close(rerun.attention(given), expected)
-    torch.testing.assert_close(
-        rerun.attention_backward(given), torch.autograd.grad(expected, (query, key, value), given["grad_out"])
-    )
+    refuse = failing_once(second_call.rerun, RuntimeError("only bfloat16"), lambda op, *rest: op.name == "gelu")
+    monkeypatch.setattr(second_call, "rerun", refuse)
+    assert compare_net()[0].not_checked == ["the float32 shadow is lost where gelu would not run in float32 (in Net)"]
 
 
 @pytest.mark.gpu

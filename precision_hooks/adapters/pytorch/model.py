@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...compat.distributed import has_fsdp
+from ...compat.distributed import compute_device, has_fsdp
 from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
 from ...facts import Settings, Wording
@@ -55,6 +55,7 @@ class PlainRun(Host):
     def __init__(self, model: nn.Module, options: Options, *, steps_before: int = 0) -> None:
         """The run ends, at the latest, when `model` is freed."""
         self._model = weakref.ref(unwrap(model))
+        self._fsdp_device = _fsdp_device(model)
         rank, ranks = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
         )
@@ -71,6 +72,7 @@ class PlainRun(Host):
         new = [model for model in models if run_of(model) is not self]
         for model in new:
             _runs[unwrap(model)], is_sharded = self, has_fsdp(model.modules())
+            self._fsdp_device = self._fsdp_device or _fsdp_device(model)
             self.guard.on_built(model, optimizers, engine_owns_weights=is_sharded)
             with self.guard.shield(), self.guard.casting(unwrap(model), engine_owns_weights=is_sharded):
                 pass  # the user's own cast is over
@@ -91,7 +93,7 @@ class PlainRun(Host):
     def settings(self) -> Settings:
         """The device is the last that could be read: the model may have moved, or be gone."""
         model = self._model()
-        device = _device_of(() if model is None else model.parameters()) or self._settings.device
+        device = self._fsdp_device or _device_of(() if model is None else model.parameters()) or self._settings.device
         wording = Wording(functools.partial(_ask_for, device=device.type), has_flags=launched.is_launched())
         self._settings = self._settings._replace(device=device, wording=wording)
         return self._settings
@@ -100,6 +102,11 @@ class PlainRun(Host):
 def _device_of(parameters: Iterable[torch.Tensor]) -> Any:
     """Part of a model may wait on the CPU, or have no storage yet."""
     device = next((p.device for p in parameters if p.device.type not in ("cpu", "meta")), None)
+    return device and parse_device(device)
+
+
+def _fsdp_device(model: nn.Module) -> Any:
+    device = compute_device(list(model.modules())) if has_fsdp(model.modules()) else None
     return device and parse_device(device)
 
 

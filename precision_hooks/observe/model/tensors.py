@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...compat.distributed import FLAT_PARAMETER, Shard, flat_names, shards
-from ...compat.walk import Place, is_quantized, quantized_as, registered
+from ...compat.walk import Place, is_quantized, packed_as, quantized_as, registered
 from ...facts import TensorInfo
 
 _IsTrained = Callable[[str, torch.Tensor], bool]
@@ -34,12 +34,13 @@ def read_tensors(label: str | None, paths: list[Place], is_trained: _IsTrained |
         sharded = behind.get(id(module), {})
         for key, shard in sharded.items():
             if _is_new(found, shard.identity, prefix + key, classes):
-                fact = describe(label, prefix + key, classes, shard.tensor, False, is_trained)
+                fact = describe(label, prefix + key, classes, shard.tensor, False, is_trained, packed_as(module, key))
                 found[shard.identity] = LiveTensor(replace(fact, dtype=shard.dtype, shape=shard.shape), shard.tensor)
         for key, tensor, is_buffer in registered(module):
             if key not in sharded and key != FLAT_PARAMETER and _is_new(found, id(tensor), prefix + key, classes):
                 found[id(tensor)] = LiveTensor(
-                    describe(label, prefix + key, classes, tensor, is_buffer, is_trained), tensor
+                    describe(label, prefix + key, classes, tensor, is_buffer, is_trained, packed_as(module, key)),
+                    tensor,
                 )
     return list(found.values())
 
@@ -63,12 +64,13 @@ def describe(
     tensor: torch.Tensor,
     is_buffer: bool,
     is_trained: _IsTrained | None,
+    packed: str = "",
 ) -> TensorInfo:
     shape = None
     if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
         shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 leaves an empty tensor in its place
     trained = tensor.requires_grad and is_trained is not None and is_trained(name, tensor)
-    kind = quantized_as(tensor) if is_quantized(tensor) else ""
+    kind = quantized_as(tensor) if is_quantized(tensor) else packed
     return TensorInfo(
         label, (name,), classes, tensor.dtype, shape, is_buffer, bool(kind), tensor.requires_grad, trained, kind
     )

@@ -106,7 +106,9 @@ class AverageProbe(Probe):
         extra = [
             h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
         ]
-        return [live for live in (*ours, *extra) if live.fact.dtype in HALF and not live.fact.trained]
+        return [
+            live for live in (*ours, *extra) if live.fact.dtype in HALF and live.fact.is_float and not live.fact.trained
+        ]
 
     def _search(self, trained: list[LiveTensor], named: list[LiveTensor]) -> list[torch.Tensor]:
         """Any other tensor in the process that could be an average: in a list, a dict or a module of its own."""

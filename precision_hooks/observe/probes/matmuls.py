@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...compat.dispatch import callers_autocast
 from ...compat.graph import TooDeep, function_of, nodes
 from ...compat.walk import is_replica
 from ...facts import Matmuls, MatmulWork, Named, Replicas, Site
@@ -33,7 +34,7 @@ class MatmulProbe(Probe):
         self._callers_autocast: torch.dtype | None = None  # around `nn.DataParallel`
         self._first_wrong: Site | None = None
         self._doubt = ""
-        self._saw_any = self._saw_compiled = self._has_replicas = False
+        self._saw_any = self._saw_autocast = self._saw_compiled = self._has_replicas = False
 
     def after_op(self, op: Op) -> None:
         is_foreign = op.info.kind is Kind.FOREIGN
@@ -45,6 +46,7 @@ class MatmulProbe(Probe):
             self._doubt = f"what {op.name} computes in cannot be seen"
         elif dtype in (*HALF, torch.float32, wanted):
             self._saw_any, self._saw_compiled = True, self._saw_compiled or op.is_compiled
+            self._saw_autocast = self._saw_autocast or op.is_compiled or callers_autocast(op.outputs[0].device.type)[0]
             self._count(op, dtype, wanted)
 
     def after_threaded_module(self, module: nn.Module, result: Any) -> None:
@@ -67,8 +69,9 @@ class MatmulProbe(Probe):
                     self._doubt = f"{custom.__name__} may run kernels that cannot be seen"
 
     def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
-        meant = self._has_replicas and self._callers_autocast  # which the replicas may not have followed
-        self.context.tell(MatmulWork({meant: 1} if meant else self._work + self._threaded_work))
+        asked = self._has_replicas and self._callers_autocast  # which the replicas may not have followed
+        work = {asked: 1} if asked else self._work + self._threaded_work
+        self.context.tell(MatmulWork(work, self._saw_autocast or bool(self._threaded_work)))
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
         context, wanted = self.context, self.context.run.precision.compute_dtype

@@ -30,7 +30,9 @@ class NonFiniteProbe(Probe):
         self._flags: deque[tuple[int, str, Readback]] = deque()  # step, and "loss" or "gradients"
         # Whether each watched step's loss was finite. None once those steps are over.
         self._watched: dict[int, bool] | None = {} if context.run.options.watch_steps else None
-        self._bad_from_the_start = {fact.key for fact in bad_buffers(context.inventory)}
+        # What holds inf or NaN from the start and does no harm: a quantizer's range, or packed bits.
+        self._exempt = {fact.key for fact in bad_buffers(context.inventory)}
+        self._saw_finite_loss = False
         self._pass: Pass | None = None
         self._backward: BackwardTrace | None = None
         self._bad_gradients_from: Origin | None = None
@@ -102,7 +104,7 @@ class NonFiniteProbe(Probe):
 
     def check(self, final: bool) -> None:
         self._read(wait=True)
-        if not self._case and self.context.steps and any(find_damage(self.context.inventory, self._bad_from_the_start)):
+        if not self._case and self.context.steps and any(find_damage(self.context.inventory, self._exempt)):
             self._case = NonFinite(self.context.step - 1, "state")
         if self._case and (final or not self._steps_left):
             self._tell()
@@ -117,6 +119,11 @@ class NonFiniteProbe(Probe):
         is_product = loss.dtype == torch.float16 and loss.grad_fn is not None and "Mul" in loss.grad_fn.name()
         return value.clamp(-1, 1) if is_product and self.context.scaler is None else value
 
+    def _exempt_frozen_weights(self) -> None:
+        """A loss has been finite with them, so their storage holds no numbers, or none that count."""
+        trained = {live.fact.key for live in self.context.inventory.parameters() if live.fact.requires_grad}
+        self._exempt |= {fact.key for fact in bad_weights(self.context.inventory, trained)}
+
     def _read(self, *, wait: bool, batch: object = None) -> None:
         while self._flags and (is_finite := all_finite(self._flags[0][2], wait=wait)) is not None:
             step, what, _ = self._flags.popleft()
@@ -124,6 +131,10 @@ class NonFiniteProbe(Probe):
                 self._watched[step] = self._watched.get(step, True) and is_finite
             if not is_finite:
                 self._trip(step, what, batch)
+            elif what == "loss" and not self._saw_finite_loss:
+                self._saw_finite_loss = True
+                if self._watched is not None:  # or else it would wait
+                    self._exempt_frozen_weights()
 
     def _trip(self, step: int, what: str, batch: object) -> None:
         if self._case is None and (what == "gradients" or self._reopenings < _MOST_REOPENINGS):
@@ -137,7 +148,7 @@ class NonFiniteProbe(Probe):
     def _what_went_first(self, step: int, batch: object) -> Any:
         """Of a bad loss. On a GPU the flag may arrive only after the update, which has then wiped the traces."""
         context, has_updated = self.context, self._updated >= step
-        if bad_weights(context.inventory):
+        if bad_weights(context.inventory, self._exempt):
             return "loss" if has_updated else "update" if context.steps else "weights"
         if step != context.step or batch is None:
             return "batch or forward"
@@ -161,7 +172,7 @@ class NonFiniteProbe(Probe):
             self._case = case._replace(first=first, site=origin.site, in_activations=True)
 
     def _is_ruined(self) -> bool:
-        return bool(bad_weights(self.context.inventory))
+        return bool(bad_weights(self.context.inventory, self._exempt))
 
     def _reopen(self) -> None:
         if self._reopenings < _MOST_REOPENINGS and "op" not in self._told:
@@ -171,7 +182,7 @@ class NonFiniteProbe(Probe):
     def _tell(self) -> None:
         """A later case is told only for what it adds: the op, or another kind of damage."""
         assert self._case is not None
-        damage = find_damage(self.context.inventory, self._bad_from_the_start)
+        damage = find_damage(self.context.inventory, self._exempt)
         case, self._case, self._steps_left = self._case._replace(**damage._asdict()), None, 0
         known = {"step", *(name for name in ("op", *damage._fields) if getattr(case, name))}
         self.context.tell(case if known - self._told else Recurrence(case))

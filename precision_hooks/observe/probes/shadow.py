@@ -8,7 +8,7 @@ from torch import nn
 
 from ...compat.events import BackwardCall
 from ...compat.patching import Lifetime
-from ...facts import Amplification, HiddenOverflow
+from ...facts import Amplification, HiddenOverflow, ShadowedShare
 from ...shadow.recorder import Recorder, Recording
 from ...trace.listeners import Pass
 from ...trace.op import Op
@@ -61,6 +61,7 @@ class ShadowProbe(Probe):
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         if self._recorder:
             self._recorder.before_backward(call, during)
+            self.follows_backward = self._recorder.follows_backward
 
     def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
         if self._recorder and results:
@@ -75,6 +76,8 @@ class ShadowProbe(Probe):
             for fact in recording.facts:
                 if isinstance(fact, self.facts):  # a loss that is not finite has a probe of its own
                     self.context.tell(fact)
+            if recording.shadowed is not None:
+                self.context.tell(ShadowedShare(recording.shadowed))
             if recording.table is not None:
                 self.context.tell(recording.table)
             for limit in recording.limits:

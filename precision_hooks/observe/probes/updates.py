@@ -56,6 +56,8 @@ class UpdateProbe(Probe):
             self.cannot("FSDP1 keeps the weights in flat parameters; use_orig_params=True shows them")
         elif len(narrow) > MOST_TENSORS:
             self.cannot(f"{MOST_TENSORS:,} of {len(narrow):,} tensors were sampled")
+        if packed := [t for t, _ in self.context.inventory.parameters() if t.trained and t.is_quantized]:
+            self.cannot(f"{sum(t.size for t in packed):,} trained weights are quantized, and cannot be sampled")
         self._first.is_over |= not any(live.is_whole for live in narrow)
         self._tell(self._first.judge(final=False))
 
@@ -68,11 +70,15 @@ class UpdateProbe(Probe):
         for optimizer in map(innermost, context.inventory.optimizers):
             self._groups.read(optimizer, context.steps, may_wait=True)
         self._tell(self._first.judge(final=final))
-        self._tell(
+        sizes = [live.fact.size for live in context.inventory.parameters() if live.fact.trained]
+        told = list(
             self._run.judge([live for live in narrow if not context.run.excludes(live.fact)], context.steps, final)
         )
         if self._run.share is not None:
-            context.tell(LostShare(self._run.share))
+            context.tell(
+                share := LostShare(self._run.share, sum(live.fact.size for live in self._sampled()), sum(sizes))
+            )
+            self._tell(fact._replace(scope=share.scope) for fact in told)
         if self._every and (self._run.share or 0) < LARGE_SHARE:
             self._tell(self._decay.judge([live for live in narrow if live.is_whole], context.steps))
 
@@ -81,11 +87,15 @@ class UpdateProbe(Probe):
         self._first.begin_step([live for live in self._narrow(trained=False) if live.is_whole])
         if step >= self._due:
             self._due = next_sampled_step(step, self._every) if narrow and self._every else math.inf
-            trained = (live for live in self.context.inventory.parameters() if live.fact.trained and live.is_whole)
-            trained = (live for live in trained if live.fact.is_float and not self.context.run.excludes(live.fact))
             if self._due < math.inf:
-                self._run.begin_step(step, [live for live in trained if live.fact.size])
+                self._run.begin_step(step, self._sampled())
         self._has_narrow = bool(self._narrow(trained=False))
+
+    def _sampled(self) -> list[LiveTensor]:
+        floats = (live for live in self.context.inventory.parameters() if live.fact.trained and live.fact.is_float)
+        return [
+            live for live in floats if live.is_whole and live.fact.size and not self.context.run.excludes(live.fact)
+        ]
 
     def _narrow(self, *, trained: bool = True) -> list[LiveTensor]:
         """The 16-bit tensors that take the updates themselves, or those that could."""
