@@ -19,11 +19,12 @@ def script(text):
     return "train.py"
 
 
-def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_runs_eagerly():
+def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_stays_compiled():
     train = script("""
-        def never(graph, inputs):
-            raise AssertionError
-        net = torch.compile(Net(), backend=never)
+        def backend(graph, inputs):
+            compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return lambda *args: print("ran compiled") or compiled(*args)
+        net = torch.compile(Net(), backend=backend)
         optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
         with torch.no_grad(), torch.autocast("cpu"):
             torch.nn.Conv1d(1, 1, 1)(torch.ones(1, 4))
@@ -37,7 +38,7 @@ def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_runs_eagerl
     """)
     done = python(*COMPARE, "--html", "out/page.html", "--report-path", "report.json", train, "--html", "theirs")
     assert done.returncode == 0 and "went on" not in done.stdout and "Warning" not in done.stderr, done.stderr
-    assert "arguments ['--html', 'theirs']" in done.stdout and "compiled code ran eagerly" in done.stdout
+    assert "arguments ['--html', 'theirs']" in done.stdout and "ran compiled" in done.stdout
     assert re.search(r"gradients +cosine", done.stdout) and re.search(r"\n  up +bfloat16", done.stdout)
     assert done.stdout.splitlines()[-1].startswith("No op blew up") and "Conv1d" not in done.stdout
     assert "<svg" in Path("out/page.html").read_text() and json.loads(Path("report.json").read_text())["comparison"]

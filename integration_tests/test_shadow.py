@@ -138,7 +138,7 @@ def test_code_beside_a_compiled_model_is_covered_and_nothing_compiles_again(comp
         return done.losses, len(graphs), done.report
 
     *guarded, report = run({"compare": compare})
-    assert guarded == [*run(False)[:2]] and any("compile" in entry for entry in report.not_checked)
+    assert guarded == [*run(False)[:2]] and bool(report.not_checked) == (torch.__version__ < "2.13")
     assert rules(report) == ["amplified-rounding"] or (torch.__version__ < "2.13" and rules(report) == [])
 
 

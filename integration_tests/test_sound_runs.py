@@ -322,7 +322,7 @@ def test_compiled_code_stays_compiled_with_no_extra_graph(what, framework):
     guarded, report = run(True)
     assert guarded == run(False)[0] and guarded[2] >= 6
     assert (rules(report), own_faults(report)) == ([], [])
-    assert any("compile" in entry for entry in report.not_checked)
+    assert bool(report.not_checked) == (torch.__version__ < "2.13")
 
 
 @pytest.mark.parametrize("eager_forward", [False, True])

@@ -125,7 +125,7 @@ def own_faults(report):
 
 def global_state():
     """Everything process-wide that a guard touches."""
-    from torch._dynamo import eval_frame
+    from torch._dynamo import eval_frame, output_graph
 
     hooks = nn.modules.module
     steps = sys.modules["torch.optim.optimizer"]
@@ -137,6 +137,7 @@ def global_state():
         "backward": torch.autograd._engine_run_backward,
         "scaler": [vars(torch.amp.GradScaler)[name] for name in ("scale", "unscale_", "step")],
         "dynamo": (eval_frame._callback_from_stance, eval_frame._is_skip_guard_eval_unsafe_stance),
+        "compiler": output_graph.OutputGraph.call_user_compiler,
         "compiled modules": vars(eval_frame.OptimizedModule).get("__call__"),
         "default dtype": torch.get_default_dtype(),
     }

@@ -127,11 +127,11 @@ def test_beside_other_dispatch_modes_and_transforms():
     assert comparison.not_checked == [] and comparison.gradient_cosine > 0.99
 
 
-def test_compiled_code_stays_compiled_and_is_listed():
+def test_compiled_code_stays_compiled_and_is_compared():
     graphs, net = [], Net()
     net.norm.forward = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)
     comparison = compare(net)
-    assert len(graphs) == 1 and "inside compiled code" in comparison.not_checked[0]
+    assert len(graphs) == 1 and comparison.modules["norm"].error > 0 and not comparison.not_checked
 
 
 def test_misuse_is_refused_in_plain_words():

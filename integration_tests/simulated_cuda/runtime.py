@@ -38,7 +38,8 @@ def install_cards():
     torch.cuda.is_available = lambda: True
     torch.cuda.device_count = torch.cuda.random.device_count = lambda: cards
     torch.cuda._get_device_properties = lambda card: PROPERTIES
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = torch._C._cuda_setDevice = exchange_card
+    torch.cuda._exchange_device = torch._C._cuda_setDevice = exchange_card
+    torch.cuda._maybe_exchange_device = lambda card: exchange_card(card)  # dynamo has a handler for each
     torch._C._cuda_getDevice = lambda: native.get_card()  # dynamo hashes it, which ctypes refuses
     torch._C._cuda_emptyCache = torch._C._host_emptyCache = torch._C._cuda_clearCublasWorkspaces = nothing
     torch.cuda.default_generators = tuple(torch.Generator() for _ in range(cards))

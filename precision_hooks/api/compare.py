@@ -76,7 +76,7 @@ class Comparison:
     def start(self) -> None:
         if self._has_begun:
             raise PrecisionValueError("a comparison runs once; call compare_to_float32 again for another")
-        self._has_begun, self._session.runs_eagerly = True, self._model is None
+        self._has_begun = True
         try:
             current = self._session.__enter__().start_pass(PassKind.TRAINING)
             self._recorder = Recorder(current, full=True, whole_script=self._model is None)

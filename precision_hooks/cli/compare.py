@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..adapters import launched
 from ..api.compare import Comparison
 from ..compat.events import after_first_pass
@@ -42,7 +40,6 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
     with Lifetime() as stack:
         stack.callback(_abandon_guards)
         after_first_pass(stack, end_script)
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         comparison.start()
         stack.callback(comparison.cancel)
         try:

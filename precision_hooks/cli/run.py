@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import __version__
 from ..adapters import launched
+from ..compat.patching import PROCESS
 from ..enforce import gaudi
 from ..errors import PrecisionError, PrecisionValueError, unknown
 from ..policy.ops import read_ops
@@ -84,9 +85,11 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
         )
     from ..adapters.accelerate.accelerator import guard_every_accelerator
     from ..adapters.pytorch.autoguard import LoopFinder
+    from ..trace.replay import NEW_GRAPHS
 
     run_script = script.prepare(target[0], target[1:], is_module=is_module)
     guard_every_accelerator()
+    PROCESS.listen(NEW_GRAPHS, PROCESS)  # a script may warm its model up before any guard exists
     loops = LoopFinder()
     if command == "compare":
         from .compare import compare_script

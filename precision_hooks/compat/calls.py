@@ -10,7 +10,7 @@ from torch import nn
 
 from .capture import RECORDINGS, is_capturing
 from .events import HOOK_KEY
-from .frames import compiled_calls, is_ending_compiled_call
+from .frames import compiled_calls, compiled_frame, local_values
 from .patching import Lifetime, Shared
 
 _TABLES: Any = nn.modules.module
@@ -50,7 +50,7 @@ def _hook_compiled_calls(lifetime: Lifetime) -> None:
 
     def ending(proceed: Callable[[bool], bool], value: bool) -> bool:
         """A compiled call puts this flag back, then the dispatch keys, and last the frame evaluator."""
-        if is_ending_compiled_call() and not is_capturing():
+        if (frame := compiled_frame()) and "saved_include_set" in local_values(frame) and not is_capturing():
             once.intercept(_dynamo(), "_maybe_set_eval_frame", leave)
         return proceed(value)
 
@@ -80,11 +80,16 @@ class _ModuleHooks:
         self._update()
 
     def before_compiled_call(self, own_frames: int) -> None:
+        if (module := _compiled_in_place(own_frames)[0]) is not None:
+            _before_module(module, ())
         if _dynamo()._stance.stance != "force_eager":
             self._blockers.add(threading.get_ident())
             self._update()
 
     def after_compiled_call(self) -> None:
+        module, result = _compiled_in_place(1)
+        if module is not None:
+            _after_module(module, (), result)
         if compiled_calls() <= 1:
             self._blockers.discard(threading.get_ident())
             self._update()
@@ -104,6 +109,14 @@ class _ModuleHooks:
             self._hooks.insert(_TABLES._global_forward_pre_hooks, HOOK_KEY, _before_module)
             self._hooks.insert(_TABLES._global_forward_hooks, HOOK_KEY, _after_module)
             self._hooks.insert(_TABLES._global_forward_hooks_always_called, HOOK_KEY, True)
+
+
+def _compiled_in_place(own_frames: int) -> tuple[nn.Module | None, Any]:
+    """After `module.compile()` its hooks are inside the compiled call. The module, and its result if it has one yet."""
+    frame = compiled_frame() if own_frames else None
+    if frame is None or frame.f_back is None or frame.f_back.f_code.co_name != "_wrapped_call_impl":
+        return None, None
+    return local_values(frame.f_back)["self"], local_values(frame).get("result")
 
 
 def _before_module(module: nn.Module, args: Any) -> None:

@@ -10,6 +10,7 @@ from torch.utils import _python_dispatch
 from . import composites
 from .capture import is_capturing
 from .composites import arrived_whole, autocast_keys, callers_excluded_keys, has_kernel, is_composite
+from .patching import Lifetime
 
 _core: Any = torch._C
 _Result = TypeVar("_Result")
@@ -104,12 +105,7 @@ def place_mode(mode: Any, *, on: bool) -> bool:
     Our modes start and stop in hooks, not in `with` blocks. At the top of the stack, the end of a user's own
     block would pop ours in place of theirs.
     """
-    if isinstance(mode, torch.overrides.TorchFunctionMode):
-        size, push = _core._len_torch_function_stack, _core._push_on_torch_function_stack
-        pop = _core._pop_torch_function_stack
-    else:
-        size, push = _core._len_torch_dispatch_stack, _core._push_on_torch_dispatch_stack
-        pop = functools.partial(_core._pop_torch_dispatch_stack, None)
+    size, push, pop = _stack(isinstance(mode, torch.overrides.TorchFunctionMode))
     before = [pop() for _ in range(size())][::-1]
     stack = [other for other in before if other is not mode]
     was_on = len(stack) < len(before)
@@ -121,9 +117,41 @@ def place_mode(mode: Any, *, on: bool) -> bool:
     return was_on
 
 
+def dispatch_modes() -> list[Any]:
+    return [_core._get_dispatch_stack_at(at) for at in range(_core._len_torch_dispatch_stack())]
+
+
+def suspend_modes(during: Lifetime, keep: object = None) -> None:
+    """Take all dispatch and function modes but one off this thread's stacks."""
+
+    def replace(of_functions: bool, modes: list[Any]) -> None:
+        size, push, pop = _stack(of_functions)
+        for _ in range(size()):
+            pop()
+        for mode in modes:
+            push(mode)
+
+    for of_functions, modes in ((False, dispatch_modes()), (True, torch.overrides._get_current_function_mode_stack())):
+        during.on_close(replace, of_functions, modes)
+        replace(of_functions, [mode for mode in modes if mode is keep])
+
+
+def _stack(of_functions: bool) -> tuple[Callable[[], int], Callable[[Any], None], Callable[[], Any]]:
+    if of_functions:
+        return _core._len_torch_function_stack, _core._push_on_torch_function_stack, _core._pop_torch_function_stack
+    pop = functools.partial(_core._pop_torch_dispatch_stack, None)
+    return _core._len_torch_dispatch_stack, _core._push_on_torch_dispatch_stack, pop
+
+
 def hidden_from_modes() -> Any:
     """A block whose ops no dispatch mode sees, ours or the user's."""
     return _core._DisableTorchDispatch()
+
+
+def with_lazy_conjugation(function: Callable[[], _Result]) -> _Result:
+    """A mode's handler runs without it, and kernels on complex values count on it."""
+    keys = _core._dispatch_tls_local_exclude_set().remove(_core.DispatchKey.Conjugate)
+    return _call_excluding(keys.remove(_core.DispatchKey.Negative), function, (), {})  # type: ignore[no-any-return]
 
 
 def self_test() -> None:

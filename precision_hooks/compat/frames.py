@@ -39,10 +39,9 @@ def compiled_calls() -> int:
     return sum(frame.f_code.co_name == _COMPILED_CALL for frame in frames())
 
 
-def is_ending_compiled_call() -> bool:
-    """Whether the innermost compiled call has run its function."""
-    frame = next((frame for frame in frames() if frame.f_code.co_name == _COMPILED_CALL), None)
-    return frame is not None and "saved_include_set" in local_values(frame)
+def compiled_frame() -> FrameType | None:
+    """That of the innermost compiled call."""
+    return next((frame for frame in frames() if frame.f_code.co_name == _COMPILED_CALL), None)
 
 
 def records_gradients() -> bool:

@@ -128,3 +128,20 @@ def makes_new_tensors(name: str) -> bool:
     return any(str(result.type) == "Tensor" for schema in on_tensors for result in schema.returns) and all(
         schema.arguments[0].alias_info is None for schema in on_tensors
     )
+
+
+def last_block(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """A view of the tensor's end, with as many dimensions and about `most` values at most."""
+    tensor = tensor.detach().as_subclass(torch.Tensor)
+    for dim in range(tensor.dim()):
+        rows = 1 if not tensor.stride(dim) else max(1, most * tensor.size(dim) // tensor.numel())
+        if rows < tensor.size(dim):
+            tensor = tensor.narrow(dim, tensor.size(dim) - rows, rows)
+    return tensor
+
+
+def same_rows(tensor: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
+    """The view of the tensor's end that has the shape of another's `last_block`."""
+    return tensor.detach()[
+        tuple(slice(whole - part, None) for whole, part in zip(tensor.shape, block.shape, strict=True))
+    ]

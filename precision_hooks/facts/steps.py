@@ -155,6 +155,14 @@ class StaleCache(NamedTuple):
     line: str
 
 
+class BackwardAutocast(NamedTuple):
+    """Float32 matmuls in a compiled graph, whose gradients were computed in `dtype`."""
+
+    sites: list[Site]
+    dtype: torch.dtype
+    error: float  # relative, of the worst gradient; infinite if it overflowed
+
+
 class Backward(NamedTuple):
     """The first backward pass."""
 

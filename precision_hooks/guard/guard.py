@@ -19,6 +19,7 @@ from ..observe.stopper import Stopper
 from ..observe.watcher import Watcher
 from ..options import Options
 from ..policy.matmul import current_level
+from ..policy.precision import precision_of
 from ..report import Finding, Report
 from .console import Console
 from .lifecycle import Lifecycle, Phase
@@ -274,6 +275,7 @@ class Guard:
             self._watcher.count_from(self._host.settings().steps_before)
             self._resolve(seen := self._inventory.models())
             self._checks.check(seen)
+            self._resolve_from_ops()
         self._publish(on_all_ranks=True, models=seen)
 
     # The steps of those events
@@ -350,10 +352,11 @@ class Guard:
             self._queue.judge(self._resumed)
             self._resumed = None
         if models is not None and on_all_ranks and self._sync.is_together:
-            state = state_of(
-                {"precision": str(run.precision), "float32 matmul level": current_level(run.settings.device.type)},
-                models,
-            )
+            shared = (
+                run.precision if run.requests else precision_of(*[run.precision.weight_dtype] * 2)
+            )  # ops may differ
+            level = current_level(run.settings.device.type)
+            state = state_of({"precision": str(shared), "float32 matmul level": level}, models)
         self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
         headline = is_resolved if self.is_checking else bool(self.report.changes)
         self._reporter.publish(on_all_ranks=on_all_ranks, headline=headline, state=state, leaving=leaving, final=final)

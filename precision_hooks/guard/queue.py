@@ -55,7 +55,8 @@ class FindingQueue:
 
     def skip(self, subjects: Subjects, reason: str, *, is_bug: bool = False) -> None:
         """Note what could not be checked, if this run could suffer from it."""
-        names = [n for n in self.rules_for(subjects) if is_bug or n not in RULES or RULES[n].applies(self._run())]
+        by_name = [subject for subject in subjects if isinstance(subject, str)]
+        names = [n for n in self.rules_for(subjects) if is_bug or n in by_name or RULES[n].applies(self._run())]
         if names := [name for name in names if (name, reason) not in self._skipped]:
             self._skipped.update((name, reason) for name in names)
             self._not_checked.setdefault(reason, []).extend(names)

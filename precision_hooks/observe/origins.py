@@ -3,19 +3,25 @@
 import functools
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ..compat.compiler import name_of
 from ..compat.dispatch import hidden_from_modes
 from ..compat.graph import node_number, nodes
+from ..compat.patching import Lifetime
 from ..compat.tensors import norms, plain
 from ..facts import Origin
 from ..trace.graph import OpGraph
+from ..trace.listeners import Pass
 from ..trace.modules import NOWHERE
 from ..trace.op_table import Kind
+from ..trace.replay_backward import Rerun
 from ..util.readback import Readback
+from .finite import non_finite
 
 _NEVER_MAKE_MASKS = frozenset({"log", "log2", "log10", "log1p", "div"})  # nor do matmuls
 
@@ -43,30 +49,48 @@ def forward_origin(graph: OpGraph, loss: torch.Tensor, buffers: Iterable[torch.T
 
 
 class BackwardTrace:
-    """Hooks on the nodes of one graph. They go with it."""
+    """Hooks on the nodes of one graph, for one backward pass."""
 
-    def __init__(self, loss: torch.Tensor, graph: OpGraph) -> None:
+    def __init__(self, outputs: Sequence[torch.Tensor], origin_of: Callable[[int], Origin | None]) -> None:
+        """`origin_of` gives the op that made the node with a number."""
         self._edges: list[tuple[Origin, int, int | None]] = []  # in the order in which they ran
-        self._norms, self._handles, self._lock = Readback(), [], threading.Lock()
-        for node in list(nodes([loss])):
+        self._norms, self._lock, self.hooks = Readback(), threading.Lock(), Lifetime()
+        self.nodes: dict[int, Any] = {}
+        self.inside: dict[int, Origin] = {}  # what is known of the ops inside compiled nodes
+        for node in list(nodes(outputs)):
             children = [child for child, _ in node.next_functions]
             if targets := [
                 None if child is None or hasattr(child, "variable") else node_number(child) for child in children
             ]:
-                op = graph.by_autograd_node.get(number := node_number(node))
-                origin = Origin(op.name, op.site, op.size) if op else Origin(node.name(), NOWHERE)
-                self._handles.append(node.register_hook(functools.partial(self._note, origin, number, targets)))
+                self.nodes[number := node_number(node)] = node
+                origin = origin_of(number) or Origin(node.name(), NOWHERE)
+                self.hooks.callback(node.register_hook(functools.partial(self._note, origin, number, targets)).remove)
+
+    @classmethod
+    def of_pass(cls, loss: torch.Tensor, current: Pass, *, opens_compiled: bool) -> "BackwardTrace":
+        def origin_of(number: int) -> Origin | None:
+            if call := current.compiled.get(number):
+                return Origin(call.nodes[-1].name, call.nodes[-1].site) if call.nodes else None
+            op = current.graph.by_autograd_node.get(number)
+            return Origin(op.name, op.site, op.size) if op else None
+
+        trace = cls([loss], origin_of)
+        for number in current.compiled.keys() & trace.nodes.keys() if opens_compiled else ():
+            look = functools.partial(trace._look_inside, number, current)
+            current.compiled[number].backward.hook(trace.nodes[number], trace.hooks, look)
+        return trace
 
     def origin(self) -> Origin | None:
         """The first node whose bad result reached a parameter. One that a mask has stopped on the way is harmless."""
-        while self._handles:
-            self._handles.pop().remove()
+        self.hooks.close()
+        self.nodes.clear()
         inherited: dict[int, Origin] = {}
         for (origin, source, target), norm in zip(self._edges, self._norms.wait(), strict=True):
             if not math.isfinite(norm):
+                first = inherited.get(source, self.inside.get(source, origin))
                 if target is None:
-                    return inherited.get(source, origin)
-                inherited.setdefault(target, inherited.get(source, origin))
+                    return first
+                inherited.setdefault(target, first)
         return None
 
     def _note(self, origin: Origin, source: int, targets: list[int | None], results: Any, given: Any) -> None:
@@ -75,3 +99,24 @@ class BackwardTrace:
                 with self._lock, hidden_from_modes():
                     self._edges.append((origin, source, target))
                     self._norms.add(*norms([gradient.detach()]))
+
+    def _look_inside(self, number: int, current: Pass, results: Any, given: Any) -> None:
+        backward = current.compiled[number].backward
+
+        def trace_eagerly(rerun: Rerun) -> Origin | None:
+            def origin_of(at: int) -> Origin | None:
+                node = rerun.nodes.get(at)
+                return Origin(name_of(node), current.modules.site_of(node, backward.run)) if node else None
+
+            trace = BackwardTrace(rerun.outputs, origin_of)
+            rerun.gradients()
+            return trace.origin()
+
+        with suppress(Exception):  # then the compiled code as a whole is named
+            with hidden_from_modes():
+                starts_here = non_finite(enumerate(results)) and not non_finite(enumerate(given))
+            if starts_here and (origin := backward.rerun(given, trace_eagerly)):
+                around = current.compiled[number].nodes[-1].site
+                self.inside[number] = origin._replace(
+                    site=origin.site if origin.site.module else around._replace(line=origin.site.line)
+                )

@@ -47,13 +47,3 @@ def spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:
 def size_for(tensors: int) -> int:
     """How many values to take from each of this many tensors, so that memory does not grow with the model."""
     return max(16, min(4096, _VALUES_PER_PROBE // max(1, tensors)))
-
-
-def last_block(tensor: torch.Tensor, most: int) -> torch.Tensor:
-    """A view of the tensor's end, with as many dimensions and about `most` values at most."""
-    tensor = tensor.detach().as_subclass(torch.Tensor)
-    for dim in range(tensor.dim()):
-        rows = 1 if not tensor.stride(dim) else max(1, most * tensor.size(dim) // tensor.numel())
-        if rows < tensor.size(dim):
-            tensor = tensor.narrow(dim, tensor.size(dim) - rows, rows)
-    return tensor

@@ -1,7 +1,7 @@
 """The one mechanism that watches training. It turns torch's own events into calls on the probes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +12,7 @@ from ..compat.patching import Lifetime
 from ..compat.tensors import untracked
 from ..facts import Model, PassesWatched, Run, Unchecked
 from ..trace.listeners import Listeners, PassKind
+from ..trace.replay import NEW_GRAPHS
 from ..trace.tracer import Tracer
 from .model.inventory import Inventory
 from .model.ownership import Ownership
@@ -59,6 +60,8 @@ class Watcher:
         self._sink, self._supervisor = sink, supervisor
         self._probes = Listeners(Probe, self._failed)
         self._lifetime, self._tracer = Lifetime(), Tracer.current()
+        with suppress(AttributeError, ImportError):  # the trace session will say so
+            self._lifetime.listen(NEW_GRAPHS, self)
         self._engine_hooks, self._trace_hooks = self._lifetime.child(), self._lifetime.child()
         self._trace: StepTrace | None = None
         self._missing: dict[Need, str] = {}
@@ -170,7 +173,7 @@ class Watcher:
             self.pause()
             blind_spots, self._is_watching = self._trace.blind_spots if self._trace else [], False
             with_ops = tuple(fact for probe in self._probes.all if Need.OPS in probe.needs for fact in probe.facts)
-            for fact in (*self._left_out, *(Unchecked(with_ops, reason) for reason in blind_spots[:1])):
+            for fact in (*self._left_out, *(Unchecked(with_ops, reason) for reason in blind_spots[:3])):
                 self._tell(fact)
             if trace := self._trace:
                 self._tell(PassesWatched(trace.training_calls - trace.left_out, trace.training_calls))

@@ -12,7 +12,7 @@ FLOAT16_LIMIT = 65504.0
 NOT_MEASURED = "not measured"
 _LARGE_ERROR = 0.1
 _SHOWN = 8
-_ADDED_IN_3 = frozenset({"is_lower_bound", "had_backward", "shadowed"})  # left out where they say nothing
+_ADDED_IN_3 = frozenset({"is_lower_bound", "is_replayed", "had_backward", "shadowed"})  # left out where they are empty
 _NAME_WIDTH = 56
 
 
@@ -29,6 +29,7 @@ class Row:
     largest: float
     has_finding: bool = False
     is_lower_bound: bool = False  # some of the error was lost with a shadow
+    is_replayed: bool = False  # it is inside compiled code, so its figures are those of an eager replay
 
 
 class Group(NamedTuple):

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from ..facts import Backward, LossScale, Run, ScaledGradients
-from ..policy.precision import BF16_MIXED, FP16_MIXED
+from ..facts import Backward, BackwardAutocast, LossScale, Run, ScaledGradients
+from ..policy.precision import BF16_MIXED, FP16_MIXED, dtype_name
 from .base import Findings, Rule
 from .wording import ask_for
 
@@ -62,6 +62,39 @@ DOUBLE_UNSCALE = Rule(
     limits="It goes by the gradients: beside the scaler's own division, they shrank by exactly the scale.",
     applies=lambda run: run.computes_in_float16,
 )
+
+
+BACKWARD_AUTOCAST = Rule(
+    "backward-autocast",
+    "A compiled backward pass runs a float32 part in 16 bits.",
+    what="""A compiled backward pass computed the gradients of a float32 part of the model in 16 bits, and they
+        overflowed or came out over 25% off. The proof is the same graph run eagerly, with its backward pass outside
+        autocast and inside.""",
+    why="""torch.compile assumes that the backward pass runs under the same autocast as the call of the compiled code.
+        A block that switches autocast off then holds only for the forward pass.""",
+    example="""
+        with torch.autocast("cuda", enabled=False):  # inside a compiled model
+            logits = self.head(x.float())
+    """,
+    fix='Set `torch._functorch.config.backward_pass_autocast = "off"` before the first compiled call.',
+    limits="""A graph whose results hold over four million values is run again only if its gradients overflow, or are
+        mostly zero in float16. A graph that DDP has split, or that holds DTensors, is not judged.""",
+    applies=lambda run: False,  # an eager run cannot suffer from it, so it lists itself where it has to
+)
+
+
+@BACKWARD_AUTOCAST.check
+def lowered_in_backward(fact: BackwardAutocast, run: Run) -> Findings:
+    if fact.error <= 0.25:
+        return
+    result = "overflowed" if math.isinf(fact.error) else f"came out {fact.error:.0%} off"
+    yield BACKWARD_AUTOCAST.finding(
+        f"the compiled backward pass ran a float32 part in {dtype_name(fact.dtype)}, and its gradients {result}",
+        why="torch compiles the backward pass under the autocast around the forward call",
+        fix='set torch._functorch.config.backward_pass_autocast = "off" before the first compiled call',
+        about={site.module.key: site.module for site in fact.sites if site.module}.values(),
+        evidence=[f"at {fact.sites[0].line}"] * bool(fact.sites[0].line),
+    )
 
 
 @MISSING_SCALE.check

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..compat.compiler import flex_attention_in_pieces
 from ..compat.dispatch import with_autograd
 from ..compat.graph import gradients
 from ..errors import CannotCheck
 from ..trace.op import flat
-from ..trace.op_table import Kind, OpInfo
+from ..trace.op_table import FLEX, Kind, OpInfo
 
 Given = dict[str, Any]  # the op's arguments by name, with shadows for tensors
 Counterpart = Callable[[str, Given], Any]
@@ -27,6 +28,8 @@ _RNN_MODES = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
 
 def attention(name: str, given: Given) -> torch.Tensor:
     """Without dropout, whose random numbers only the real kernel knows."""
+    if name == FLEX.name:
+        return flex_attention_in_pieces(*given.values())[0]  # type: ignore[no-any-return]
     if any(torch.is_tensor(given.get(key)) and given[key].numel() for key in _RAGGED):
         raise CannotCheck("has sequences of different lengths")
     heads_last = "scaled_dot_product" not in name and "cudnn" not in name

@@ -7,20 +7,20 @@ from enum import Enum, auto
 import torch
 
 from ..compat.dispatch import callers_autocast
-from ..compat.tensors import plain
+from ..compat.tensors import plain, same_rows
 from ..errors import CannotCheck
 from ..facts import Site
 from ..policy.precision import HALF
 from ..trace.graph import OpGraph
 from ..trace.op import Node, Op, Phase, tensors_in
-from ..trace.op_table import AMPLIFYING, Kind
+from ..trace.op_table import AMPLIFYING, STATISTICS, Kind
 from ..util.memory import is_out_of_memory
 from .collectives import carry_error
 from .counterparts import counterpart_of
 from .measure import measure
 from .rerun import follows_real_run
 from .sampling import Budget
-from .second_call import STATISTICS, SecondCall
+from .second_call import SecondCall
 from .store import Store, can_shadow, wide
 
 
@@ -67,6 +67,8 @@ class Shadow:
             return
         if op.node is None and plain(op.outputs[0]) is not None:  # it has returned its argument
             return
+        if op.node is not None and op.info.kind is Kind.COMPILED:
+            return self._take_over(op.args[0], op.outputs[0], op.node, **op.kwargs)
         is_early = op.info.written and _overwrites_its_input(op)
         call = self._early.pop(threading.get_ident(), None) if is_early else self._call_again(op, op.outputs)
         if op.node is None:
@@ -104,7 +106,7 @@ class Shadow:
                 self.store.forget(real)
                 measured.gap, measured.reason = Gap.KERNEL, "gives another shape or dtype in float32"
                 continue
-            if _has_dropout(call.op):  # it adds the same error as without
+            if node.kind is Kind.ATTENTION and node.is_random:  # it adds the same error as without
                 without = SecondCall(call.op, Store(0), self.graph).run(self.budget).pairs()[0][1]
                 shadow, measured.gap, measured.reason = shadow - without + real.detach(), Gap.FIGURES, "has dropout"
             if at == 0 and node.phase is Phase.FORWARD:
@@ -113,6 +115,28 @@ class Shadow:
                 measured.result, shadow = measure(numbers, real, shadow, l1=l1, may_be_mask=may_be_mask)
             self.store.write(real, shadow)
         return measured
+
+    def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
+        """A real output of compiled code gets the shadow of its replay's."""
+        if not can_shadow(whole):
+            return
+        real, numbers, shadow = same_rows(whole, replayed), self.graph.numbers, self.store.read(replayed)
+        if shadow is None:
+            return
+        measured = self.measured[node.index] = Measured(values=real.numel())
+        if is_other_draw:  # the replay's error is all that is known
+            shadow, measured.gap, measured.reason = (
+                real + (shadow - replayed),
+                Gap.FIGURES,
+                "draws its own random numbers",
+            )
+        if node.phase is Phase.FORWARD:
+            measured.result, mended = measure(numbers, real, shadow)
+            if node.replay and not is_other_draw:
+                others = (measure(numbers, *pair)[0] for pair in ((replayed, shadow), (real, replayed.float())))
+                node.replay.distances[node.index] = measured.result, next(others), next(others)
+            shadow = mended
+        self.store.write(real, shadow.clone())
 
     def _call_again(self, op: Op, results: list[torch.Tensor]) -> SecondCall | Measured | None:
         """None where the real result is its own shadow. A `Measured` says why there is none."""
@@ -182,10 +206,6 @@ def _kind_of(tensor: torch.Tensor) -> str:
         if tensor.layout != torch.strided
         else type(tensor).__name__
     )
-
-
-def _has_dropout(op: Op) -> bool:
-    return op.info.kind is Kind.ATTENTION and bool(op.named(op.args, op.kwargs).get("dropout_p"))
 
 
 def _overwrites_its_input(op: Op) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from ..facts import OpCall
+from ..trace.fusion import is_suffered
 from ..trace.graph import walk
 from ..trace.modules import ModuleIndex
 from ..trace.op import Node
@@ -20,7 +21,8 @@ class ErrorGraph:
 
     def __init__(self, shadow: Shadow, roots: Iterable[int], modules: ModuleIndex) -> None:
         self.nodes, self.modules, self._numbers = shadow.graph.nodes, modules, shadow.graph.read()
-        nothing = Measured()
+        self.unsure: list[int] = []  # damaged in a replay, and perhaps not in the compiled code
+        self._graph, nothing = shadow.graph, Measured()
         self.measured = [shadow.measured.get(node.index, nothing) for node in self.nodes]
         self.readings = [self.reading(measured.result) for measured in self.measured]
         self.errors = list(map(self._error, self.nodes))
@@ -57,6 +59,11 @@ class ErrorGraph:
 
     def is_measured(self, at: int) -> bool:
         return self.measured[at].result is not None
+
+    def is_suffered(self, at: int, roundings: Iterable[int]) -> bool:
+        if (verdict := is_suffered(self._graph, self.nodes[at], roundings)) is None:
+            self.unsure.append(at)
+        return bool(verdict)
 
     def call(self, at: int) -> OpCall:
         node = self.nodes[at]

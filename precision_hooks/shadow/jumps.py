@@ -21,6 +21,7 @@ _AUTOCAST_OPS = frozenset({"mm", "bmm", "matmul"})  # beside the layers: these m
 def amplifications(graph: ErrorGraph) -> Iterator[Amplification]:
     jumps = (at for at in sorted(graph.leads_to_loss) if _jumps(graph, at))
     consumers = {at: found for at in jumps if (found := _sensitive_consumer(graph, at)) is not None}
+    consumers = {at: found for at, found in consumers.items() if graph.is_suffered(at, _sources(graph, at))}
     downstream: set[int] = set()
     for at, equals in distinct(graph, consumers).items():
         before = graph.error_before(at)

@@ -20,6 +20,7 @@ _NEAR_THE_LIMIT = 0.9 * torch.finfo(torch.float16).max
 
 def hidden_overflows(graph: ErrorGraph) -> Iterator[HiddenOverflow]:
     hiders = {at: found for at in sorted(graph.leads_to_loss) if _overflows(graph, at) and (found := _hider(graph, at))}
+    hiders = {at: found for at, found in hiders.items() if graph.is_suffered(at, [at])}
     told: set[int] = set()
     for at, equals in distinct(graph, hiders).items():
         hider, damage = hiders[at]

@@ -22,6 +22,7 @@ from ..trace.graph import walk
 from ..trace.listeners import Listener, Pass
 from ..trace.modules import NOWHERE
 from ..trace.op import Op
+from ..trace.op_table import Kind, users_name
 from ..util.memory import Headroom, is_out_of_memory
 from .backward import hook_graph
 from .engine import Shadow
@@ -68,7 +69,7 @@ class Recorder(Listener):
         self.shadow.store.clear()
         if self._failure is not None:
             raise self._failure
-        graph = ErrorGraph(self.shadow, self._losses or self._results, self.current.modules)
+        graph = ErrorGraph(self.shadow, self._losses or self._results or self._compiled_results(), self.current.modules)
         facts: tuple[Fault, ...] = tuple(non_finite_loss(graph))
         if not graph.non_finite_roots:
             facts = (*hidden_overflows(graph), *amplifications(graph))
@@ -77,6 +78,12 @@ class Recorder(Listener):
         self._limits += graph.gaps.describe(relevant, for_figures=self._tally is not None)
         if self._tally and self.shadow.ops and not all(self._tally.gradient_makers):
             self._limits.append("some gradients are sparse, or come from code that was not traced")
+        if unsure := dict.fromkeys(
+            f"{users_name(graph.nodes[at].name)} at {graph.nodes[at].site.line}" for at in graph.unsure
+        ):
+            self._limits.append(
+                f"{next(iter(unsure))} loses its digits in eager code; whether it does compiled is not known"
+            )
         only_for_loss = self._is_whole_script and bool(self._losses)
         table = self._tally.table(graph, facts, only_for_loss=only_for_loss) if self._tally else None
         return Recording(
@@ -92,7 +99,7 @@ class Recorder(Listener):
         self._safely(self.shadow.before_write, op)
 
     def after_op(self, op: Op) -> None:
-        if not op.outputs or op.is_compiled:
+        if not op.outputs:
             return
         if self._is_loading and op.site.module:
             self._is_loading, self.shadow.budget, self.shadow.store.budget = False, FULL, FULL.bytes
@@ -114,7 +121,7 @@ class Recorder(Listener):
         if call.trains and not call.is_nested:
             self._safely(self._note_losses, call.outputs if call.scaler is None else [call.loss])
         try:
-            hook_graph(call.outputs, self.current.graph, self._on_gradient if call.trains else None, during)
+            hook_graph(call.outputs, self.current, self._on_gradient if call.trains else None, during)
         except TooDeep as limit:
             self._limits.append(f"the gradients were not compared: {limit}")
             self.follows_backward = False
@@ -154,14 +161,21 @@ class Recorder(Listener):
             modules.site()  # which names a stranger
         if not outputs or (named := modules.names.get(id(module))) is None:
             return
-        is_outermost = not named.name or sum(frame.f_code.co_name == MODULE_CALL for frame in frames()) <= 1
-        if is_outermost and (self._is_whole_script or modules.is_guarded(named)):
+        depth = sum(frame.f_code.co_name == MODULE_CALL for frame in frames())
+        is_outermost = not named.name or (depth <= 1 and modules.graph_run is None)
+        is_replayed = self.current.graph.replay is not None
+        if is_outermost and not is_replayed and (self._is_whole_script or modules.is_guarded(named)):
             self._results += self.current.graph.makers_of(outputs)
             weight = max(module.parameters(), key=torch.numel, default=None)
             if modules.is_guarded(named) and weight is not None:
                 self._weight_dtype = weight.dtype
-        if unwrap(module) is module:  # a wrapper has the name of what it wraps
-            tally.add_output(named, type(module).__name__, next((each for each in outputs if each.dim()), outputs[0]))
+        if unwrap(module) is module or "_orig_mod" in dict(module.named_children()):  # no hook is inside that wrapper
+            output = next((each for each in outputs if each.dim()), outputs[0])
+            tally.add_output(named, type(unwrap(module)).__name__, output, is_replayed=is_replayed)
+
+    def _compiled_results(self) -> list[int]:
+        """A compiled function may call the model, and then no hook shows its output."""
+        return [node.index for node in self.current.graph.nodes if node.kind is Kind.COMPILED and not node.is_read]
 
     def _note_losses(self, losses: Sequence[Any]) -> None:
         tensors = [tensor for loss in losses if (tensor := plain(once_arrived(loss))) is not None]

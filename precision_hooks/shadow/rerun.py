@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..compat.dispatch import with_lazy_conjugation
 from ..errors import CannotCheck
 from ..policy.matmul import current_level, set_float32_matmul_precision
 from ..policy.precision import HALF
@@ -31,6 +32,8 @@ def follows_real_run(info: OpInfo) -> bool:
 def rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
     """`args` and `kwargs` hold shadows, and `outputs` are the real results. None means that the real ones stand."""
     with nullcontext() if op.info.is_pointwise else _without_tf32(op, outputs[0].device):
+        if any(tensor.is_complex() for tensor in (*op.inputs, outputs[0])):
+            return with_lazy_conjugation(lambda: _rerun(op, args, kwargs, outputs))
         return _rerun(op, args, kwargs, outputs)
 
 

@@ -9,13 +9,11 @@ from ..compat.tensors import plain, storage_id
 from ..policy.precision import HALF
 from ..trace.graph import OpGraph
 from ..trace.op import Op, flat, tensors_in
-from ..trace.op_table import SOFTMAXES, Kind, kind_in
+from ..trace.op_table import SOFTMAXES, STATISTICS, Kind, kind_in
 from .measure import MASK, may_be
 from .rerun import rerun
 from .sampling import Budget, last_rows, reduce_in_pieces
 from .store import Store, can_shadow, wide
-
-STATISTICS = ("running_mean", "running_var")  # batch norm writes to them without saying so
 
 
 @dataclass
@@ -86,8 +84,12 @@ class SecondCall:
             self._written = tensors_in(map(self.op.named(given, keywords).get, info.written))
 
     def _argument(self, name: str, value: Any, *, is_output: bool = False) -> Any:
+        if name == "block_mask":
+            return value
         if isinstance(value, list | tuple):
-            return [self._argument(name, item, is_output=is_output) for item in value]
+            return (tuple if type(value) is tuple else list)(
+                self._argument(name, item, is_output=is_output) for item in value
+            )
         if not isinstance(value, torch.Tensor):
             return wide(value) if isinstance(value, torch.dtype) else value
         if name not in self.op.info.written and name not in STATISTICS:

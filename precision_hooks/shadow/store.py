@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..compat.compiler import never_compile
 from ..policy.precision import HALF
 
 _MARKS = 61
@@ -45,6 +46,7 @@ class Store:
         self, budget: float, on_overwritten: Callable[[torch.Tensor, torch.Tensor], object] | None = None
     ) -> None:
         """`on_overwritten` gets a tensor that no op may have changed, and whether something has."""
+        never_compile(_Shadow.__del__)
         self.budget, self._on_overwritten = budget, on_overwritten
         self._deferred: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
         self._shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ import torch
 
 from ..compat.distributed import once_arrived
 from ..compat.tensors import local, named_tensors, plain
-from ..facts import Fault, Named
+from ..facts import Fault, Key, Named
 from ..policy.precision import HALF, dtype_name
 from ..report.table import Row, Table
 from ..trace.graph import extremes
@@ -34,6 +34,7 @@ class _Output(NamedTuple):
     writer: int | None
     reading: slice | None
     extremes: slice
+    is_replayed: bool
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Tally:
     gradients: list[slice] = field(default_factory=list)
     gradient_makers: list[Node | None] = field(default_factory=list)  # None for one that was not followed
 
-    def add_output(self, module: Named, kind: str, real: torch.Tensor) -> None:
+    def add_output(self, module: Named, kind: str, real: torch.Tensor, *, is_replayed: bool) -> None:
         numbers, node = self.shadow.graph.numbers, self.shadow.graph.maker(real)
         measured = self.shadow.measured.get(node.index if node else -1, Measured())
         reading = measured.result  # beyond the budget, the op's sample stands for the whole
@@ -55,7 +56,15 @@ class Tally:
         if may_be(values.amin() <= mask):
             values = values.masked_fill(values <= mask, 0)
         self.outputs.append(
-            _Output(module, kind, real.dtype, node.index if node else None, reading, numbers.add(*extremes(values)))
+            _Output(
+                module,
+                kind,
+                real.dtype,
+                node.index if node else None,
+                reading,
+                numbers.add(*extremes(values)),
+                is_replayed,
+            )
         )
 
     def add_loss(self, real: torch.Tensor) -> None:
@@ -93,12 +102,15 @@ class Tally:
     def table(self, graph: ErrorGraph, faults: Sequence[Fault], *, only_for_loss: bool) -> Table:
         """`only_for_loss` leaves out evaluation and the like."""
         outputs = [o for o in self.outputs if not only_for_loss or o.writer is None or o.writer in graph.leads_to_loss]
-        calls: dict[int, list[_Output]] = defaultdict(list)
+        calls: dict[Key, list[_Output]] = defaultdict(list)
         for output in outputs:
-            calls[id(output.module)].append(output)
+            calls[output.module.key].append(output)
+        for key, each in list(calls.items()):  # a real output comes after its replay's, and counts instead
+            if real_ones := [output for output in each if not output.is_replayed]:
+                calls[key] = real_ones
         added = _added_errors(graph, outputs)
-        jumps = {id(fault.op.site.module) for fault in faults}
-        jumps |= {id(other) for fault in faults for other in fault.modules if added.get(id(other), 0) > FAR_OFF}
+        jumps = {_key(fault.op.site.module) for fault in faults}
+        jumps |= {other.key for fault in faults for other in fault.modules if added.get(other.key, 0) > FAR_OFF}
         rows = [_row(graph, each, added.get(key, 0.0), key in jumps) for key, each in calls.items()]
         maker, loss = (self.loss[0], graph.values(self.loss[1])) if self.loss else (None, [])
         has_gradients = all(node and not graph.gaps.is_lower_bound(node.index) for node in self.gradient_makers)
@@ -134,6 +146,10 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.split(max(1, (1 << 20) * len(tensor) // tensor.numel()))  # type: ignore[no-any-return]
 
 
+def _key(module: Named | None) -> Key | None:
+    return None if module is None else module.key
+
+
 def _row(graph: ErrorGraph, calls: list[_Output], added: float, has_finding: bool) -> Row:
     readings = [graph.reading(call.reading) for call in calls]
     gap, size = math.hypot(*(each.gap for each in readings)), math.hypot(*(each.size for each in readings))
@@ -143,14 +159,14 @@ def _row(graph: ErrorGraph, calls: list[_Output], added: float, has_finding: boo
     module, kind, dtype, *_ = calls[0]
     is_lower_bound = any(graph.gaps.is_lower_bound(call.writer) for call in calls)
     names = (module.model or "", module.name, kind, dtype_name(dtype))
-    return Row(*names, error, added, largest, has_finding, is_lower_bound)
+    return Row(*names, error, added, largest, has_finding, is_lower_bound, calls[0].is_replayed)
 
 
-def _added_errors(graph: ErrorGraph, outputs: list[_Output]) -> dict[int, float]:
+def _added_errors(graph: ErrorGraph, outputs: list[_Output]) -> dict[Key | None, float]:
     """By module: the error of what its own ops hand on, less the error of what they were handed."""
-    taken: dict[int, float] = defaultdict(float)
-    given: dict[int, float] = defaultdict(float)
-    owners = [id(node.site.module) for node in graph.nodes]
+    taken: dict[Key | None, float] = defaultdict(float)
+    given: dict[Key | None, float] = defaultdict(float)
+    owners = [_key(node.site.module) for node in graph.nodes]
     for at in graph.leads_to_loss:
         for parent in graph.nodes[at].parents:
             if owners[parent] != owners[at] and graph.readings[parent].values > 1:

@@ -13,7 +13,7 @@ from ..facts import Site
 from ..policy.precision import HALF
 from ..util.readback import Readback
 from .modules import users_locals
-from .op import Node, Op, Phase, tensors_in
+from .op import Node, Op, Phase, Replay, tensors_in
 from .op_table import AMPLIFYING, WAIT, Kind, kind_in, sensitive_arguments
 
 _T = TypeVar("_T")
@@ -30,6 +30,7 @@ class OpGraph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.replay: Replay | None = None  # the one that is under way
         self.numbers = Readback()  # for listeners' measurements too, so that one wait reads all
         self.by_autograd_node: dict[int, Node] = {}  # by that node's number
         self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, Node] = weakref.WeakKeyDictionary()
@@ -50,6 +51,7 @@ class OpGraph:
         if kind is Kind.BLANK:  # a kernel that shows no op may fill it, from the tensors that its launcher has
             launcher, values = users_locals()
             self._launchers[node.index] = launcher, self.writers(_dense(tensors_in(values)))
+        node.is_random = op.draws
         if kind in _SENSITIVE:
             node.sensitive = self.writers(_dense(tensors_in(sensitive_arguments(op.info, op.args))))
         if op.phase is Phase.FORWARD:
@@ -57,12 +59,20 @@ class OpGraph:
         return node
 
     def add_unseen(
-        self, name: str, site: Site, phase: Phase, inputs: Iterable[Any], outputs: Iterable[Any]
-    ) -> Node | None:
-        """For code that has run out of the tracer's sight."""
+        self,
+        name: str,
+        site: Site,
+        phase: Phase,
+        inputs: Iterable[Any],
+        outputs: Iterable[Any],
+        since: int | None = None,
+    ) -> None:
+        """For code that ran out of the tracer's sight. It may have read the unread nodes from `since` on, too."""
         parents = [node for tensor in _dense(tensors_in(inputs)) if (node := self.writer(tensor))]
+        parents += [node for node in self.nodes[since:] if not node.is_read] if since is not None else []
         dense = _dense(tensors_in(outputs))
-        return self._add(name, Kind.UNSEEN, site, phase, dense, parents) if dense else None
+        for output in dense:
+            self._add(name, Kind.UNSEEN, site, phase, [output], parents)
 
     def writer(self, tensor: torch.Tensor) -> Node | None:
         """The op that last wrote to this tensor's storage."""
@@ -143,6 +153,7 @@ class OpGraph:
             parent.is_read, is_activation = True, is_activation or parent.is_activation
         indices = tuple(dict.fromkeys([parent.index for parent in parents]))
         node = Node(len(self.nodes), name, kind, site, phase, first.dtype, first.numel(), indices, (), is_activation)
+        node.replay = self.replay
         self.nodes.append(node)
         for output in outputs:
             self._writers[output.untyped_storage()] = node
@@ -156,6 +167,15 @@ class OpGraph:
         ):
             node.extremes = self.numbers.add(*extremes(first))
         return node
+
+
+def drawn_from(nodes: Iterable[Node]) -> set[int]:
+    """Those of these nodes that depend on random numbers."""
+    drawn: set[int] = set()
+    for node in nodes:
+        if node.is_random or not drawn.isdisjoint(node.parents):
+            drawn.add(node.index)
+    return drawn
 
 
 def extremes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

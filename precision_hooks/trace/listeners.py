@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -12,12 +12,18 @@ from ..compat.events import BackwardCall
 from ..compat.patching import Lifetime
 from .graph import OpGraph
 from .modules import ModuleIndex
-from .op import Op
+from .op import Node, Op
+from .replay_backward import CompiledBackward
 
 
 class PassKind(Enum):
     TRAINING = auto()  # it ends with a backward pass
     EVALUATION = auto()
+
+
+class CompiledCall(NamedTuple):
+    backward: CompiledBackward
+    nodes: list[Node]  # of its replay
 
 
 @dataclass
@@ -28,7 +34,7 @@ class Pass:
     modules: ModuleIndex
     saw_start: bool = True  # or else it is traced only from the model's call on
     has_gaps: bool = False
-    is_compiled: bool = False  # some of it
+    compiled: dict[int, CompiledCall] = field(default_factory=dict)  # by the number of its node in autograd's graph
     graph: OpGraph = field(default_factory=OpGraph)
 
 
@@ -51,6 +57,9 @@ class Listener:
 
     def after_threaded_module(self, module: nn.Module, result: Any) -> None:
         """A guarded module or its replica has run on another thread, where no op is seen."""
+
+    def after_unseen_graph(self, outputs: list[torch.Tensor]) -> None:
+        """A compiled graph has run, and could not be replayed to its end."""
 
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None: ...
 

@@ -1,14 +1,18 @@
 """The names of modules, and which module and which line of the user's is running now."""
 
+import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import CodeType, FrameType
+from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
+from ..compat.compiler import RUN_NODE, module_calls, source_lines
 from ..compat.frames import MODULE_CALL, frames, local_values, method_owners
 from ..compat.walk import Place, places, unwrap
 from ..facts import Named, Site
+from .interpreter import GraphRun
 
 NOWHERE = Site(None, "")
 _NOT_THE_USERS = frozenset(
@@ -28,8 +32,9 @@ class ModuleIndex:
         self.names: dict[int, Named] = {}
         self.strangers: dict[str, nn.Module] = {}  # held, so that no other module takes their `id`
         self._guarded = set(models)
+        self.graph_run: GraphRun | None = None  # of the compiled graph whose ops are running
         self._guesses = not models  # as for a whole script: a guard would get the models that train
-        self._sites: dict[tuple[int, int, int], Site] = {}
+        self._sites: dict[object, Site] = {}
         for label, paths in models.items():
             self._add(label, paths)
 
@@ -45,7 +50,9 @@ class ModuleIndex:
         frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
         module = user = stranger = None
         while frame is not None and (module is None or user is None):
-            if frame.f_code.co_name != MODULE_CALL:
+            if frame.f_code is RUN_NODE and self.graph_run:
+                return self._site_in_graph(frame.f_locals["n"], self.graph_run)
+            elif frame.f_code.co_name != MODULE_CALL:
                 user = user or (frame if is_users(frame) else None)
             elif module is None:
                 module = self.names.get(id(stranger := frame.f_locals.get("self")))
@@ -58,8 +65,24 @@ class ModuleIndex:
             site = self._sites[key] = Site(module, line, self.is_guarded(module))
         return site
 
-    def _name_stranger(self, called: nn.Module) -> bool:
-        for owner in reversed(list(method_owners())):  # as in `vae.encode(...)`
+    def site_of(self, node: fx.Node, run: GraphRun) -> Site:
+        """For a node of a compiled graph. The module is None if it is in none that the graph calls."""
+        if (found := run.module_of(node)) is not None and id(found) not in self.names:
+            self._name_stranger(found, [run.module_at(path) for _, path in module_calls(node)])
+        module = self.names.get(id(found))
+        line = next((f"{path}:{number}" for path, number in source_lines(node) if _is_users_file(path)), "")
+        return self._sites.setdefault((id(module), line), Site(module, line, self.is_guarded(module)))
+
+    def _site_in_graph(self, node: fx.Node, run: GraphRun) -> Site:
+        if (site := self.site_of(node, run)).module is not None and site.line:
+            return site
+        self.graph_run = None
+        around, self.graph_run = self.site(), run
+        module, line = site.module or around.module, site.line or around.line
+        return self._sites.setdefault((id(module), line), Site(module, line, self.is_guarded(module)))
+
+    def _name_stranger(self, called: nn.Module, callers: Sequence[Any] = ()) -> bool:
+        for owner in (*reversed(list(method_owners())), *callers):  # as in `vae.encode(...)`
             paths = list(places(owner)) if isinstance(owner, nn.Module) else []
             if any(place.module is called for place in paths):
                 label = unique_label(owner, self._guarded | self.strangers.keys())
@@ -85,8 +108,17 @@ def unique_label(model: nn.Module, taken: Iterable[str]) -> str:
 def is_users(frame: FrameType) -> bool:
     if (known := _is_users.get(id(frame.f_code))) is None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        known = _is_users[id(frame.f_code)] = package not in _NOT_THE_USERS, frame.f_code
+        known = _is_users[id(frame.f_code)] = (
+            package not in _NOT_THE_USERS and frame.f_code.co_filename[:14] != "<eval_with_key",
+            frame.f_code,
+        )
     return known[0]
+
+
+@functools.cache
+def _is_users_file(path: str) -> bool:
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _NOT_THE_USERS)
+    return not any(path.startswith(file.removesuffix("__init__.py")) for file in files if file)
 
 
 def users_line() -> str:

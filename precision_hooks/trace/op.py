@@ -19,6 +19,16 @@ class Phase(Enum):
     RECOMPUTE = auto()  # of a checkpoint, inside the backward pass
 
 
+@dataclass(eq=False)
+class Replay:
+    """One eager run of a compiled graph, beside the real one."""
+
+    is_exact: bool  # the real one rounds where it does
+    # For each real output, by its node: where the graph's numbers hold its distance from the shadow, the replay's
+    # distance from the shadow, and theirs from each other. Each begins with the gap and the size.
+    distances: dict[int, tuple[slice, slice, slice]] = field(default_factory=dict)
+
+
 @dataclass(slots=True, eq=False)
 class Node:
     """What the op graph keeps of an op. It holds no tensor and no frame."""
@@ -34,6 +44,8 @@ class Node:
     sensitive: tuple[int, ...] = ()  # the parents whose error it amplifies
     is_activation: bool = False  # a layer lies upstream
     is_read: bool = False
+    is_random: bool = False
+    replay: Replay | None = None
     extremes: slice | None = None  # where the graph's numbers hold its lowest and highest value
 
 
@@ -48,7 +60,7 @@ class Op:
     site: Site
     phase: Phase
     trains: bool  # gradients are recorded for it, or for the call of the model that it is part of
-    is_compiled: bool = False  # no op of ours may run beside it
+    is_compiled: bool = False  # it is from a compiled graph
     result: Any = None
     outputs: list[torch.Tensor] = field(default_factory=list)  # what it returned or wrote to
     node: Node | None = None
@@ -70,6 +82,13 @@ class Op:
         given = self.named(self.args, self.kwargs)
         return tensors_in(given.get(name) for name in self.info.written)
 
+    @property
+    def draws(self) -> bool:
+        """Whether it uses random numbers."""
+        if self.info.kind is Kind.ATTENTION:
+            return bool(self.named(self.args, self.kwargs).get("dropout_p"))
+        return self.info.kind is Kind.RANDOM or self.name == "native_dropout"
+
     def named(self, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.info.arguments, args, strict=False)) | kwargs
 
@@ -78,7 +97,7 @@ class Op:
         result, (first, second) = self.outputs[0], (self.inputs * 2)[:2]
         if first.is_nested:
             return result.numel()
-        if formula := flop_registry.get(self.func.overloadpacket):
+        if formula := flop_registry.get(getattr(self.func, "overloadpacket", None)):
             with suppress(AssertionError, TypeError):  # it knows only the usual shapes
                 return int(formula(*self.args, **self.kwargs, out_val=self.result))
         if self.info.kind is Kind.ATTENTION:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..compat.compiler import higher_order_name
 from ..compat.dispatch import schema_of
 
 
@@ -23,6 +24,7 @@ class Kind(Enum):
     FOREIGN = auto()  # another library's kernel, which may do anything
     INPUT = auto()  # no op: a tensor that was there before the pass
     UNSEEN = auto()  # no op: a kernel, such as a raw Triton one, that filled a blank tensor
+    COMPILED = auto()  # no op: a real output of compiled code, whose argument is the replay's
     OTHER = auto()
 
 
@@ -33,6 +35,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+STATISTICS = ("running_mean", "running_var")  # batch norm writes to them without saying so
 WAIT = "_c10d_functional::wait_tensor"
 RNNS = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps lstm gru rnn_tanh rnn_relu")
 _CONVOLUTIONS = _names(
@@ -97,9 +100,16 @@ class OpInfo(NamedTuple):
     reads_values: bool = True  # and not only a shape
 
 
+_FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask", "scale", "options", "of_score", "of_mask")
+FLEX = OpInfo("flex_attention", Kind.ATTENTION, _FLEX_ARGUMENTS, is_lowered=True)
+COMPILED_OUTPUT = OpInfo("compiled code", Kind.COMPILED)
+
+
 @functools.cache
 def info_of(func: Any) -> OpInfo | None:
-    """None for what is never traced: a higher-order op, or one that only reshapes its argument in place."""
+    """None for an op that only reshapes its argument in place."""
+    if name := higher_order_name(func):
+        return FLEX if name == FLEX.name else OpInfo(f"higher_order::{name}", Kind.FOREIGN)
     if (schema := schema_of(func)) is None or torch.Tag.inplace_view in func.tags:
         return None
     name, arguments, written, is_view = schema

@@ -11,22 +11,26 @@ from torch import nn
 
 from ..compat.calls import COMPILED_CALLS, MODULE_CALLS, SUITS_COMPILE
 from ..compat.capture import in_cuda_graph
+from ..compat.compiler import never_compile, wrap_earlier_graphs
+from ..compat.distributed import once_arrived
 from ..compat.events import BACKWARD, STEPS, BackwardCall
 from ..compat.frames import compiled_calls, is_recomputing, records_gradients
 from ..compat.patching import Lifetime
-from ..compat.tensors import untracked, without_function_modes
+from ..compat.tensors import plain, same_rows, untracked, without_function_modes
 from ..compat.walk import is_replica
 from ..util.memory import is_out_of_memory
-from .listeners import Listeners, Pass, PassKind
+from .graph import drawn_from
+from .listeners import CompiledCall, Listeners, Pass, PassKind
 from .modules import NOWHERE, ModuleIndex
-from .op import Op, Phase, tensors_in
-from .op_table import OpInfo
+from .op import Op, Phase, Replay, tensors_in
+from .op_table import COMPILED_OUTPUT, OpInfo
+from .replay import NEW_GRAPHS, wrap_graph
+from .replay_backward import CompiledBackward
 from .tracer import Tracer
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-COMPILED = "the ops and modules inside compiled code cannot be seen"
 OLD_TORCH = "this torch cannot show the ops of a run that compiles; torch 2.13 can"
 THREADS = "the ops of modules that run on other threads, as under nn.DataParallel, cannot be seen"
 _open: "weakref.WeakSet[TraceSession]" = weakref.WeakSet()
@@ -39,11 +43,11 @@ class TraceSession:
         self.modules, self.listeners = modules, listeners
         self.current: Pass | None = None
         self.blind_spots: list[str] = []  # why some ops were not seen
-        self.runs_eagerly = False  # compiled code does
         self._tracer, self._lifetime, self._thread = Tracer.current(), Lifetime(), threading.get_ident()
         self._lock = threading.RLock()  # each card has a thread for its backward pass
         self._outermost: tuple[int, bool] | None = None  # the guarded module that is being called, and if it trains
-        self._is_paused = self._in_update = self._in_backward = self._in_compiled_call = False
+        self._is_paused = self._in_update = self._in_backward = False
+        self._graph_began = 0  # at this node
 
     def __enter__(self) -> "Self":
         try:
@@ -53,6 +57,10 @@ class TraceSession:
             self._lifetime.listen(MODULE_CALLS, self)
             self._lifetime.listen(BACKWARD, self._before_backward)
             self._lifetime.listen(STEPS, self)
+            self._lifetime.listen(NEW_GRAPHS, self)
+            if SUITS_COMPILE:
+                wrap_earlier_graphs(self._lifetime, wrap_graph)
+                never_compile(*(vars(cls())["_remove"] for cls in (weakref.WeakKeyDictionary, weakref.WeakSet)))
             if compiled_calls():
                 self.before_compiled_call(0)
         except BaseException:
@@ -72,11 +80,19 @@ class TraceSession:
     def is_tracing(self) -> bool:
         if self.current is None or self._is_paused or self._in_update or OLD_TORCH in self.blind_spots:
             return False
-        return not self._in_backward or any(listener.follows_backward for listener in self.listeners.all)
+        return not self._in_backward or self.follows_backward
+
+    @property
+    def follows_backward(self) -> bool:
+        return any(listener.follows_backward for listener in self.listeners.all)
+
+    @property
+    def is_forward(self) -> bool:
+        return threading.get_ident() == self._thread and not self._in_backward
 
     def start_pass(self, kind: PassKind, *, saw_start: bool = True) -> Pass:
         self.end_pass()
-        self.current = current = Pass(kind, self.modules, saw_start, is_compiled=self._in_compiled_call)
+        self.current = current = Pass(kind, self.modules, saw_start)
         self._is_paused = self._in_update = False
         self.tell("pass_started", current)
         self._tracer.update()
@@ -118,8 +134,8 @@ class TraceSession:
             phase = Phase.FORWARD if not self._in_backward else Phase.RECOMPUTE if is_recomputing() else Phase.BACKWARD
             site = self.modules.site() if phase is Phase.FORWARD else NOWHERE
             trains = self._outermost[1] if self._outermost else records_gradients()
-            op = Op(info, func, args, kwargs, site, phase, trains, self._in_compiled_call)
-            if info.written and not op.is_compiled:
+            op = Op(info, func, args, kwargs, site, phase, trains, self.modules.graph_run is not None)
+            if info.written:
                 with self._lock, without_function_modes():
                     self.listeners.send("before_write", op)
             return op
@@ -135,7 +151,7 @@ class TraceSession:
                 op.result, op.outputs = result, tensors_in(result if isinstance(result, tuple) else (result,))
                 if op.info.written:
                     op.outputs = list({id(tensor): tensor for tensor in (*op.outputs, *op.written)}.values())
-                op.node = None if op.is_compiled else current.graph.add(op)
+                op.node = current.graph.add(op)
             except Exception as error:
                 self._fail(error)
             else:
@@ -150,17 +166,65 @@ class TraceSession:
             self._pause(True)
             self.listeners.tracing_failed(error)
 
+    # Compiled graphs
+
+    def graph_begins(self, during: Lifetime, *, is_exact: bool) -> None:
+        if self.current:
+            during.on_close(setattr, self.current.graph, "replay", None)
+            self.current.graph.replay, self._graph_began = Replay(is_exact), len(self.current.graph.nodes)
+
+    def module_replayed(self, module: nn.Module, outputs: list[Any]) -> None:
+        if self.current and self.is_tracing:
+            self.listeners.send("after_module", module, outputs)
+
+    def graph_ended(self, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any] | None, limit: str) -> None:
+        """The real graph has run. Each of its outputs takes the place of the replay's, if that came to its end."""
+        if self.current:
+            if limit:
+                self.note_blind_spot(limit)
+                self.tell("after_unseen_graph", tensors_in(outputs))
+            with self._lock:
+                self._tracer.run_hidden(untracked, self._link, self.current, inputs, outputs, replayed)
+
+    def note_compiled_backward(self, number: int, backward: CompiledBackward) -> None:
+        if self.current:
+            self.current.compiled[number] = CompiledCall(backward, self.current.graph.nodes[self._graph_began :])
+
+    def link(self, replayed: torch.Tensor, real: torch.Tensor, *, is_other_draw: bool = False) -> None:
+        if op := self.op_begins(COMPILED_OUTPUT, None, (replayed,), {"is_other_draw": is_other_draw}):
+            self.op_ended(op, real)
+
+    def _link(self, current: Pass, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any] | None) -> None:
+        graph, reals = current.graph, [plain(once_arrived(output)) for output in outputs]
+        given = {dense.untyped_storage() for dense in map(plain, inputs) if dense is not None}
+        reals = [None if real is None or real.untyped_storage() in given else real for real in reals]
+        if replayed is None:
+            phase = Phase.FORWARD if self.is_forward else Phase.RECOMPUTE
+            return graph.add_unseen(COMPILED_OUTPUT.name, self.modules.site(), phase, inputs, reals, self._graph_began)
+        pairs = [
+            (part, real) for part, real in zip(replayed, reals, strict=True) if part is not None and real is not None
+        ]
+        floats = [(part, same_rows(real, part)) for part, real in pairs if real.is_floating_point()]
+        is_same = all(
+            part.dtype == real.dtype and torch.allclose(part, real, 0, 0, equal_nan=True) for part, real in floats
+        )
+        if graph.replay and is_same and any(part.numel() > 64 or part.itemsize > 2 for part, _ in floats):
+            graph.replay.is_exact = True
+        drawn = set() if is_same else drawn_from(graph.nodes[self._graph_began :])
+        for part, real in pairs:
+            self.link(part, real, is_other_draw=not drawn.isdisjoint(graph.writers([part])))
+
     # Events of torch's
 
     def before_module(self, module: nn.Module, args: Any) -> None:
-        if self._is_forward() and self._outermost is None and self._is_guarded(module):
+        if self.is_forward and self._outermost is None and self._is_guarded(module):
             self._outermost = id(module), records_gradients()
             self._model_called(module, self._outermost[1])
         if threading.get_ident() == self._thread and not self._in_backward:
             self._tracer.update()
 
     def after_module(self, module: nn.Module, result: Any) -> None:
-        if not self._is_forward():
+        if not self.is_forward:
             if not self._in_backward and self.current and (is_replica(module) or self._is_guarded(module)):
                 self.note_blind_spot(THREADS)
                 self.listeners.send("after_threaded_module", module, result)
@@ -173,20 +237,17 @@ class TraceSession:
             self._tracer.update()
 
     def before_compiled_call(self, own_frames: int) -> None:
-        if self.runs_eagerly:
-            self.note_blind_spot("compiled code ran eagerly; its fused kernels round less often than this")
-        elif threading.get_ident() == self._thread:
-            self._in_compiled_call = True
-            self.note_blind_spot(COMPILED if SUITS_COMPILE else OLD_TORCH)
-            if self._outermost is None and not self._in_backward:
+        if threading.get_ident() == self._thread:
+            if not SUITS_COMPILE:
+                self.note_blind_spot(OLD_TORCH)
+            if self._outermost is None and not self._in_backward and compiled_calls() <= own_frames:
                 self._model_called(None, records_gradients())
-            if self.current:
-                self.current.is_compiled = True
             self._tracer.update(own_frames)
 
     def after_compiled_call(self) -> None:
-        if threading.get_ident() == self._thread:
-            self._in_compiled_call = compiled_calls() > 1 and not self.runs_eagerly
+        if self.is_forward and self._outermost is None and compiled_calls() <= 1:
+            self._model_returned(None)
+            self._tracer.update(1)
 
     def before_update(self, optimizer: Any) -> None:
         self._set_in_update(True)
@@ -195,7 +256,7 @@ class TraceSession:
         self._set_in_update(False)
 
     def _set_in_update(self, in_update: bool) -> None:
-        if self._is_forward():
+        if self.is_forward:
             self._in_update = in_update
             self._tracer.update()
 
@@ -208,9 +269,6 @@ class TraceSession:
                 during.on_close(setattr, self, "_in_backward", False)
                 self._in_backward = True
                 self._tracer.override(during)
-
-    def _is_forward(self) -> bool:
-        return threading.get_ident() == self._thread and not self._in_backward
 
     def _is_guarded(self, module: nn.Module) -> bool:
         return self.modules.is_guarded(self.modules.names.get(id(module)))

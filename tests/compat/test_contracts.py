@@ -15,6 +15,7 @@ from precision_hooks.compat import (
     backends,
     calls,
     capture,
+    compiler,
     composites,
     dispatch,
     distributed,
@@ -48,7 +49,18 @@ def relies_on(names):
 
 def test_every_private_name_has_a_contract():
     covered = set(re.findall(r"\w+", " ".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))))
-    used, own = set(), {"_replace", "_getframe", "_Listener", "_Result", "_is_open", events.SIMULATED}
+    used, own = (
+        set(),
+        {
+            "_replace",
+            "_getframe",
+            "_Listener",
+            "_Result",
+            "_is_open",
+            "_is_wrapped_by_precision_hooks",
+            events.SIMULATED,
+        },
+    )
     for path in (ROOT / "precision_hooks/compat").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
@@ -148,7 +160,8 @@ def test_recordings():
 @pytest.mark.parametrize("make", [Names, torch.overrides.BaseTorchFunctionMode])
 @relies_on(
     "_len_torch_dispatch_stack, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack, _len_torch_function_stack, "
-    "_pop_torch_function_stack, _push_on_torch_function_stack, _GLOBAL_DEVICE_CONTEXT"
+    "_pop_torch_function_stack, _push_on_torch_function_stack, _get_current_function_mode_stack, "
+    "_GLOBAL_DEVICE_CONTEXT"
 )
 def test_the_stacks_of_modes(make):
     """A mode can be put under the user's own, and taken out again."""
@@ -364,3 +377,24 @@ def test_gradients_of_our_own():
 def test_a_group_by_its_name(one_rank):
     """Functional collectives name their group."""
     assert distributed.rank_in(torch.distributed.group.WORLD.group_name) == 0
+
+
+@pytest.mark.skipif(not calls.SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
+@relies_on("call_user_compiler, _compiler_name, _functorch, _ops, _higher_order_ops, _wrapped_call_impl, __compiled_fn")
+def test_compiled_graphs():
+    """Each graph passes through it, with its modules and lines, and is then kept in a global that we can find."""
+    captured, calls_seen, net = [], [], nn.Sequential(Net())
+    torch.compiler.reset()
+    with Lifetime() as lifetime:
+        compiler.on_compile(lifetime, lambda graph, compiled: captured.append(graph) or (lambda *args: compiled(*args)))
+        torch.compile(lambda x: net(x.add_(1)), backend="aot_eager")(torch.ones(1, 8))
+    (only,) = captured
+    last = only.graph.output_node().prev
+    assert len(only.written) == 1 and not only.may_fuse and only.backward_autocast
+    assert compiler.module_calls(last)[-1][1].endswith("head") and any(compiler.source_lines(last))
+    assert compiler.higher_order_name(torch.ops.higher_order.flex_attention) == "flex_attention"
+    (earlier := torch.compile(lambda x: x + 1, backend="eager"))(torch.ones(1))
+    with Lifetime() as lifetime:
+        compiler.wrap_earlier_graphs(lifetime, lambda _, real: lambda *args: calls_seen.append(1) or real(*args))
+        earlier(torch.ones(1))
+    assert calls_seen == [1]

@@ -31,7 +31,8 @@ def publish(it, *facts, on_all_ranks=True):
 def test_the_first_line_needs_a_model_and_is_printed_once(capsys):
     publish(it := parts())
     assert capsys.readouterr().err == ""
-    it.reporter.describe(Resolver(it.run.options, it.run.settings, tuple), ["Net"])
+    (resolver := Resolver(it.run.options, it.run.settings, tuple)).run = it.run
+    it.reporter.describe(resolver, ["Net"])
     publish(it), publish(it)
     assert capsys.readouterr().err.count("precision_hooks: bf16-mixed on cpu") == 1
 

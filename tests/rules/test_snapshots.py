@@ -37,6 +37,10 @@ CASES = {
         ],
         (f.DeviceSupport(FP64, Support("native", "has it"), ()), MIXED),
     ),
+    "backward-autocast": (
+        [(f.BackwardAutocast([SITE], FP16, float("inf")), HALF), (f.BackwardAutocast([SITE], BF16, 0.4), MIXED)],
+        (f.BackwardAutocast([SITE], BF16, 0.01), MIXED),
+    ),
     "emulated-precision": (
         [(f.DeviceSupport(BF16_MIXED, Support("emulated", "compute capability 7.0"), ()), MIXED)],
         (f.DeviceSupport(BF16_MIXED, Support("native", "has it"), ()), MIXED),

@@ -3,5 +3,5 @@
 from ...util.modules import import_all
 from .base import Probe
 
-import_all(__name__)
-PROBES = Probe.__subclasses__()
+_DEFINED = (each for module in import_all(__name__) for each in vars(module).values() if isinstance(each, type))
+PROBES = [each for each in _DEFINED if issubclass(each, Probe) and "facts" in vars(each)]

@@ -10,6 +10,8 @@ from ...facts import StaleCache
 from ...policy.precision import HALF
 from ...trace.modules import users_line
 from ...trace.op import Op
+from ...trace.op_table import FLEX
+from ...util.state import autocast_depth
 from .base import Need, Probe, ProbeContext
 
 
@@ -28,13 +30,15 @@ class CacheProbe(Probe):
 
     def after_op(self, op: Op) -> None:
         self._is_compiled |= op.is_compiled
-        if op.info.is_lowered and op.trains:
+        if op.is_compiled:  # it casts its weights at every call
+            return
+        if op.info.is_lowered and op.trains and op.info is not FLEX:
             self._cache_in_use = self._cache_in_use or callers_autocast(op.inputs[0].device.type)[1]
         elif op.name == "_to_copy" and op.trains and isinstance(op.args[0], nn.Parameter) and op.result.dtype in HALF:
             self._cast.add(id(op.args[0]))
 
     def step(self) -> None:
-        if not _inside_autocast_block():
+        if not autocast_depth():
             self._marker = None
         elif self._cache_survived() and self._cache_in_use and not self.context.run.is_sharded:
             trained = [
@@ -61,8 +65,3 @@ class CacheProbe(Probe):
         with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
             seen = torch.mm(self._marker, torch.ones(1, 1, dtype=torch.bfloat16, device="cpu")).item()
         return not fresh and seen != before + 1
-
-
-def _inside_autocast_block() -> bool:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0

@@ -15,7 +15,7 @@ from ...compat.walk import is_replica
 from ...facts import Matmuls, MatmulWork, Named, Replicas, Site
 from ...policy.precision import HALF
 from ...trace.op import Op, Phase
-from ...trace.op_table import Kind
+from ...trace.op_table import FLEX, Kind
 from .base import Need, Probe, ProbeContext
 
 _NO_KERNELS = ("torch.utils", "torch.distributed", "torch.nn", "deepspeed.runtime")  # homes of autograd Functions
@@ -46,7 +46,7 @@ class MatmulProbe(Probe):
             self._doubt = f"what {op.name} computes in cannot be seen"
         elif dtype in (*HALF, torch.float32, wanted):
             self._saw_any, self._saw_compiled = True, self._saw_compiled or op.is_compiled
-            self._saw_autocast = self._saw_autocast or op.is_compiled or callers_autocast(op.outputs[0].device.type)[0]
+            self._saw_autocast = self._saw_autocast or op.info is FLEX or callers_autocast(op.outputs[0].device.type)[0]
             self._count(op, dtype, wanted)
 
     def after_threaded_module(self, module: nn.Module, result: Any) -> None:
@@ -55,6 +55,12 @@ class MatmulProbe(Probe):
         is_matmul = isinstance(weight, torch.Tensor) and weight.dim() > 1 and "Embedding" not in type(module).__name__
         if is_matmul and isinstance(result, torch.Tensor) and result.is_floating_point():
             self._threaded_work[result.dtype] += 2 * result.numel() * weight.shape[1:].numel()  # type: ignore[union-attr]
+
+    def after_unseen_graph(self, outputs: list[torch.Tensor]) -> None:
+        for kind in {output.device.type for output in outputs if output.requires_grad}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                self._work[torch.get_autocast_dtype(kind)] += 1
+                self._saw_autocast = True
 
     def after_module(self, module: nn.Module, result: Any) -> None:
         if isinstance(module, nn.DataParallel) and torch.is_autocast_enabled("cuda"):

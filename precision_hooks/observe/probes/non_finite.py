@@ -62,9 +62,10 @@ class NonFiniteProbe(Probe):
             if current and not all_finite(flag, wait=True):
                 buffers = (t for fact, t in context.inventory.tensors if fact.is_buffer and plain(t) is t)
                 self._found(forward_origin(current.graph, value, buffers), "forward")
-        if current and (not context.steps or self._steps_left) and not current.is_compiled and loss.grad_fn is not None:
+        if current and (not context.steps or self._steps_left) and loss.grad_fn is not None:
             with suppress(TooDeep):
-                self._backward = BackwardTrace(loss, current.graph)
+                is_settling = context.scaler is not None and not self._steps_left  # then sound runs overflow too
+                self._backward = BackwardTrace.of_pass(loss, current, opens_compiled=not is_settling)
 
     def gradients(self) -> None:
         if self._backward is not None:

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from ...compat.dispatch import callers_autocast
-from ...compat.tensors import named_tensors, plain
+from ...compat.tensors import last_block, named_tensors, plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
-from ...trace.op import Op, Phase
-from ..samples import last_block
+from ...trace.fusion import is_suffered
+from ...trace.graph import OpGraph
+from ...trace.listeners import Pass
+from ...trace.op import Node, Op, Phase
 from .base import Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
@@ -53,18 +55,46 @@ class InputProbe(Probe):
             self.cannot(f"the casts that {run.engine.name} itself makes of the model's inputs are not seen")
 
 
-class RangeProbe(Probe):
-    facts = (RangeCast,)
+class _OpProbe(Probe):
+    """What the replay of a compiled graph shows waits for the end of the pass, since a fused kernel may not round."""
+
     needs = (Need.OPS,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._graph: OpGraph | None = None
+        self._waiting: list[tuple[Node, object]] = []
+        self._verdicts: dict[str, bool] = {}  # by line. The first pass has a shadow, and so knows most
+
+    def pass_started(self, current: Pass) -> None:
+        self._graph = current.graph
+
+    def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
+        graph, waiting, self._graph, self._waiting = self._graph, self._waiting, None, []
+        for node, fact in waiting:
+            if graph and node.site.line not in self._verdicts:
+                self._verdicts[node.site.line] = bool(is_suffered(graph, node, [node.index]))
+            if self._verdicts[node.site.line]:
+                self.context.tell(fact)
+
+    def _tell(self, op: Op, fact: object) -> None:
+        if op.node and op.node.replay:
+            self._waiting.append((op.node, fact))
+        else:
+            self.context.tell(fact)
+
+
+class RangeProbe(_OpProbe):
+    facts = (RangeCast,)
     ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
 
     def after_op(self, op: Op) -> None:
         result = plain(op.result)
-        if result is None or result.dtype not in HALF or result.numel() < 8 or op.is_compiled or not _is_training(op):
+        if result is None or result.dtype not in HALF or result.numel() < 8 or op.phase is not Phase.FORWARD:
             return
         for source in self._exact_values(op, result):
             if (values := _large_whole_numbers(source, result.dtype)) is not None and _is_range(values):
-                self.context.tell(RangeCast(op.site, _measure(values, result.dtype)))
+                self._tell(op, RangeCast(op.site, _measure(values, result.dtype)))
 
     def _exact_values(self, op: Op, result: torch.Tensor) -> list[torch.Tensor]:
         """What the op put in its 16-bit dtype, as it was or as it should have been."""
@@ -78,9 +108,8 @@ class RangeProbe(Probe):
         return [op.func(*op.args, **{**op.kwargs, "dtype": torch.float32})]
 
 
-class LogProbabilityProbe(Probe):
+class LogProbabilityProbe(_OpProbe):
     facts = (LogProbabilities,)
-    needs = (Need.OPS,)
     ops = _LOGARITHMS | {"_softmax", "add", "clamp", "clamp_min", "gather", "index"}
 
     def __init__(self, context: ProbeContext) -> None:
@@ -89,12 +118,7 @@ class LogProbabilityProbe(Probe):
 
     def after_op(self, op: Op) -> None:
         source, result = op.args[0], op.result
-        if (
-            not isinstance(source, torch.Tensor)
-            or result.dtype not in HALF
-            or not source.requires_grad
-            or not _is_training(op)
-        ):
+        if op.phase is not Phase.FORWARD or result.dtype not in HALF or not getattr(source, "requires_grad", False):
             return
         if op.name in ("_log_softmax", "logsumexp", "_softmax"):
             classes = source.numel() // max(1, result.numel()) if op.name == "logsumexp" else _along(source, op.args[1])
@@ -107,14 +131,10 @@ class LogProbabilityProbe(Probe):
         if op.name not in _LOGARITHMS:
             self._probabilities[id(result)] = result.shape, classes
         elif result.device.type == "cpu" or not callers_autocast(result.device.type)[0]:
-            self.context.tell(LogProbabilities(op.site, result.dtype, classes))
+            self._tell(op, LogProbabilities(op.site, result.dtype, classes))
 
     def gradients(self) -> None:
         self._probabilities.clear()
-
-
-def _is_training(op: Op) -> bool:
-    return op.trains and op.phase is Phase.FORWARD
 
 
 def _along(tensor: torch.Tensor, dim: int) -> int:

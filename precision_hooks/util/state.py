@@ -1,0 +1,44 @@
+"""torch's state that a second run of some code must neither change nor differ in."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+_DEVICE_TYPES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps")))
+
+
+class RunState(NamedTuple):
+    """Random numbers, autocast and grad mode."""
+
+    random: dict[torch.device, torch.Tensor]
+    autocast: dict[str, tuple[bool, torch.dtype]]
+    autocast_cache: bool
+    autocast_depth: int
+    grad_mode: bool
+
+    @classmethod
+    def now(cls, devices: Iterable[torch.device]) -> "RunState":
+        cards = {device for device in devices if device.type not in ("cpu", "meta")}
+        random = {card: torch.get_device_module(card).get_rng_state(card) for card in cards}
+        autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _DEVICE_TYPES}
+        random[torch.device("cpu")] = torch.get_rng_state()
+        return cls(random, autocast, torch.is_autocast_cache_enabled(), autocast_depth(), torch.is_grad_enabled())
+
+    def restore(self) -> None:
+        for device, state in self.random.items():
+            torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(
+                state, device
+            )
+        for kind, (is_enabled, dtype) in self.autocast.items():
+            torch.set_autocast_enabled(kind, is_enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+        while (depth := autocast_depth()) != self.autocast_depth:
+            torch.autocast_decrement_nesting() if depth > self.autocast_depth else torch.autocast_increment_nesting()
+        torch.set_grad_enabled(self.grad_mode)
+
+
+def autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
