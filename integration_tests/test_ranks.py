@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from integration_tests.ranks import accelerate_scenarios, lightning_scenarios
+from integration_tests.ranks import accelerate_scenarios, lightning_scenarios, plain_scenarios
 from integration_tests.ranks.worker import scenarios_of
 from tests.support import free_port, python
 
 CASES = [
     pytest.param(module.__name__, label, id=f"{name}-{label}", marks=pytest.mark.xdist_group(name))
-    for name, module in {"lightning": lightning_scenarios, "accelerate": accelerate_scenarios}.items()
+    for name, module in {
+        "lightning": lightning_scenarios,
+        "accelerate": accelerate_scenarios,
+        "plain": plain_scenarios,
+    }.items()
     for label, _, _ in scenarios_of(module)
 ]
 

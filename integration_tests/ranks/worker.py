@@ -18,7 +18,7 @@ from tests.support import global_state, reset_accelerate
 
 def scenarios_of(module):
     """Each function named `scenario_...`, once for each of its `variants`."""
-    for name, function in vars(module).items():
+    for name, function in list(vars(module).items()):
         if name.startswith("scenario_"):
             for variant in getattr(function, "variants", [None]):
                 label = name.removeprefix("scenario_") + (f"[{variant}]" if variant else "")
@@ -60,7 +60,7 @@ def main(module_name, *wanted):
         torch.manual_seed(0)
         try:
             function(*arguments)
-            assert global_state() == before
+            assert (changed := {key for key, now in global_state().items() if now != before[key]}) == set(), changed
             results[label] = ""
         except BaseException:
             results[label] = traceback.format_exc()

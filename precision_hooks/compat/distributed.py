@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .frames import MODULE_CALL, frames, local_values
+
+_INPUT_CASTS = ("_cast_forward_inputs", "_pre_forward", "_cast_inputs_half")
 FLAT_PARAMETER = "_flat_param"  # the key under which FSDP1 registers it
 
 
@@ -68,6 +71,26 @@ def gradient_holders(modules: list[nn.Module]) -> Iterator[torch.Tensor]:
     yield from (unit._handle.flat_param for unit in units(modules, 1) if has_parameters(unit))
     params = (param for unit in units(modules, 2) for group in param_groups(unit) for param in group.fsdp_params)
     yield from (param._unsharded_param for param in params if hasattr(param, "_unsharded_param"))
+
+
+def held_gradient_dtype(modules: list[nn.Module]) -> torch.dtype | None:
+    """Between two backward passes of a step: the dtype of FSDP's gradients, if they wait unreduced for the next."""
+    flats = (unit._handle.flat_param for unit in units(modules, 1) if has_parameters(unit))
+    held = [flat.grad for flat in flats]
+    for param in (param for unit in units(modules, 2) for group in param_groups(unit) for param in group.fsdp_params):
+        waiting = param.unsharded_accumulated_grad, getattr(getattr(param, "_unsharded_param", None), "grad", None)
+        held += [each for each in waiting if each is not None][:1]
+    return min((each.dtype for each in held if each is not None), key=lambda dtype: dtype.itemsize, default=None)
+
+
+def inputs_being_cast() -> dict[str, Any] | None:
+    """If FSDP or DeepSpeed is casting a module's inputs right now: the variables of that module's call."""
+    is_casting = False
+    for frame in frames():
+        is_casting = is_casting or frame.f_code.co_name in _INPUT_CASTS
+        if frame.f_code.co_name == MODULE_CALL:
+            return local_values(frame) if is_casting else None
+    return None
 
 
 def flat_names(tensor: torch.Tensor) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The private side of tensors, of their graph and of the loss scaler."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from .distributed import once_arrived
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _Result = TypeVar("_Result")
+_weak_tensors: "weakref.WeakSet[WeakTensor]" = weakref.WeakSet()
 
 
 def untracked(function: Callable[..., _Result], *args: Any) -> _Result:
@@ -28,6 +30,26 @@ def untracked(function: Callable[..., _Result], *args: Any) -> _Result:
             return result
     finally:
         torch._C._set_grad_enabled(was_enabled)
+
+
+class WeakTensor:
+    """A weak reference that lets `torch.utils.swap_tensors` work, as `Module.to` needs for a DTensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._ref: Callable[[], torch.Tensor | None] = weakref.ref(tensor)
+        _weak_tensors.add(self)
+
+    def __call__(self) -> torch.Tensor | None:
+        return self._ref()
+
+    @staticmethod
+    def around_swap(swap: Callable[..., None], *tensors: torch.Tensor) -> None:
+        held = [(each, tensor) for each in _weak_tensors for tensor in tensors if each() is tensor]
+        for each, _ in held:
+            each._ref = lambda: None
+        swap(*tensors)
+        for each, tensor in held:
+            each._ref = weakref.ref(tensor)
 
 
 def without_function_modes() -> Any:

@@ -58,6 +58,7 @@ class GradientSum(NamedTuple):
 
     batches: int
     tensors: list[TensorInfo]
+    held_in: torch.dtype | None = None  # where FSDP keeps the sum, if not in the tensors' own gradients
 
 
 class BufferCasts(NamedTuple):

@@ -199,6 +199,7 @@ class LossScale(NamedTuple):
     now: float
     backoff: float
     origin: Origin | None = None  # the op whose backward pass makes the bad gradients
+    stuck_for: int = 0  # skipped steps in a row, where the scale can fall no further
 
 
 class NonFinite(NamedTuple):

@@ -69,7 +69,10 @@ class StartupChecks:
         with queue.protect(BufferCasts):
             self._check_buffers()
         trained = [tensor for model in models for tensor in model.tensors if tensor.trained]
-        queue.judge(GradientSum(run.settings.accumulation, trained))
+        batches = (
+            1 if run.traits.fsdp_version else run.settings.accumulation
+        )  # there, only a step shows where they add up
+        queue.judge(GradientSum(batches, trained))
         if run.settings.world_size > 1 and run.engine is None and trained:
             queue.skip([GradientSum], "the model is in none of DDP, FSDP and DeepSpeed, so its reduce dtype is unknown")
         if run.precision == FP8:

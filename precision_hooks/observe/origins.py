@@ -115,7 +115,7 @@ class BackwardTrace:
         with suppress(Exception):  # then the compiled code as a whole is named
             with hidden_from_modes():
                 starts_here = non_finite(enumerate(results)) and not non_finite(enumerate(given))
-            if starts_here and (origin := backward.rerun(given, trace_eagerly)):
+            if starts_here and (origin := backward.rerun(trace_eagerly)):
                 around = current.compiled[number].nodes[-1].site
                 self.inside[number] = origin._replace(
                     site=origin.site if origin.site.module else around._replace(line=origin.site.line)

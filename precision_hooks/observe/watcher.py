@@ -1,5 +1,6 @@
 """The one mechanism that watches training. It turns torch's own events into calls on the probes."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Protocol
@@ -7,9 +8,10 @@ from typing import Any, Protocol
 import torch
 
 from ..compat.capture import in_cuda_graph
+from ..compat.deepspeed import EngineScaler, around_steps, is_trained_by_engine
 from ..compat.events import BACKWARD, STEPS, BackwardCall, note_scaling
 from ..compat.patching import Lifetime
-from ..compat.tensors import untracked
+from ..compat.tensors import WeakTensor, untracked
 from ..facts import Model, PassesWatched, Run, Unchecked
 from ..trace.listeners import Listeners, PassKind
 from ..trace.replay import NEW_GRAPHS
@@ -80,6 +82,7 @@ class Watcher:
     def start(self) -> None:
         self._is_watching, self._tracer = True, Tracer.current()
         self._lifetime.listen(STEPS, self)
+        self._lifetime.intercept(torch.utils, "swap_tensors", WeakTensor.around_swap)
         self._follow_scaler(self.context.host.scaler())
         with self._needed_for(Need.OPS, Need.BACKWARD):
             self._lifetime.listen(BACKWARD, self._before_backward)
@@ -94,9 +97,8 @@ class Watcher:
         if self._is_watching:
             self.ownership.clear_cache()
             self._engine_hooks.close()
-            for engine in context.inventory.engines():
-                for method in {"backward", "scale"} & set(dir(type(engine))):
-                    self._engine_hooks.intercept_on(engine, method, _note_loss)
+            for at, engine in enumerate(filter(is_trained_by_engine, context.inventory.engines())):
+                self._follow_engine(engine, counts=at == 0)
         if self._is_watching and not (self.ownership.saw_backward or self._saw_update):
             self._create_probes(self._missing | unmet_needs(context.run))
 
@@ -217,7 +219,8 @@ class Watcher:
 
     def _count_unmanaged(self, optimizer: Any) -> None:
         """No framework says when such an optimizer has stepped."""
-        if optimizer in self.ownership.unmanaged and not self.context.run.settings.runs_loop:
+        run = self.context.run
+        if optimizer in self.ownership.unmanaged and not (run.settings.runs_loop or run.traits.has_own_scaler):
             self._supervisor.on_step(optimizer)
 
     def _before_update(self, event: str, *args: Any) -> None:
@@ -317,6 +320,24 @@ class Watcher:
             yield
         except (AttributeError, ImportError) as error:
             self._missing |= dict.fromkeys(needs, f"torch {torch.__version__} lacks a name that this needs ({error})")
+
+    def _follow_engine(self, engine: Any, *, counts: bool) -> None:
+        def step(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if isinstance(self.context.scaler, EngineScaler):
+                self._before_update("unscale")
+            result = proceed(*args, **kwargs)
+            self._send("engine_step", not owner().was_step_applied())
+            if not self.context.run.settings.runs_loop:
+                self._supervisor.on_step(None)
+            return result
+
+        owner: Any = weakref.ref(engine)
+        for method in {"backward", "scale"} & set(dir(type(engine))):
+            self._engine_hooks.intercept_on(engine, method, _note_loss)
+        if counts:
+            around_steps(self._engine_hooks, engine, step)
+        if counts and (scaler := EngineScaler(engine)).get_scale() != 1:
+            self.context.scaler = scaler
 
     def _follow_scaler(self, scaler: Any) -> None:
         if scaler is not None and self.context.scaler is None and scaler.is_enabled():

@@ -29,11 +29,13 @@ MISMATCH = Rule(
 SUM = Rule(
     "low-precision-sum",
     "Many gradients are added up in 16 bits.",
-    what="Gradients are summed in 16 bits over 64 or more terms: data-parallel ranks times accumulated batches.",
+    what="""Gradients are summed in 16 bits over 64 or more terms: data-parallel ranks times accumulated batches. Ranks
+        add up in the reduce dtype, and batches in the dtype in which the gradient waits for the next.""",
     why="Once the sum is a few hundred times larger than a term, bfloat16 drops the term altogether.",
     example='Trainer(precision="bf16-true", accumulate_grad_batches=256)',
-    fix="""Keep the weights, and so the gradients, in float32. Under FSDP set `fsdp_reduce_dtype="float32"`; under
-        DeepSpeed set `communication_data_type` and `grad_accum_dtype` to `fp32`.""",
+    fix="""Keep the weights, and so the gradients, in float32. Under FSDP set `fsdp_reduce_dtype="float32"`, and
+        under FSDP1 also leave out `no_sync`. Under DeepSpeed set `communication_data_type`
+        and `grad_accum_dtype` to `fp32`.""",
     limits="Of DDP's communication hooks, only torch's own 16-bit compression is recognised.",
     explained_by=("param-dtype",),
     applies=lambda run: run.uses_16_bits,
@@ -78,7 +80,7 @@ def summed_coarsely(fact: GradientSum, run: Run) -> Findings:
 
     def stages(dtype: torch.dtype) -> dict[str, tuple[int, torch.dtype]]:
         over_ranks = (engine.ranks, engine.reduced or dtype) if engine else (1, dtype)
-        over_batches = (fact.batches, (engine and engine.accumulated) or dtype)
+        over_batches = (fact.batches, fact.held_in or (engine and engine.accumulated) or dtype)
         both = {"ranks": over_ranks, "accumulated batches": over_batches}
         return {what: (terms, used) for what, (terms, used) in both.items() if terms > 1 and used in HALF}
 
@@ -90,6 +92,9 @@ def summed_coarsely(fact: GradientSum, run: Run) -> Findings:
             fix = 'set "communication_data_type": "fp32" and "data_types": {"grad_accum_dtype": "fp32"} in its JSON'
         elif tensors[0].dtype in HALF and not (run.is_sharded and fact.batches < _MANY_TERMS):
             fix = f"{mixed(used[0], run)}, so that gradients are float32 too; or add up fewer batches"
+        elif run.traits.fsdp_version == 1 and fact.held_in and fact.batches > 1:
+            fix = "reduce the gradients after every batch: leave out no_sync, or pass Accelerate's "
+            fix += "GradientAccumulationPlugin sync_each_batch=True; or use FSDP2, with a float32 reduce dtype"
         elif run.is_sharded:
             fix = f"{pass_option('fsdp_reduce_dtype', 'float32', run)}, or give FSDP a precision_hooks.fsdp_policy(...)"
         else:

@@ -18,8 +18,8 @@ DRIFT = Rule(
         model.float()
     """,
     fix="Cast a copy, or evaluate under autocast. Set the matmul level once, with `matmul_precision`.",
-    limits="""Casts after the last step pass, since exporting does that. A round trip is not sought under FSDP or
-        DeepSpeed, nor seen if it is copied into `.data`. Of autocast, only the framework's own is followed, and a
+    limits="""Casts after the last step pass, since exporting does that. A round trip is not sought in flattened
+        weights, nor seen if it is copied into `.data`. Of autocast, only the framework's own is followed, and a
         block left open around the step.""",
 )
 

@@ -35,8 +35,7 @@ STALE_OPTIMIZER = Rule(
         model.load_state_dict(float32_state, assign=True)  # new tensors
     """,
     fix="Build the optimizer after the last cast, load or wrap that replaces parameters.",
-    limits="""Parameters pass if the optimizer moves copies of them, such as float32 masters. It cannot be checked under
-        DeepSpeed, which hides the gradients.""",
+    limits="Parameters pass if the optimizer moves copies of them, such as float32 masters.",
 )
 
 STEP_UNDER_AUTOCAST = Rule(

@@ -40,11 +40,12 @@ SCALED_CLIP = Rule(
 COLLAPSE = Rule(
     "loss-scale-collapse",
     "The loss scaler keeps skipping steps.",
-    what="The loss scaler goes on skipping steps: it has backed off 25 times from its peak, and the scale is below 1.",
+    what="""The loss scaler goes on skipping steps: it has backed off 25 times from its peak, and the scale is below 1.
+        Or DeepSpeed has skipped 8 steps in a row, and its scale is fixed or at its floor.""",
     why="A skipped step trains nothing, and with a fused optimizer nothing shows that it was skipped.",
     example='Trainer(precision="16-mixed")  # for a model pretrained in bfloat16, whose activations overflow',
     fix="Use bf16-mixed, or run the overflowing module in float32.",
-    limits="DeepSpeed's scaler is not read; it stops the run by itself at its smallest scale.",
+    limits="A scaler of your own making is not seen.",
     applies=lambda run: run.computes_in_float16,
 )
 
@@ -151,9 +152,9 @@ def _shrank_by_the_scale(fact: ScaledGradients) -> bool:
 
 @COLLAPSE.check
 def collapsed(fact: LossScale, run: Run) -> Findings:
-    skipped = round(math.log(max(fact.now, 1e-45) / fact.peak, fact.backoff))
+    skipped = fact.stuck_for or round(math.log(max(fact.now, 1e-45) / fact.peak, fact.backoff))
     op, site = fact.origin[:2] if fact.origin else ("", None)
-    if skipped >= 25 and fact.now < 1:
+    if fact.stuck_for or (skipped >= 25 and fact.now < 1):
         yield COLLAPSE.finding(
             "the loss scaler keeps skipping steps",
             why="the gradients are inf or NaN at any scale, so the weights no longer change",

@@ -42,8 +42,8 @@ INPUT_ROUNDED = Rule(
     fix="""Put whole numbers in the batch as integer tensors, which no framework casts. Centre real values in the data
         set.""",
     limits="""Real values count if they lie beyond 4 and rounding takes over a quarter of their spread: in the whole
-        tensor, in one column, or in most samples. The casts that FSDP and DeepSpeed make by themselves are not
-        seen.""",
+        tensor, in one column, or in most samples. What FSDP and DeepSpeed cast by themselves is named by its place
+        among the module's arguments.""",
     applies=lambda run: run.uses_16_bits,
 )
 

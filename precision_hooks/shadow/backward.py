@@ -52,9 +52,9 @@ def _hide(node: Any, current: Pass, during: Lifetime) -> None:
     def end(results: Any, given: Any) -> None:
         with hiding:
             current.graph.add_unseen(name, forward.site if forward else NOWHERE, Phase.BACKWARD, given, results)
-        if compiled and tracers and _draws_the_same(compiled):
+        if compiled and tracers and compiled.backward.is_one_node and _draws_the_same(compiled):
             with suppress(Exception):  # the gradients then stay without a shadow, which is told
-                _shadow_compiled(compiled, tracers[0], results, given)
+                _shadow_compiled(compiled, tracers[0], results)
 
     during.on_close(node.register_prehook(begin).remove)
     if compiled:
@@ -67,9 +67,9 @@ def _draws_the_same(call: CompiledCall) -> bool:
     return not drawn_from(call.nodes) or any(node.replay and node.replay.is_exact for node in call.nodes)
 
 
-def _shadow_compiled(call: CompiledCall, tracer: Tracer, results: Any, given: Any) -> None:
+def _shadow_compiled(call: CompiledCall, tracer: Tracer, results: Any) -> None:
     """The real gradients get the shadows of an eager run's."""
-    for place, replayed in call.backward.rerun(given, Rerun.gradients, keep=tracer).items():
+    for place, replayed in call.backward.rerun(Rerun.gradients, keep=tracer).items():
         if plain(results[place]) is not None:
             for session in tracer.sessions:
                 tracer.run_hidden(untracked, session.link, replayed, plain(results[place]))

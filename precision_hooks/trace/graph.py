@@ -70,9 +70,10 @@ class OpGraph:
         """For code that ran out of the tracer's sight. It may have read the unread nodes from `since` on, too."""
         parents = [node for tensor in _dense(tensors_in(inputs)) if (node := self.writer(tensor))]
         parents += [node for node in self.nodes[since:] if not node.is_read] if since is not None else []
-        dense = _dense(tensors_in(outputs))
-        for output in dense:
-            self._add(name, Kind.UNSEEN, site, phase, [output], parents)
+        for output in _dense(tensors_in(outputs)):
+            made = self._add(name, Kind.UNSEEN, site, phase, [output], parents)
+            if phase is Phase.FORWARD:
+                self.by_autograd_node[latest_node_number()] = made
 
     def writer(self, tensor: torch.Tensor) -> Node | None:
         """The op that last wrote to this tensor's storage."""

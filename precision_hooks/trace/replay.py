@@ -71,8 +71,9 @@ class _GraphCall:
                 outputs = [each for each in flat(result) if torch.is_tensor(each)] if replayed is None else flat(result)
                 for session in sessions:
                     session.graph_ended(args, outputs, replayed, limit)
-                if backward is not None:
-                    self._tracer.run_hidden(backward.attach, outputs, sessions)
+                for number in self._tracer.run_hidden(backward.attach, outputs) if backward else ():
+                    for session in sessions:
+                        session.note_compiled_backward(number, backward)
             except Exception as error:
                 for session in sessions:
                     session.note_blind_spot(_describe(error))
@@ -99,10 +100,9 @@ class _GraphCall:
             inputs = [self._stand_in(value, at in captured.written) for at, value in enumerate(self._args)]
             run.flex = functools.partial(self._tracer.run_as_op, FLEX, _flex_attention)
             outputs = [self._sample(output) for output in flat(self._interpret(run, inputs))]
-        trains = state.grad_mode and any(tensor.requires_grad for tensor in tensors)
-        return outputs, self._tracer.run_hidden(
-            CompiledBackward, run, captured, self._args, state, self._is_full
-        ) if trains else None
+        if not (state.grad_mode and any(tensor.requires_grad for tensor in tensors)):
+            return outputs, None
+        return outputs, self._tracer.run_hidden(CompiledBackward, run, captured, self._args, state, self._is_full)
 
     def _interpret(self, run: GraphRun, inputs: Sequence[Any]) -> Any:
         with Lifetime() as during:

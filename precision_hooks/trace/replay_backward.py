@@ -1,4 +1,4 @@
-"""The backward pass of a compiled graph is one node. Where there is a reason to look inside, the graph runs again."""
+"""The backward pass of a compiled graph shows no op. Where there is a reason to look inside, the graph runs again."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from ..compat.tensors import plain
 from ..errors import CannotCheck
 from ..util.state import RunState
 from .fence import Fence
+from .graph import walk
 from .interpreter import GraphRun
 from .op_table import info_of
 
@@ -44,60 +45,76 @@ class CompiledBackward:
         self.run, self.captured, self.state = run, captured, state
         self._inputs = [_hold(value, is_full) for value in args]
         self._edges = {at: _edge(value) for at, value in enumerate(args) if getattr(value, "requires_grad", False)}
-        self._results: dict[int, int] = {}  # for each input, the place of its gradient among the node's results
-        self._seeds: dict[int, int] = {}  # and for each output, among the node's arguments
-        self._alive: list[Any] | None = None
+        self.is_one_node = False  # DDP splits a large graph into several
+        self._results: dict[int, int] = {}  # for each input, the place of its gradient among that node's results
+        self._seeds: dict[int, tuple[int, int]] = {}  # for each output, its node and its place among the arguments
+        self._given: dict[int, Any] = {}  # by node
+        self._alive: list[Any] = []
 
-    def attach(self, outputs: Sequence[Any], sessions: Sequence[Any]) -> None:
-        """To the real outputs, if one node makes them all. DDP splits a large graph into several."""
+    def attach(self, outputs: Sequence[Any]) -> list[int]:
+        """To the real outputs. Returns the numbers of autograd's nodes that stand for the graph."""
         made = {at: out for at, out in enumerate(outputs) if getattr(out, "grad_fn", None) is not None}
-        nodes, edges = {out.grad_fn for out in made.values()}, self._edges
-        self._edges = {}
-        if len(nodes) == 1 and (node := nodes.pop()).name().startswith("CompiledFunction"):
-            places = {edge: at for at, edge in enumerate(node.next_functions)}
+        edges, self._edges = self._edges, {}
+        ends = {node for node, _ in edges.values()}
+
+        def inner(node: Any) -> list[Any]:
+            return [child for child, _ in node.next_functions if child is not None and child not in ends]
+
+        nodes = list(walk((out.grad_fn for out in made.values() if out.grad_fn not in ends), inner))
+        self._seeds = {at: (node_number(out.grad_fn), out.output_nr) for at, out in made.items()}
+        self._results, self.is_one_node = dict(zip(edges, edges, strict=True)), len(nodes) == 1
+        if self.is_one_node:
+            places = {edge: at for at, edge in enumerate(nodes[0].next_functions)}
             self._results = {at: places[edge] for at, edge in edges.items() if edge in places}
-            self._seeds = {at: out.output_nr for at, out in made.items()}
-            if len(self._results) == sum(child is not None for child, _ in places):
-                for session in sessions:
-                    session.note_compiled_backward(node_number(node), self)
+        return [node_number(node) for node in nodes if node.name().startswith("CompiledFunction")]
 
     def hook(self, node: Any, during: Lifetime, then: Callable[[Any, Any], object]) -> None:
         """`then` gets the node's results and its arguments, and may call `rerun`."""
 
         def before(given: Any) -> None:
-            self._alive = [get() for get in self._inputs]  # the node is about to free them
+            alive[:] = [get() for get in self._inputs]  # the node is about to free them
 
-        during.on_close(setattr, self, "_alive", None)
+        def after(results: Any, given: Any) -> None:
+            self._alive, self._given[number] = alive, given
+            then(results, given)
+            alive.clear()
+            if self.is_one_node or all(number != each for each, _ in self._seeds.values()):
+                del self._given[number]
+
+        alive: list[Any] = []
+        number = node_number(node)
+        during.on_close(self._given.clear)
         during.on_close(node.register_prehook(before).remove)
-        during.on_close(node.register_hook(lambda results, given: then(results, given) and None).remove)
+        during.on_close(node.register_hook(after).remove)
 
-    def rerun(self, given: Sequence[Any], use: Callable[[Rerun], Any], *, keep: object = None) -> Any:
+    def rerun(self, use: Callable[[Rerun], Any], *, keep: object = None) -> Any:
         """Call `use` with the eager graph, outside autocast. `keep` is a mode that may see it all."""
-        if self._alive is None or any(value is _GONE for value in self._alive):
+        if not self._alive or any(value is _GONE for value in self._alive):
             raise CannotCheck("its inputs have been freed")
         with Lifetime() as during:
             suspend_modes(during, keep=keep)
             during.on_close(RunState.now(self.state.random).restore)
             during.on_close(self.run.let_go)
             place_mode(_Fenced(), on=True)  # until the modes are put back
-            return with_autograd(lambda: self._rerun(self._alive or [], given, use))
+            return with_autograd(lambda: use(self._forward()))
 
-    def _rerun(self, values: list[Any], given: Sequence[Any], use: Callable[[Rerun], Any]) -> Any:
+    def _forward(self) -> Rerun:
         def note(node: fx.Node, run: GraphRun) -> None:
             numbers = range(next(reversed(nodes), first) + 1, latest_node_number() + 1)
             nodes.update(dict.fromkeys(numbers, node))
 
         nodes: dict[int, fx.Node] = {}
-        leaves = [_leaf(value, at in self._results) for at, value in enumerate(values)]
+        leaves = [_leaf(value, at in self._results) for at, value in enumerate(self._alive)]
         inputs = [leaf.clone() if at in self.captured.written else leaf for at, leaf in enumerate(leaves)]
         first, self.run.on_node = latest_node_number(), note
         self.state._replace(autocast_cache=False, autocast_depth=self.state.autocast_depth + 1).restore()
         outputs = self.run.run(*inputs)
         for kind in self.state.autocast:
             torch.set_autocast_enabled(kind, False)
-        used = [at for at, place in self._seeds.items() if given[place] is not None and outputs[at].requires_grad]
+        seeds = {at: self._given[node][place] for at, (node, place) in self._seeds.items() if node in self._given}
+        used = [at for at, seed in seeds.items() if seed is not None and outputs[at].requires_grad]
         by_place = {place: leaves[at] for at, place in self._results.items()}
-        return use(Rerun([outputs[at] for at in used], [given[self._seeds[at]] for at in used], by_place, nodes))
+        return Rerun([outputs[at] for at in used], [seeds[at] for at in used], by_place, nodes)
 
 
 class _Fenced(DispatchMode):

@@ -71,7 +71,6 @@ class AcceleratorRun(Host):
         arounds: dict[str, Callable[..., Any]] = dict.fromkeys(("prepare", "prepare_optimizer"), self._prepare)
         arounds |= {"prepare_model": self._prepare_model, "init_trackers": self._init_trackers}
         arounds |= {"end_training": self._end_training}
-        arounds |= {"backward": self._backward_and_step} if uses(accelerator, "DEEPSPEED") else {}
         arounds |= {"autocast": self._autocast} if self._options.has_op_lists else {}
         for method, around in arounds.items():
             self.guard.lifetime.intercept_on(accelerator, method, around)
@@ -182,13 +181,6 @@ class AcceleratorRun(Host):
         result = proceed(*args, **kwargs)
         if optimizer.gradient_state.sync_gradients:
             self.guard.on_step(optimizer.optimizer)
-        return result
-
-    def _backward_and_step(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """DeepSpeed steps inside `backward`."""
-        result = proceed(*args, **kwargs)
-        if getattr(self._owner(), "sync_gradients", False):
-            self.guard.on_step()
         return result
 
     @contextmanager

@@ -40,6 +40,10 @@ class LoopFinder:
         lifetime.on_close(self._unstopped.clear)
         lifetime.intercept(torch.optim.Optimizer, "__init__", self._construct)
         lifetime.intercept(DistributedDataParallel, "__init__", self._wrap)
+        lifetime.when_imported(
+            "deepspeed.runtime.engine",
+            lambda module: lifetime.intercept(module.DeepSpeedEngine, "__init__", self._build),
+        )
 
     def has_failed(self) -> bool:
         """Whether a loop was let go on, in case a framework followed, and none did."""
@@ -71,6 +75,16 @@ class LoopFinder:
         run = self._start(module, steps_before=0)
         run.add([module], [])
         run.wrap(proceed, ddp, module, *args, **kwargs)
+
+    def _build(self, proceed: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Around the constructor of DeepSpeed's engine, which casts the model and takes its optimizer over."""
+        model = kwargs["model"] if "model" in kwargs else args[1]
+        run, waiting = run_of(model) or self._start(model, steps_before=0), set(self._waiting)
+        with run.guard.casting(model, engine_owns_weights=True):
+            proceed(engine, *args, **kwargs)
+        for optimizer in [each for each in self._waiting if each not in waiting or each is engine.basic_optimizer]:
+            del self._waiting[optimizer]
+        run.add([engine], [])
 
     def _before_call(self, module: nn.Module | None) -> None:
         """`None` is a compiled function, whose modules cannot be seen."""

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...compat.deepspeed import is_deepspeed
 from ...compat.distributed import compute_device, has_fsdp
 from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
@@ -71,7 +72,7 @@ class PlainRun(Host):
         launched.note_guarded()
         new = [model for model in models if run_of(model) is not self]
         for model in new:
-            _runs[unwrap(model)], is_sharded = self, has_fsdp(model.modules())
+            _runs[unwrap(model)], is_sharded = self, has_fsdp(model.modules()) or is_deepspeed(model)
             self._fsdp_device = self._fsdp_device or _fsdp_device(model)
             self.guard.on_built(model, optimizers, engine_owns_weights=is_sharded)
             with self.guard.shield(), self.guard.casting(unwrap(model), engine_owns_weights=is_sharded):
@@ -112,7 +113,8 @@ def _fsdp_device(model: nn.Module) -> Any:
 
 def _is_distributed(model: nn.Module) -> bool:
     """Then every rank has it."""
-    return has_fsdp(model.modules()) or any(isinstance(wrapper, DistributedDataParallel) for wrapper in wrappers(model))
+    is_wrapped = any(isinstance(each, DistributedDataParallel) or is_deepspeed(each) for each in wrappers(model))
+    return is_wrapped or has_fsdp(model.modules())
 
 
 def _ask_for(precision: Precision, *, device: str) -> str | None:

@@ -1,6 +1,7 @@
 """What the ranks tell each other at a sync point, and how their findings become one list."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -85,7 +86,7 @@ def _union(payloads: Payloads) -> list[Finding]:
     for ranks, findings in by_ranks:
         seen: Counter[object] = Counter()
         for finding in (f for f in findings if FROM_ANOTHER_RANK not in f.evidence or f.rule not in firsthand):
-            words = finding.message if finding.rule in _NEED_EVERY_RANK else finding.why
+            words = finding.message if finding.rule in _NEED_EVERY_RANK else re.sub(r"[\d.,]+", "#", finding.why)
             kind = (finding.rule, finding.model, words)
             seen[kind] += 1
             first, names, holders = causes.setdefault((kind, seen[kind]), (finding, {}, []))

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...compat.deepspeed import is_deepspeed
 from ...compat.distributed import communication_hooks, data_parallel_size, has_parameters, param_groups, units
-from ...compat.walk import derives_from
 from ...facts import Engine
 from ...policy.precision import HALF
 
@@ -28,21 +28,10 @@ def read_engine(modules: list[nn.Module]) -> Engine | None:
     return None if wrapper is None else _ddp(wrapper)
 
 
-def is_deepspeed(model: nn.Module) -> bool:
-    return derives_from(type(model), "DeepSpeedEngine")
-
-
-def is_trained_by_engine(model: nn.Module) -> bool:
-    """DeepSpeed's optimizer holds flat masters, not the model's parameters."""
-    engine: Any = model
-    return is_deepspeed(model) and engine.basic_optimizer is not None
-
-
 def _fsdp(name: Literal["FSDP1", "FSDP2"], ranks: int, policies: list[Any]) -> Engine:
     computed = tuple(dtype for dtype, _ in Counter(policy.param_dtype for policy in policies).most_common())
     reduced = _coarsest(policy.reduce_dtype or policy.param_dtype for policy in policies)
-    accumulated = reduced if reduced in HALF else None
-    return Engine(name, ranks, computed or (None,), reduced, accumulated, nccl=_nccl_version())
+    return Engine(name, ranks, computed or (None,), reduced, nccl=_nccl_version())
 
 
 def _ddp(wrapper: Any) -> Engine:

@@ -8,10 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ...compat.deepspeed import is_deepspeed, is_trained_by_engine
 from ...compat.walk import Place, derives_from, places, unwrap, wrappers
 from ...facts import Key, Model, TensorInfo
 from ...trace.modules import ModuleIndex, unique_label
-from .engines import is_deepspeed, is_trained_by_engine, read_engine
+from .engines import read_engine
 from .tensors import LiveTensor, read_tensors
 
 
@@ -82,6 +83,9 @@ class Inventory:
     @cached_property
     def modules(self) -> ModuleIndex:
         return ModuleIndex(self.paths)
+
+    def all_modules(self) -> list[nn.Module]:
+        return [place.module for paths in self.paths.values() for place in paths]
 
     def parameters(self) -> Iterator[LiveTensor]:
         return (live for live in self.tensors if not live.fact.is_buffer)

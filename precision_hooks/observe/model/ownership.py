@@ -27,7 +27,7 @@ class Ownership:
     @property
     def parameters(self) -> set[int]:
         if not self._ours:
-            modules = [place.module for paths in self._inventory.paths.values() for place in paths]
+            modules = self._inventory.all_modules()
             own = (p for module in modules for p in module.parameters(recurse=False))
             self._ours = set(map(id, (*own, *gradient_holders(modules))))
         return self._ours

@@ -1,13 +1,11 @@
 """How much of all the optimizers' steps and weight decay, over the whole run, 16-bit weights lose to rounding."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from ...compat.tensors import WeakTensor
 from ...errors import CannotCheck
 from ...facts import LARGE_SHARE, Key, LostDecay, TensorInfo, UpdatesSoFar
 from ...policy.precision import HALF
@@ -27,7 +25,7 @@ class _Step:
     turn: int
     picked: dict[int, tuple[TensorInfo, float]]  # by the tensor's id, with the number of weights that it stands for
     samples: list[tuple[ParamGroup, OptimizerSimulator, UpdateSample]] = field(default_factory=list)
-    tensors: list["weakref.ref[torch.Tensor]"] = field(default_factory=list)  # one for each sample
+    tensors: list[WeakTensor] = field(default_factory=list)  # one for each sample
     is_at_new_peak: bool = False
 
 
@@ -61,7 +59,7 @@ class RunTally(Judge):
                         step.samples.append(
                             (group, OptimizerSimulator(optimizer, group.settings, tensor.device), sample)
                         )
-                        step.tensors.append(weakref.ref(tensor))
+                        step.tensors.append(WeakTensor(tensor))
                 except CannotCheck as limit:
                     self._cannot_follow(fact, f"{group.simulator.name} is judged on its first step only: {limit}")
 

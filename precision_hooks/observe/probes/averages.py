@@ -2,7 +2,6 @@
 
 import gc
 import math
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...compat.tensors import base_of, local, plain, storage_id, version
+from ...compat.tensors import WeakTensor, base_of, local, plain, storage_id, version
 from ...compat.walk import places
 from ...facts import Average, Key, TensorInfo
 from ...policy.precision import HALF
@@ -31,7 +30,7 @@ _FAR = 8  # gaps between neighbouring values
 class _Copy(NamedTuple):
     """A 16-bit tensor that nobody trains, with the shape of one that is trained."""
 
-    tensor: "weakref.ref[torch.Tensor]"
+    tensor: WeakTensor
     fact: TensorInfo | None  # None outside every known module
     shape: tuple[int, ...]
     version: int
@@ -55,7 +54,7 @@ class AverageProbe(Probe):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._looks: list[_Look] = []
-        self._loose: list[weakref.ref[torch.Tensor]] = []
+        self._loose: list[WeakTensor] = []
         self._next_search, self._extra_searches = _FIRST_SEARCH, _EXTRA_SEARCHES
 
     def tick(self) -> None:
@@ -83,11 +82,11 @@ class AverageProbe(Probe):
         shapes, named = {live.fact.shape for live in trained}, self._named()
         if self.context.steps >= self._next_search:
             self._next_search = self.context.steps * _SEARCH_GROWTH
-            self._loose = list(map(weakref.ref, self._search(trained, named)))
+            self._loose = list(map(WeakTensor, self._search(trained, named)))
         named = [live for live in named if live.fact.shape in shapes and _may_be_average(live.tensor)]
         loose = [(None, tensor) for ref in self._loose if (tensor := ref()) is not None and _may_be_average(tensor)]
         copies = [
-            _Copy(weakref.ref(tensor), fact, tuple(tensor.shape), version(tensor), values)
+            _Copy(WeakTensor(tensor), fact, tuple(tensor.shape), version(tensor), values)
             for fact, tensor in (*spread(named, _MOST_COPIES), *loose)
             if (values := sample(tensor, _SIZE)) is not None
         ]

@@ -45,7 +45,6 @@ class Need(Enum):
     BACKWARD = auto()  # to hear of backward passes
     OPS = auto()
     GRADIENTS = auto()
-    SCALER = auto()
     WHOLE_WEIGHTS = auto()  # in their own shapes
 
 
@@ -60,8 +59,6 @@ def unmet_needs(run: Run) -> dict[Need, str]:
         unmet[Need.WHOLE_WEIGHTS] = "the weights are flattened, and cannot be paired with a copy"
     if run.traits.hides_gradients:
         unmet[Need.GRADIENTS] = f"{engine} hides the gradients"
-    if run.traits.has_own_scaler:
-        unmet[Need.SCALER] = f"{engine} scales and clips by itself"
     return unmet
 
 
@@ -136,6 +133,9 @@ class Probe(Listener):
 
     def update(self, optimizer: Any) -> None:
         """The optimizer is about to change the weights."""
+
+    def engine_step(self, was_skipped: bool) -> None:
+        """An engine with an overflow flag of its own has taken a step."""
 
     def step(self) -> None:
         """A watched step has ended, whether or not the scaler skipped it."""

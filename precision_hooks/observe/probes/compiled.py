@@ -49,7 +49,7 @@ class BackwardAutocastProbe(Probe):
         for node in list(nodes([loss])):
             call = self._pass.compiled.get(node_number(node))
             islands = [each for each in call.nodes if each.index in self._islands] if call else []
-            if call and islands and call.backward.captured.backward_autocast:
+            if call and islands and call.backward.captured.backward_autocast and call.backward.is_one_node:
                 is_enabled, dtype = call.backward.state.autocast.get(kind := loss.device.type, (False, loss.dtype))
                 if is_enabled:
                     call.backward.hook(node, self._hooks, functools.partial(self._look, call, islands, kind, dtype))
@@ -78,7 +78,7 @@ class BackwardAutocastProbe(Probe):
                 overflowed = non_finite(real.items())
                 has_zeros = dtype == torch.float16 and any(2 * g.count_nonzero() < g.numel() for g in real.values())
             if overflowed or has_zeros or sum(node.size for node in call.nodes) <= _CHEAP:
-                exact, lowered = (call.backward.rerun(given, use) for use in (Rerun.gradients, under_autocast))
+                exact, lowered = (call.backward.rerun(use) for use in (Rerun.gradients, under_autocast))
                 with hidden_from_modes():
                     self._judge(real, exact, lowered, call, islands, dtype)
         except Exception as error:  # this is inside the user's backward pass

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ...compat.tensors import plain, version
+from ...compat.tensors import WeakTensor, plain, version
 from ...facts import Change, Key, RunningStatistics, TensorInfo
 from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
@@ -71,8 +71,8 @@ class WeightsProbe(Probe):
         self._version = 0
         self._last_touched = -2
         self._saw_round_trip = False
-        if context.run.is_sharded and context.run.engine:
-            self.cannot(f"{context.run.engine.name} moves the weights itself, so a cast down and back is not seen")
+        if context.run.traits.flattens_weights and any(live.fact.dtype not in HALF for live in self._weights()):
+            self.cannot("the weights are flattened, so a cast down and back is not seen")
 
     def update(self, optimizer: Any) -> None:
         if not self._freed and self._version == version(self._sample()):
@@ -113,11 +113,11 @@ class WeightsProbe(Probe):
         return [h for h in self.context.inventory.parameters() if h.fact.is_float and h.fact.shape is not None]
 
     def _follow(self, weights: Sequence[LiveTensor]) -> None:
-        weights = [] if self.context.run.is_sharded else spread(weights, _MOST_TENSORS)
-        ordinary = [h for h in weights if type(h.tensor) is torch.nn.Parameter and plain(h.tensor) is not None]
+        weights = [] if self.context.run.traits.flattens_weights else spread(weights, _MOST_TENSORS)
+        dense = [(live, values) for live in weights if (values := plain(live.tensor)) is not None]
         self._freed = []
-        self._storages = [weakref.ref(live.tensor.untyped_storage(), self._freed.append) for live in ordinary]
-        self._sample = next((weakref.ref(live.tensor) for live in ordinary if live.fact.trained), lambda: None)
+        self._storages = [weakref.ref(values.untyped_storage(), self._freed.append) for _, values in dense]
+        self._sample = next((WeakTensor(live.tensor) for live, _ in dense if live.fact.trained), lambda: None)
         self._version = version(self._sample())
 
     def _compare_dtypes(self, step: int) -> None:
@@ -141,13 +141,10 @@ class WeightsProbe(Probe):
 
     def _grids(self, weights: Sequence[LiveTensor]) -> list[tuple[TensorInfo, torch.dtype | None]]:
         """For each trained float32 tensor, the 16-bit dtype that holds a sample of it exactly."""
-        wide = (
-            []
-            if self.context.run.is_sharded
-            else [h for h in weights if h.fact.trained and h.fact.dtype == torch.float32]
-        )
-        taken = [(live.fact, values) for live in wide if (values := sample(live.tensor, 64)) is not None]
-        if not taken:
+        wide = [live for live in weights if live.fact.trained and live.fact.dtype == torch.float32]
+        if self.context.run.traits.flattens_weights:
+            return []
+        if not (taken := [(live.fact, values) for live in wide if (values := sample(live.tensor, 64)) is not None]):
             return []
         table = pad_sequence([values.to(taken[0][1].device) for _, values in taken], batch_first=True).cpu()
         fits = {dtype: (table.to(dtype) == table).all(1).tolist() for dtype in HALF}

@@ -1,5 +1,6 @@
 """Inf and NaN at any step. A step leaves flags for its loss and gradients; the rest is worked out if one trips."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -85,6 +86,10 @@ class NonFiniteProbe(Probe):
             self._flags.append((step, "gradients", norm_flag(gradients_of(optimizer))))
         self._read(wait=self._watched is not None)
         self._updated = step
+
+    def engine_step(self, was_skipped: bool) -> None:
+        if was_skipped and self.context.scaler is None:
+            self._flags.append((self.context.step, "gradients", Readback(math.nan)))
 
     def tick(self) -> None:
         if self._flags:

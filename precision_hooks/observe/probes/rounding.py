@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...compat.dispatch import callers_autocast
+from ...compat.distributed import inputs_being_cast
 from ...compat.tensors import last_block, named_tensors, plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
@@ -14,6 +15,7 @@ from ...trace.fusion import is_suffered
 from ...trace.graph import OpGraph
 from ...trace.listeners import Pass
 from ...trace.op import Node, Op, Phase
+from ...trace.session import OLD_TORCH
 from .base import Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
@@ -28,6 +30,7 @@ _LOGARITHMS = frozenset({"_log_softmax", "logsumexp", "log", "cross_entropy_loss
 
 class InputProbe(Probe):
     facts = (InputCast, InputCollapse)
+    ops = frozenset({"_to_copy", "to"})
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -35,24 +38,34 @@ class InputProbe(Probe):
 
     def batch_cast(self, before: object, after: object) -> None:
         self._batches += 1
-        if self._batches > 2:
+        cast = dict(named_tensors(after, "batch")) if self._batches <= 2 else {}
+        for name, tensor in named_tensors(before, "batch") if cast else ():
+            self._check(name, tensor, cast.get(name, tensor).dtype)
+
+    def after_op(self, op: Op) -> None:
+        """FSDP and DeepSpeed cast a module's inputs by themselves."""
+        source = op.args[0]
+        if not op.node or op.node.is_activation or source.requires_grad or not self.context.run.is_sharded:
             return
-        cast = dict(named_tensors(after, "batch"))
-        for name, tensor in named_tensors(before, "batch"):
-            narrowed = name in cast and cast[name].dtype in HALF and tensor.dtype != cast[name].dtype
-            if narrowed and (values := _large_whole_numbers(tensor, cast[name].dtype)) is not None:
-                self.context.tell(InputCast(name, _measure(values, cast[name].dtype)))
-            elif narrowed and (collapse := worst_collapse(name, tensor, cast[name].dtype)):
-                self.context.tell(collapse)
+        call = inputs_being_cast() or {}
+        inputs = (named for kind in ("args", "kwargs") for named in named_tensors(call.get(kind), kind))
+        if name := next((name for name, tensor in inputs if tensor is source), None):
+            self._check(name, source, op.node.dtype)
+
+    def _check(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        if dtype not in HALF or tensor.dtype == dtype:
+            return
+        if (values := _large_whole_numbers(tensor, dtype)) is not None:
+            self.context.tell(InputCast(name, _measure(values, dtype)))
+        elif collapse := worst_collapse(name, tensor, dtype):
+            self.context.tell(collapse)
 
     def step(self) -> None:
         self._batches = 0
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
-        run = self.context.run
-        framework_casts = run.settings.casts_model and run.weight_dtype in HALF
-        if run.engine and set(run.engine.computed) & set(HALF) and not framework_casts:
-            self.cannot(f"the casts that {run.engine.name} itself makes of the model's inputs are not seen")
+        if OLD_TORCH in blind_spots and self.context.run.is_sharded:
+            self.cannot(OLD_TORCH)
 
 
 class _OpProbe(Probe):

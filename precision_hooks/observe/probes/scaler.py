@@ -6,20 +6,24 @@ from typing import Any
 
 import torch
 
+from ...compat.distributed import held_gradient_dtype
 from ...compat.tensors import loss_scale, plain, saved_factors
 from ...facts import Backward, BadGradients, GradientSum, LossScale, Origin, ScaledGradients
 from ...trace.modules import users_line
 from ...trace.op import Op
 from ...util.readback import Readback
+from ..model.inventory import parameters_of
 from ..samples import spread
 from .base import Need, Probe, ProbeContext
+
+_STUCK = 8  # skipped steps
 
 
 class ClipProbe(Probe):
     """Outlasts the watched steps if it must, since a scaler's first steps overflow and show nothing."""
 
     facts = (ScaledGradients,)
-    needs = (Need.SCALER, Need.BACKWARD)
+    needs = (Need.BACKWARD,)
     ops = frozenset({"mul", "_foreach_mul", "div", "_foreach_div", "clamp", "_foreach_clamp_min", "_foreach_clamp_max"})
     outlasts = True
 
@@ -29,11 +33,12 @@ class ClipProbe(Probe):
         self._line = ""
         self._readings: list[tuple[bool, Readback]] = []  # whether it is from after the scaler's division
         self._unscaled: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._conclusive = 0
+        self._conclusive, self._saw_gradients = 0, False
 
     def gradients(self) -> None:
         if self.context.scaler is not None:
             self._before = self._largest_gradient()
+            self._saw_gradients |= self._before is not None
 
     def after_op(self, op: Op) -> None:
         if self._before is not None and op.info.written:
@@ -54,7 +59,7 @@ class ClipProbe(Probe):
     def tick(self) -> None:
         self._read(wait=False)
         self.done = self._conclusive >= 2 or self.context.scaler is None or self.context.steps >= 40
-        if self.done and self.context.scaler is not None and not self._conclusive:
+        if self.done and self._saw_gradients and not self._conclusive:  # none can be clipped where none are shown
             self.cannot("none of the first 40 steps had finite gradients")
 
     def step(self) -> None:
@@ -71,7 +76,9 @@ class ClipProbe(Probe):
             self.context.tell(ScaledGradients(scale, before, after, self._line, is_unscaled))
 
     def _largest_gradient(self) -> torch.Tensor | None:
-        stepped = [p for o in self.context.inventory.optimizers for group in o.param_groups for p in group["params"]]
+        stepped = [p for optimizer in self.context.inventory.optimizers for p in parameters_of(optimizer)]
+        if self.context.run.traits.has_own_scaler:
+            stepped = [live.tensor for live in self.context.inventory.parameters()]
         found = [g for p in spread(stepped, 64) if (g := plain(p.grad)) is not None and g.is_floating_point()]
         ends = [end.float() for g in found if g.device == found[0].device for end in torch.aminmax(g)]
         return torch.stack(ends).abs().max() if ends else None
@@ -79,7 +86,6 @@ class ClipProbe(Probe):
 
 class ScaleProbe(Probe):
     facts = (LossScale,)
-    needs = (Need.SCALER,)
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -88,6 +94,7 @@ class ScaleProbe(Probe):
         self._reading: Readback | None = None
         self._has_collapsed = False
         self._origin: Origin | None = None
+        self._skipped_at: list[float] = []  # an engine's scale at each step that it has skipped in a row
 
     def fact(self, fact: object) -> None:
         """While a scale settles, gradients overflow anywhere. Only those after its collapse point to a fault."""
@@ -96,6 +103,16 @@ class ScaleProbe(Probe):
 
     def unscale(self) -> None:
         self._reading = self._reading or (None if self._peak else Readback(loss_scale(self.context.scaler)))
+
+    def engine_step(self, was_skipped: bool) -> None:
+        """Its scale may be fixed, and never falls below a floor."""
+        if was_skipped and self.context.scaler is not None:
+            scales = self._skipped_at = [*self._skipped_at[-99:], self.context.scaler.get_scale()]
+            if len(scales) >= _STUCK // 2 and (scales[-1] <= 1 or scales[-1] == scales[-_STUCK:][0]):
+                self._has_collapsed, self.done = True, len(scales) >= _STUCK  # until then, its origin is sought
+                self.context.tell(LossScale(scales[0], scales[-1], 0.5, self._origin, len(scales) * self.done))
+        else:
+            self._skipped_at = []
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
         self.done = self.done or self.context.scaler is None
@@ -131,6 +148,11 @@ class BackwardProbe(Probe):
         self._passes = 0
         self._scaled = False
         self._line = ""
+        self._held_in: torch.dtype | None = None
+
+    def gradients(self) -> None:
+        if self._passes == 1 and self.context.run.traits.fsdp_version:
+            self._held_in = held_gradient_dtype(self.context.inventory.all_modules())
 
     def backward(self, loss: torch.Tensor, batch: object) -> None:
         self._passes += 1
@@ -141,10 +163,9 @@ class BackwardProbe(Probe):
         self.done = self._passes > 0
         if self._passes:
             self.context.tell(Backward(self._scaled, self._line))
-        if self._passes > self.context.run.settings.accumulation:  # the loop accumulates by itself
-            self.context.tell(
-                GradientSum(self._passes, [h.fact for h in self.context.inventory.tensors if h.fact.trained])
-            )
+        if self._passes > 1:
+            trained = [live.fact for live in self.context.inventory.tensors if live.fact.trained]
+            self.context.tell(GradientSum(self._passes, trained, self._held_in))
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
         self.step()

@@ -1,16 +1,16 @@
 """Optimizers that step tensors which no model has, while the model's own parameters are left out."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ...compat.tensors import version
+from ...compat.deepspeed import is_trained_by_engine, optimized_parameters
+from ...compat.tensors import WeakTensor, version
 from ...facts import Key, Strays
 from ..model.inventory import rate_of
 from ..samples import sample
-from .base import Need, Probe, ProbeContext
+from .base import Probe, ProbeContext
 
 
 class _Followed:
@@ -18,7 +18,7 @@ class _Followed:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape, self.has_moved = tuple(tensor.shape), False
-        self._tensor, self._version, self._values = weakref.ref(tensor), version(tensor), sample(tensor, 16)
+        self._tensor, self._version, self._values = WeakTensor(tensor), version(tensor), sample(tensor, 16)
 
     def look(self, *, gradient_counts: bool) -> None:
         if self.has_moved or (tensor := self._tensor()) is None:
@@ -32,7 +32,6 @@ class StrayProbe(Probe):
     """Float32 masters lie outside the model too, and may get their gradients at any moment. But they move."""
 
     facts = (Strays,)
-    needs = (Need.GRADIENTS,)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -42,6 +41,8 @@ class StrayProbe(Probe):
         self._looked_at = -1
 
     def update(self, optimizer: Any) -> None:
+        if self.context.run.traits.hides_gradients:
+            return
         ours = self.context.ownership.parameters
         for group in optimizer.param_groups:
             for tensor in (p for p in group["params"] if id(p) not in ours):
@@ -61,6 +62,8 @@ class StrayProbe(Probe):
             outside.look(gradient_counts=True)
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
+        for engine in filter(is_trained_by_engine, self.context.inventory.engines()):
+            self._check_engine(engine)
         orphans = {key: name for key, name in self._orphans.items() if not self._outside[key].has_moved}
         if not orphans:
             return
@@ -71,3 +74,14 @@ class StrayProbe(Probe):
         shapes = [self._outside[key].shape for key in orphans]
         masters = [outside.shape for outside in self._outside.values() if outside.has_moved]
         self.context.tell(Strays(next(iter(orphans.values())), shapes, unowned, masters))
+
+    def _check_engine(self, engine: Any) -> None:
+        """It hides the gradients, but it keeps what its optimizer was given."""
+        given, own = {id(p): p for p in optimized_parameters(engine)}, set(map(id, engine.parameters()))
+        if orphans := [tuple(p.shape) for key, p in given.items() if key not in self.context.ownership.parameters]:
+            left_out = (
+                live.fact for live in self.context.inventory.parameters() if id(live.tensor) in own - set(given)
+            )
+            self.context.tell(
+                Strays(type(engine.basic_optimizer).__name__, orphans, [f for f in left_out if f.trained])
+            )
