@@ -27,6 +27,7 @@ lint: .venv/lint
 
 docs: .venv/base
 	$(BIN)/python -c 'from precision_hooks.rules import manual; print(manual())' > docs/rules.md
+	$(BIN)/python -c 'from precision_hooks.guard.coverage import manual; print(manual())' > docs/coverage.md
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -4,13 +4,15 @@ import platform
 import torch
 from accelerate.state import AcceleratorState
 
-from . import later, many, shadow, start, validate, watched
+from . import compiled, evaluation, later, many, shadow, start, validate, watched
 from .timing import settle_down
 
 BENCHMARKS = {
     "watched": watched.run,
     "shadow": shadow.run,
     "later": later.run,
+    "compiled": compiled.run,
+    "evaluation": evaluation.run,
     "validate": validate.run,
     "start": start.run,
     "many": many.run,

@@ -199,7 +199,7 @@ EVENTS = [
     if inspect.isfunction(getattr(Probe, name)) and name not in ("cannot", "__init_subclass__")
 ]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
-del PLANTS["MatmulProbe.after_unseen_graph"]  # it takes compiled code
+PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] not in ("after_unseen_graph", "engine_step")}
 del PLANTS["MatmulProbe.after_threaded_module"], PLANTS["ShadowProbe.free_memory"]  # they take threads, or no memory
 del PLANTS["BackwardProbe.verdict"]  # its first `step` ends it
 del PLANTS["NonFiniteProbe.interrupted"]  # it takes a run that dies, as below
@@ -230,6 +230,7 @@ OUT_OF_REACH = (
     "NonFinite",
     "Halt",
     "BackwardAutocast",
+    "BadOutput",
 )
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)

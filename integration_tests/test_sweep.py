@@ -10,7 +10,7 @@ import transformers
 from integration_tests.architectures import NAMES, tiny
 from integration_tests.support import loop
 from integration_tests.test_pretrained import FINE_TUNES
-from precision_hooks import compare_to_float32
+from precision_hooks import compare_to_float32, guard_model
 from tests.support import BF16, FP16, rules, sgd
 
 IS_SWEEP = bool(os.environ.get("SWEEP"))
@@ -18,6 +18,7 @@ FEW = ["bert", "mamba", "mixtral", "unet"]
 ON_CUDA = (
     ["bert", "mamba", "mixtral", "convnext", "gemma2", "gpt2", "llama", "qwen2_moe", "t5"] if IS_SWEEP else ["mixtral"]
 )
+COMPILED = "llama bert gpt2 gemma2 t5 vit convnext unet mamba mixtral modernbert bloom".split()  # noqa: SIM905
 MEASURED = {"amplified-rounding", "hidden-overflow"}
 
 
@@ -57,6 +58,30 @@ def test_a_tiny_model(name, precision, device):
     net, loss = tiny(name, **settings)
     net = (net.to(BF16) if precision == "bf16-true" else net).to(device).train()
     assert_quiet(net, loss, device, FP16 if precision == "16-mixed" else BF16, autocast=precision != "bf16-true")
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"] if IS_SWEEP else ["bf16-true"])
+@pytest.mark.parametrize("name", NAMES if IS_SWEEP else FEW)
+def test_a_tiny_model_in_evaluation(name, precision):
+    net, loss = tiny(name)
+    net = (net.to(BF16) if precision == "bf16-true" else net).eval()
+    with guard_model(net) as guard, torch.inference_mode(), torch.autocast("cpu", enabled=precision == "bf16-mixed"):
+        [loss(net).item() for _ in range(3)]
+    assert (rules(guard.report), guard.report.not_checked) == ([], [])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are replayed from torch 2.13 on")
+@pytest.mark.parametrize("name", COMPILED if IS_SWEEP else COMPILED[:1])
+def test_a_tiny_model_compiled(name):
+    def run(options):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        net, loss = tiny(name)
+        net.train().compile(backend="inductor" if IS_SWEEP else "aot_eager")
+        return loop(net, [None] * 3, "bf16", loss=lambda net, _: loss(net), optimizer=sgd(0.1), options=options)
+
+    done = run({})
+    assert (rules(done.report), done.report.not_checked) == ([], []) and done.losses == run(False).losses
 
 
 @pytest.mark.hub

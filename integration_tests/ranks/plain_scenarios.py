@@ -13,11 +13,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from integration_tests.planted import FAULTS, Planted, line_of, words
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
 from precision_hooks import compare_to_float32, fsdp_policy, guard_model
+from precision_hooks.guard.coverage import coverage
+from precision_hooks.rules import RULES
 from precision_hooks.trace.interpreter import GraphRun
 from tests.support import BF16, FP16, Net, finding, language_loss, llama, points, rules, sentences, squared_error
 
 COLUMNS = ("ddp", "fsdp1", "fsdp2", "tp", "tp+fsdp2", "zero2", "zero3")
 COMPILED = ("ddp+compile", "fsdp2+compile", "tp+compile", "tp+fsdp2+compile")
+HEADINGS = {"ddp": "DDP", "fsdp1": "FSDP1", "fsdp2": "FSDP2", "tp": "tensor parallel", "zero": "DeepSpeed"}
 
 
 def policy(dtype, **more):
@@ -97,6 +100,12 @@ def scenario_every_planted_fault_is_named(column):
 def scenario_a_sound_run_is_quiet_and_unchanged(column):
     losses, report = planted(column)
     assert losses == planted(column, guarded=False)[0] and rules(report) == []
+    unchecked = {name for entry in report.not_checked for name in entry.partition(":")[0].split(", ")}
+    heading = next(heading for start, heading in HEADINGS.items() if column.startswith(start))
+    words = {name: coverage(name, heading)[0] for name in RULES}
+    assert (
+        {name for name in RULES if words[name] == "no"} <= unchecked <= {name for name in RULES if words[name] != "yes"}
+    )
 
 
 def sharded_llama(change=lambda net: None):

@@ -166,7 +166,7 @@ class Comparison:
         run = Run(
             options or Options(), Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored)
         )
-        queue = FindingQueue(lambda: run, lambda: True)
+        queue = FindingQueue(lambda: run, lambda: True, [])
         for fact in recording.facts:
             queue.judge(fact)
         findings, not_checked = queue.peek()

@@ -183,7 +183,7 @@ def _say_nothing_was_guarded() -> None:
     from ..guard.console import Console, say
     from ..report import Report
 
-    reason = "no model was guarded: this process gave none to an optimizer, a Trainer, a Fabric or an Accelerator"
+    reason = "no model was guarded: none ran under no_grad, or was given to an optimizer, a Trainer or an Accelerator"
     say(f"precision_hooks: {reason}")
     Console(Report(not_checked=[f"every rule: {reason}"]), launched.options_over({}).report_path, rank=0).save()
 

@@ -43,11 +43,19 @@ def _on_compiled_call(lifetime: Lifetime, then: Callable[[int], object]) -> None
     lifetime.intercept(_dynamo(), name, enter)
 
 
-def _hook_compiled_calls(lifetime: Lifetime) -> None:
-    def enter(own_frames: int) -> None:
-        for listener in COMPILED_CALLS.listeners:
-            listener.before_compiled_call(own_frames)
+def _announce(own_frames: int, told: tuple[object, ...]) -> None:
+    """Also to the listeners that the first ones add."""
+    while listener := next((each for each in COMPILED_CALLS.listeners if each not in told), None):
+        told += (listener,)
+        listener.before_compiled_call(own_frames)
 
+
+def compiled_result() -> Any:
+    """From `after_compiled_call`."""
+    return (frame := compiled_frame()) and local_values(frame).get("result")
+
+
+def _hook_compiled_calls(lifetime: Lifetime) -> None:
     def ending(proceed: Callable[[bool], bool], value: bool) -> bool:
         """A compiled call puts this flag back, then the dispatch keys, and last the frame evaluator."""
         if (frame := compiled_frame()) and "saved_include_set" in local_values(frame) and not is_capturing():
@@ -61,7 +69,7 @@ def _hook_compiled_calls(lifetime: Lifetime) -> None:
         return proceed(callback)
 
     once = lifetime.child()
-    _on_compiled_call(lifetime, enter)
+    _on_compiled_call(lifetime, lambda own_frames: _announce(own_frames, ()))
     if SUITS_COMPILE:
         lifetime.intercept(_dynamo(), "set_skip_guard_eval_unsafe", ending)
 
@@ -114,9 +122,12 @@ class _ModuleHooks:
 def _compiled_in_place(own_frames: int) -> tuple[nn.Module | None, Any]:
     """After `module.compile()` its hooks are inside the compiled call. The module, and its result if it has one yet."""
     frame = compiled_frame() if own_frames else None
-    if frame is None or frame.f_back is None or frame.f_back.f_code.co_name != "_wrapped_call_impl":
+    caller = frame and frame.f_back
+    while caller is not None and str(caller.f_globals.get("__name__")).startswith("precision_hooks."):  # a tap
+        caller = caller.f_back
+    if frame is None or caller is None or caller.f_code.co_name != "_wrapped_call_impl":
         return None, None
-    return local_values(frame.f_back)["self"], local_values(frame).get("result")
+    return local_values(caller)["self"], local_values(frame).get("result")
 
 
 def _before_module(module: nn.Module, args: Any) -> None:
@@ -140,13 +151,13 @@ def before_calls(lifetime: Lifetime, then: Callable[[nn.Module | None], object])
             then(module)
         return proceed(module, *args, **kwargs)
 
+    lifetime.intercept(nn.Module, "__call__", module_call)
+
     def compiled_call(own_frames: int) -> None:
         known = COMPILED_CALLS.listeners
         then(None)
-        for listener in (listener for listener in COMPILED_CALLS.listeners if listener not in known):
-            listener.before_compiled_call(own_frames)
+        _announce(own_frames, known)
 
-    lifetime.intercept(nn.Module, "__call__", module_call)
     with suppress(AttributeError):
         _on_compiled_call(lifetime, compiled_call)
 

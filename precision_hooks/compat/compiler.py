@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import fx, nn
@@ -15,6 +15,8 @@ from torch import fx, nn
 from .frames import local_values
 from .patching import Lifetime
 
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
 _EAGER_KERNELS = ("eager", "aot_eager", "cudagraphs")
 _KEPT = ("nn_module_stack", "stack_trace")
 _OURS = "_is_wrapped_by_precision_hooks"
@@ -65,11 +67,24 @@ def wrap_earlier_graphs(lifetime: Lifetime, wrap: Callable[[None, Callable[..., 
 
 
 def never_compile(*functions: Any) -> None:
-    """For callbacks that run when a tensor is freed, which may be in the middle of compiled code."""
+    """For what may run in the middle of a compiled call. Dynamo still compiles the functions that these call."""
     from torch._dynamo.eval_frame import skip_code
 
     for function in functions:
         skip_code(function.__code__)
+
+
+def outside_dynamo(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+    """Like `torch.compiler.disable`, for a function that dynamo never inlines. It costs nothing in eager code."""
+    disabled = torch.compiler.disable(function)
+    callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+        return (function if callback() is None else disabled)(*args, **kwargs)  # type: ignore[no-any-return]
+
+    never_compile(call)
+    return call
 
 
 def _put_back(scope: dict[str, Any], name: str, function: object) -> None:

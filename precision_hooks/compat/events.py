@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .capture import is_capturing
+from .compiler import never_compile
 from .patching import Lifetime, Shared
 
 SIMULATED = "_is_simulated_by_precision_hooks"  # an attribute of optimizers whose steps are no events
@@ -97,6 +98,18 @@ def _hook_backward(lifetime: Lifetime) -> None:
             lifetime.intercept(cls, "scale", scale)
 
 
+def _hook_read_backs(lifetime: Lifetime) -> None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def read(proceed: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        for listener in () if is_capturing() else READ_BACKS.listeners:
+            listener(tensor)
+        return proceed(tensor, *args, **kwargs)
+
+    for method in ("tolist", "numpy"):
+        lifetime.intercept(torch.Tensor, method, read)
+        never_compile(getattr(torch.Tensor, method))
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -112,3 +125,4 @@ def after_first_pass(lifetime: Lifetime, then: Callable[[], object]) -> None:
 STEPS: Shared[StepListener] = Shared(_hook_steps)
 # A listener gets the lifetime of the pass, and may return a function to call once that has ended without an error.
 BACKWARD: Shared[Callable[[BackwardCall, Lifetime], Callable[[], object] | None]] = Shared(_hook_backward)
+READ_BACKS: Shared[Callable[[torch.Tensor], object]] = Shared(_hook_read_backs)  # those that show no op

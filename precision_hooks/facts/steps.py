@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .model import Site, TensorInfo
+from .model import Named, Site, TensorInfo
 
 LARGE_SHARE = 1 / 3  # of a run's updates
 
@@ -215,6 +215,14 @@ class NonFinite(NamedTuple):
     weights: Sequence[TensorInfo] = ()
     statistics: Sequence[TensorInfo] = ()
     state: Sequence[TensorInfo] = ()  # the parameters whose optimizer state is bad
+
+
+class BadOutput(NamedTuple):
+    """An evaluation's result holds inf or NaN."""
+
+    number: int  # of the pass
+    source: Named | None  # the module that returned it, if the step method did not
+    origin: Origin | None = None
 
 
 class Recurrence(NamedTuple):

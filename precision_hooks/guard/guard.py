@@ -12,7 +12,8 @@ from torch import nn
 from ..compat.patching import Lifetime
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
-from ..facts import Halt, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
+from ..facts import BadOutput, Halt, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
+from ..observe.evaluation import EvaluationWatcher
 from ..observe.model.inventory import Inventory
 from ..observe.probes.base import Host as Host
 from ..observe.stopper import Stopper
@@ -21,6 +22,7 @@ from ..options import Options
 from ..policy.matmul import current_level
 from ..policy.precision import precision_of
 from ..report import Finding, Report
+from ..util.names import count
 from .console import Console
 from .lifecycle import Lifecycle, Phase
 from .queue import FindingQueue
@@ -60,22 +62,25 @@ class Guard:
         self._host, self._inventory, self._lifecycle = host, Inventory(), (lifecycle := Lifecycle())
         self._resolver = Resolver(options, settings, self._inventory.names)
         self._sync = sync = RankSync(settings.rank, settings.world_size, self._lifecycle)
-        self._queue = queue = FindingQueue(self._run, lambda: lifecycle.is_early, self.report.findings)
+        self._queue = queue = FindingQueue(self._run, lambda: lifecycle.is_early, list(self.report.findings))
+        self._aside = FindingQueue(self._run, lambda: False, queue.told)  # of evaluation, for which no ranks meet
         self._console = Console(self.report, options.report_path, settings.rank)
         self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
         self._enforcer = Enforcer(self._run)
         self._watcher = watcher = Watcher(
             self._run, self._inventory, host, self._enforcer.is_running_listed_op, queue, self
         )
+        self._evaluation = EvaluationWatcher(watcher, self._aside, self._publish_evaluation)
         self._checks = StartupChecks(self._run, self._inventory, queue, watcher.context.simulations)
         self._stopper = Stopper(watcher.context, self._halt)
         self.lifetime = Lifetime()  # for adapters' patches too
-        self.while_watching = self.lifetime.child()
         self.lifetime.on_close(watcher.stop)
+        self.lifetime.on_close(self._evaluation.stop)
         self.protect = queue.protect  # a failure in its block costs only the checks on some kinds of fact
         self.forward_context, self.fsdp_policy = self._enforcer.forward_context, self._enforcer.fsdp_policy
         self.on_batch_loaded, self.on_batch_start = watcher.batch_loaded, watcher.batch_begins
         self.on_batch_cast, self.on_batch_end = watcher.batch_cast, watcher.pause
+        self.on_evaluation_batch_cast = self._evaluation.batch_cast
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
 
@@ -100,7 +105,7 @@ class Guard:
         except Exception as error:
             self._queue.failed(["every rule"], error)
             self._disable("had a fault in its guard")
-            self._reporter.flush()
+            self._reporter.flush(self._queue)
         finally:
             self._inventory.clear_cache()
 
@@ -178,6 +183,8 @@ class Guard:
         if self.is_checking:
             self._checks.check(seen)
             self._watcher.models_changed()
+            with self.protect(BadOutput):
+                self._evaluation.models_changed()
         if self.phase is Phase.MONITORING and optimizers:
             self._queue.skip(["the rules on steps"], "an optimizer was prepared after the watched steps")
         self._publish(on_all_ranks=on_all_ranks, models=seen)
@@ -217,10 +224,27 @@ class Guard:
         elif phase is Phase.WATCHING and watcher.counts_as_step(optimizer):
             self._end_watched_step()
 
+    def on_evaluation_batch_start(self, key: object) -> None:
+        """The first batch with each key is watched. This and the next run at every batch, outside the shield."""
+        if self.is_checking:
+            self._evaluation.pass_begins(key)
+
+    def on_evaluation_batch_end(self, result: object) -> None:
+        if self.is_checking:
+            self._evaluation.pass_ends(result)
+
+    @_event
+    def on_evaluation_end(self) -> None:
+        self._evaluation.finish()
+        self._publish_evaluation(None)
+
     @_event
     def on_train_end(self) -> None:
         """Training has ended in good order. A run that was shorter than the watch is judged, and may raise, here."""
-        if self.phase is Phase.WATCHING:
+        self.on_evaluation_end()
+        if only_evaluated := self._evaluation.passes > 0 and not self._watcher.has_trained:
+            self._watcher.stop()
+        elif self.phase is Phase.WATCHING:
             self._watcher.pause()
             self._resolve_from_ops()
             self._watcher.end_watch()
@@ -228,13 +252,16 @@ class Guard:
         if self.phase in (Phase.READY, Phase.WATCHING):
             self._checks.check_unproven(run_died=False)
             self._conclude(ops_ran=not self._goes_on)
-            if not (self._watcher.steps or self._goes_on):
+            if not (self._watcher.steps or self._goes_on or only_evaluated):
                 self._tell_no_steps()
         if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
         if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
-            self._reporter.sign_off(self._watcher.steps, self._watcher.latest)
+            passes = f"{self._evaluation.passes:,} evaluation pass{'es' * (self._evaluation.passes > 1)}"
+            self._reporter.sign_off(
+                passes if only_evaluated else count(self._watcher.steps, "step"), self._watcher.latest
+            )
 
     @_event
     def close(self) -> None:
@@ -254,7 +281,8 @@ class Guard:
         self.lifetime.close()
         if self._lifecycle.enter(Phase.CLOSED):
             with self.protect("every rule"):
-                self._reporter.flush()
+                self._reporter.flush(self._queue)
+                self._reporter.flush(self._aside)
             self._inventory.clear_cache()
 
     # Events from the watcher
@@ -316,7 +344,6 @@ class Guard:
         watcher.expect_batch()
 
     def _conclude(self, *, ops_ran: bool) -> None:
-        self.while_watching.close()
         self._checks.conclude()
         self._stopper.end_watch()
         for fact in self._enforcer.idle_ops() if ops_ran else ():
@@ -326,7 +353,7 @@ class Guard:
         if self._watcher.ownership.saw_backward:
             self._queue.skip(["the rules on steps"], "no step of a torch.optim.Optimizer was seen")
         elif self._run().uses_16_bits:
-            self._queue.skip([NonFinite, RangeCast], "the run did not train, and evaluation is not watched")
+            self._queue.skip([NonFinite, RangeCast], "no training step and no evaluation pass was seen")
 
     @_event
     def _halt(self, halt: Halt) -> None:
@@ -334,7 +361,16 @@ class Guard:
         latest = self._watcher.latest
         known = latest[Recurrence].case if Recurrence in latest else latest.get(NonFinite)
         self._queue.judge_halt(halt._replace(known=known if known and known.step >= halt.step else None))
-        self._reporter.stop()
+        self._reporter.stop(self._queue)
+
+    @_event
+    def _publish_evaluation(self, halt: BadOutput | None) -> None:
+        if self._evaluation.passes and not self._watcher.has_trained:
+            self._resolve_from_ops()
+        if halt:
+            self._aside.judge_halt(halt)
+            self._reporter.stop(self._aside)
+        self._reporter.flush(self._aside)
 
     def _publish_late(self) -> None:
         if self._queue.has_news:
@@ -371,4 +407,5 @@ class Guard:
         """Stop checking, but keep the changes that the run relies on."""
         self._sync.withdraw(reason)
         self._watcher.stop()
+        self._evaluation.stop()
         self._lifecycle.enter(Phase.DISABLED)

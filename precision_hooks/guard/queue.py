@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..errors import CannotCheck
-from ..facts import Halt, Run, Unchecked
+from ..facts import BadOutput, Halt, Run, Unchecked
 from ..report import Finding
 from ..report.table import Table
 from ..rules import RULES
@@ -18,8 +18,9 @@ Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that
 class FindingQueue:
     """New findings and `not_checked` entries wait here until the reporter has told them."""
 
-    def __init__(self, run: Callable[[], Run], is_early: Callable[[], bool], told: Iterable[Finding] = ()) -> None:
-        self.told = list(told)
+    def __init__(self, run: Callable[[], Run], is_early: Callable[[], bool], told: list[Finding]) -> None:
+        """Queues that tell into one report share `told`."""
+        self.told = told
         self.has_news = False
         self._run, self._is_early = run, is_early
         self.comparison: Table | None = None
@@ -36,12 +37,12 @@ class FindingQueue:
         for candidate in self._candidates(fact):
             self._add(*candidate)
 
-    def judge_halt(self, halt: Halt) -> None:
+    def judge_halt(self, halt: Halt | BadOutput) -> None:
         """The user has asked for this stop, so it is an error at any step. It takes the place of what is known."""
         run = self._run()
         self._findings = [finding for finding in self._findings if finding.rule != NON_FINITE.name]
-        for finding, _ in NON_FINITE.checks[Halt](halt, run):
-            self._findings.append(dataclasses.replace(finding, ranks=(run.settings.rank,)))
+        for finding, _ in NON_FINITE.checks[type(halt)](halt, run):
+            self._findings.append(dataclasses.replace(finding, severity="error", ranks=(run.settings.rank,)))
 
     def preview(self, fact: object) -> list[Finding]:
         """The new findings that a fact gives, without queueing them."""
@@ -56,7 +57,7 @@ class FindingQueue:
     def skip(self, subjects: Subjects, reason: str, *, is_bug: bool = False) -> None:
         """Note what could not be checked, if this run could suffer from it."""
         by_name = [subject for subject in subjects if isinstance(subject, str)]
-        names = [n for n in self.rules_for(subjects) if is_bug or n in by_name or RULES[n].applies(self._run())]
+        names = [name for name in self.rules_for(subjects) if is_bug or name in by_name or self._applies(name)]
         if names := [name for name in names if (name, reason) not in self._skipped]:
             self._skipped.update((name, reason) for name in names)
             self._not_checked.setdefault(reason, []).extend(names)
@@ -88,6 +89,10 @@ class FindingQueue:
         """Empty the queue. What was told may differ from what it held, since other ranks add theirs."""
         self.told += findings
         self._findings, self._not_checked, self.has_news = [], {}, False
+
+    def _applies(self, name: str) -> bool:
+        """A rule on compiled code is listed only by name, since nothing here knows whether the run compiles."""
+        return RULES[name].applies(self._run()) and not RULES[name].needs_compile
 
     def _candidates(self, fact: object) -> list[Candidate]:
         run, found = self._run(), []

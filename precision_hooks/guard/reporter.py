@@ -79,17 +79,17 @@ class Reporter:
         if agreed or not self._sync.is_together:
             if not agreed:
                 mine.stop = self._sync.may_stop and (mine.stop or any(map(self._stops, mine.findings)))
-            self._tell(agreed or mine, headline=headline, shared=bool(agreed))
+            self._tell(self._queue, agreed or mine, headline=headline, shared=bool(agreed))
 
-    def stop(self) -> None:
-        """Raise for what is queued. Every rank is doing the same, each with what it knows."""
-        self._tell(RankReport(*self._queue.peek(), stop=True), headline=False, shared=False)
+    def stop(self, queue: FindingQueue) -> None:
+        """Raise for what is queued, with what this rank knows."""
+        self._tell(queue, RankReport(*queue.peek(), stop=True), headline=False, shared=False)
 
-    def sign_off(self, steps: int, latest: Mapping[type, Any]) -> None:
+    def sign_off(self, length: str, latest: Mapping[type, Any]) -> None:
         """The closing line."""
         severities = Counter(finding.severity for finding in self.report.findings)
         unchecked = {name for entry in self.report.not_checked for name in entry.partition(": ")[0].split(", ")}
-        parts = [count(steps, "step"), *(count(number, kind) for kind, number in sorted(severities.items()))]
+        parts = [length, *(count(number, kind) for kind, number in sorted(severities.items()))]
         parts += ["no findings"] * (not severities)
         if unchecked:
             parts.append(f"{'every rule' if 'every rule' in unchecked else count(len(unchecked), 'rule')} not checked")
@@ -101,19 +101,19 @@ class Reporter:
             parts.append(f"{math.floor(100 * shadowed.share)}% of ops shadowed")
         self._console.sign_off(", ".join(parts))
 
-    def flush(self) -> None:
-        """Tell what is left without raising, and with its severity: the run is ending for a reason of its own."""
-        if self._queue.has_news:
-            self._tell(RankReport(*self._queue.peek()), headline=False, shared=False)
+    def flush(self, queue: FindingQueue) -> None:
+        """Tell what is queued, on this rank alone and without raising."""
+        if queue.has_news:
+            self._tell(queue, RankReport(*queue.peek()), headline=False, shared=False)
 
     def _stops(self, finding: Finding) -> bool:
         return finding.is_fatal(self._fail_on)
 
-    def _tell(self, news: RankReport, *, headline: bool, shared: bool) -> None:
+    def _tell(self, queue: FindingQueue, news: RankReport, *, headline: bool, shared: bool) -> None:
         report, console = self.report, self._console
-        self._queue.mark_told(news.findings)
-        report.findings = list(self._queue.told)
-        report.comparison = self._queue.comparison or report.comparison
+        queue.mark_told(news.findings)
+        report.findings = list(queue.told)
+        report.comparison = self._queue.comparison or report.comparison or queue.comparison
         self._unchecked += news.not_checked
         report.not_checked = one_entry_per_rule(self._unchecked)
         try:
@@ -128,7 +128,7 @@ class Reporter:
             if shared:
                 self._sync.release(after_rank_zero=news.stop)
         console.warn_of(news.findings, shared=shared)
-        for entry in self._queue.take_bugs():
+        for entry in queue.take_bugs():
             console.warn(f"not checked: {entry}. The run is not affected; please report this.")
 
 

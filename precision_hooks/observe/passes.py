@@ -1,4 +1,4 @@
-"""Where the passes of a watched step begin, and how many of their ops are traced."""
+"""Where passes begin, and how many of their ops are traced."""
 
 from collections import Counter
 from typing import Any
@@ -13,11 +13,11 @@ from ..trace.session import TraceSession
 _MOST_OPS = 16_384  # in a step, from each pass's first training call on
 _MOST_OPS_AHEAD = 8192  # in a pass, before that call: encoders and rollouts, but also loading and evaluation
 _OPS_FOR_REPEATS = 4096  # once a step has had this many, a line's third call of the model is left out
-_TOO_MANY = "a step had more ops than are watched"
+_TOO_MANY = "a pass had more ops than are watched"
 
 
 class StepTrace(TraceSession):
-    """A pass begins with a batch or, where nobody announces those, with a call of the model."""
+    """A pass begins with a batch or, where nobody announces those, with a training call of the model."""
 
     def __init__(self, modules: ModuleIndex, listeners: Listeners[Any]) -> None:
         super().__init__(modules, listeners)
@@ -53,10 +53,9 @@ class StepTrace(TraceSession):
         if self._is_repeat((id(module), trains, users_line())) and not (trains and has_trained):
             self._resumes, self.left_out = has_trained, self.left_out + (trains and module is not None)
             return self._pause(True)
-        if self.current is None:
-            self.start_pass(PassKind.EVALUATION, saw_start=False)
-        if trains and self.current:
-            self.current.kind, self._has_trained = PassKind.TRAINING, True
+        if self.current is None and trains:
+            self.start_pass(PassKind.TRAINING, saw_start=False)
+        self._has_trained |= trains
         self._pause(False)
         self._keep_to_budget()
 
@@ -75,3 +74,27 @@ class StepTrace(TraceSession):
             self._pause(True)
         elif not self._has_trained and self._ops_ahead > _MOST_OPS_AHEAD:
             self._pause(True)
+
+
+class EvaluationTrace(TraceSession):
+    """One pass. It leaves out a generation's later calls of the model, and ends its tracing at the budget."""
+
+    def __init__(self, modules: ModuleIndex, listeners: Listeners[Any]) -> None:
+        super().__init__(modules, listeners)
+        self._calls: Counter[int] = Counter()
+        self.ops = 0
+
+    def op_ended(self, op: Op, result: Any) -> None:
+        super().op_ended(op, result)
+        self.ops += 1
+        if self.ops > _MOST_OPS:
+            self._pause(True)
+            if self._outermost and self._calls.total() == 1:
+                self.note_blind_spot(_TOO_MANY)
+
+    def _model_called(self, module: nn.Module | None, trains: bool) -> None:
+        self._calls[id(module)] += 1
+        self._pause(self.ops > _MOST_OPS or (self._calls[id(module)] > 2 and self.ops > _OPS_FOR_REPEATS))
+
+    def _model_returned(self, result: Any) -> None:
+        self._pause(self.ops > _MOST_OPS)

@@ -69,7 +69,7 @@ class Watcher:
         self._missing: dict[Need, str] = {}
         self._left_out: list[Unchecked] = []
         self._batch: object = None
-        self._is_watching = self._saw_update = False
+        self._is_watching = self._saw_update = self.is_resting = False
         self._updating: set[int] = set()
         self._may_skip = False  # a loss scaler has the gradients, and no update has followed yet
         self._leader: int | None = None
@@ -78,6 +78,25 @@ class Watcher:
     @property
     def steps(self) -> int:
         return self.context.steps
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.context.steps) or self.ownership.saw_backward
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._trace is not None and self._trace.current is not None
+
+    def rest(self) -> None:
+        """A run that only evaluates must not pay for the hooks that wait for its first step."""
+        if self._trace and not (self.has_trained or self.is_in_pass or self.context.run.settings.runs_loop):
+            self._trace_hooks.close()
+            self._trace, self.is_resting = None, True
+
+    def wake(self) -> None:
+        if self.is_resting:
+            self.is_resting = False
+            self._start_tracing()
 
     def start(self) -> None:
         self._is_watching, self._tracer = True, Tracer.current()
@@ -106,7 +125,7 @@ class Watcher:
         self._lifetime.close()
         self._tracer.update()
         self._probes.keep([])
-        self._is_watching, self._trace, self._batch = False, None, None
+        self._is_watching, self.is_resting, self._trace, self._batch = False, False, None, None
 
     # Events from the framework
 
@@ -159,6 +178,7 @@ class Watcher:
         context, self._batch = self.context, None
         context.steps += 1
         self._updating.clear()
+        self.wake()
         if self._trace:
             self._trace.next_step()
         if self._is_watching:
@@ -274,8 +294,7 @@ class Watcher:
     def _create_probes(self, unmet: dict[Need, str]) -> None:
         probes, self._left_out = [], []
         for cls in PROBES:
-            needs = (Need.VALUES, *(() if cls.is_light else (Need.WATCH,)), *cls.needs)
-            if reason := next((unmet[need] for need in needs if need in unmet), None):
+            if reason := cls.obstacle(unmet):
                 self._left_out.append(Unchecked(cls.facts, reason))
             elif cls.always_runs or self._sink.rules_for(cls.facts):
                 with self._sink.protect(*cls.facts):

@@ -36,6 +36,7 @@ class Rule:
     severity: str = "warning"  # as every rule that is added after a release starts
     explained_by: tuple[str, ...] = ()
     applies: Callable[[Run], bool] = lambda run: True  # if not, it is never listed in `not_checked`
+    needs_compile: bool = False
     checks: dict[type, Check] = field(default_factory=dict, repr=False)
 
     def check(self, function: _Check) -> _Check:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..facts import Halt, NonFinite, Run
+from ..facts import BadOutput, Halt, NonFinite, Run
 from ..policy.precision import BF16_MIXED
 from ..util.names import count, summarize
 from .base import Findings, Rule
@@ -18,15 +18,15 @@ NON_FINITE = Rule(
         first, and the weights, running statistics and optimizer state that have gone bad. In the watched steps, and if
         the fault recurs within four steps, it follows the bad values back to the op that made them, in the backward
         pass too. It is an error if the loss is bad in every watched step and so are gradients or weights, or with
-        `stop_on_non_finite`. Otherwise it is a warning.""",
+        `stop_on_non_finite`. Otherwise it is a warning. In evaluation it reads the outputs of every pass.""",
     why="The run cannot learn, and it goes on for hours without failing.",
     example="model.half()(batch)  # an activation above 65,504",
     fix="""Use bfloat16 if float16 overflowed. Otherwise look at the batch, or at the inputs of the named op.
         `stop_on_non_finite=True` stops the run while the weights are still whole.""",
     limits="""A step that a loss scaler skips while the loss is finite passes, and so do values that never reach the
         loss, such as a `-inf` mask. On a GPU the news may come after the update, when less can be known. A late batch
-        is seen only if it comes from Lightning's or Accelerate's data loader. No op is named inside compiled code.
-        `exclude` does not apply.""",
+        is seen only if it comes from Lightning's or Accelerate's data loader. In the backward pass of a compiled graph
+        that holds a collective, no op is named. `exclude` does not apply.""",
 )
 
 FROM_ANOTHER_RANK = "they may have come from another rank, which then says more"
@@ -67,6 +67,22 @@ def not_finite(fact: NonFinite, run: Run) -> Findings:
         at=fact.site if fact.op else None,
         evidence=_evidence(fact, run),
         severity=None if bad and bad == len(fact.watched) and is_ruined else "warning",
+    )
+
+
+@NON_FINITE.check
+def bad_output(fact: BadOutput, run: Run) -> Findings:
+    source = (fact.source.name or fact.source.model) if fact.source else "the step"
+    op, site = fact.origin[:2] if fact.origin else ("", None)
+    came_in = ["they came in with the batch, or from code that is not watched"] * bool(fact.origin)
+    yield NON_FINITE.finding(
+        f"the output of {source} was inf or NaN in evaluation pass {fact.number:,}",
+        why="whatever is computed from it is wrong",
+        fix=_fix(NonFinite(0, "batch" if fact.origin and not op else "forward"), run),
+        about=[fact.source] if fact.source and not op else [],
+        at=site if op else None,
+        evidence=[f"the first op that made inf or NaN is {op}"] if op else came_in,
+        severity="warning",
     )
 
 

@@ -80,7 +80,7 @@ BACKWARD_AUTOCAST = Rule(
     fix='Set `torch._functorch.config.backward_pass_autocast = "off"` before the first compiled call.',
     limits="""A graph whose results hold over four million values is run again only if its gradients overflow, or are
         mostly zero in float16. A graph that DDP has split, or that holds DTensors, is not judged.""",
-    applies=lambda run: False,  # an eager run cannot suffer from it, so it lists itself where it has to
+    needs_compile=True,
 )
 
 

@@ -17,9 +17,9 @@ _DISCARDED = 0.02
 
 
 class ErrorGraph:
-    """Ops go by their number. `roots` made the loss."""
+    """Ops go by their number. `roots` made the loss; `others` made what leaves the pass beside it."""
 
-    def __init__(self, shadow: Shadow, roots: Iterable[int], modules: ModuleIndex) -> None:
+    def __init__(self, shadow: Shadow, roots: Iterable[int], modules: ModuleIndex, others: Iterable[int] = ()) -> None:
         self.nodes, self.modules, self._numbers = shadow.graph.nodes, modules, shadow.graph.read()
         self.unsure: list[int] = []  # damaged in a replay, and perhaps not in the compiled code
         self._graph, nothing = shadow.graph, Measured()
@@ -27,7 +27,7 @@ class ErrorGraph:
         self.readings = [self.reading(measured.result) for measured in self.measured]
         self.errors = list(map(self._error, self.nodes))
         self.gaps = Gaps(shadow, self._numbers)
-        self.roots = set(roots)
+        self.roots = {*roots, *(at for at in others if not self._has_gone_bad(at))}
         self.non_finite_roots = set(filter(self._has_gone_bad, self.roots))
         self.leads_to_loss = set(walk(self.roots, self.parents))
         self.readers: dict[int, list[int]] = {at: [] for at in self.leads_to_loss}

@@ -10,7 +10,7 @@ from ..trace.op_table import Kind, users_name
 from ..util.names import summarize
 from .engine import Gap, Measured, Shadow
 
-_RANKS = "past a collective, the figures are this rank's part of the error"
+PAST_A_COLLECTIVE = "past a collective, the figures are this rank's part of the error"
 _MOST_KERNELS = 4
 
 
@@ -67,7 +67,7 @@ class Gaps:
             more = [f"{len(places) - len(named)} more"] * (len(places) > len(named))
             yield f"the float32 shadow is lost where {', and where '.join(named + more)}"
         if for_figures and any(measured.gap is Gap.RANKS for _, measured in own):
-            yield _RANKS
+            yield PAST_A_COLLECTIVE
 
 
 def _name(node: Node) -> str:

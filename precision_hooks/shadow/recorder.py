@@ -19,7 +19,7 @@ from ..compat.walk import unwrap
 from ..facts import Fault
 from ..report.table import Table
 from ..trace.graph import walk
-from ..trace.listeners import Listener, Pass
+from ..trace.listeners import Listener, Pass, PassKind
 from ..trace.modules import NOWHERE
 from ..trace.op import Op
 from ..trace.op_table import Kind, users_name
@@ -60,6 +60,7 @@ class Recorder(Listener):
         self._limits: list[str] = []
         self._losses: list[int] = []
         self._results: list[int] = []  # of the models, which stand for the loss if there is none
+        self._read_back: list[int] = []
         self._device_type = "cpu"
         self._weight_dtype: torch.dtype | None = None
 
@@ -69,7 +70,9 @@ class Recorder(Listener):
         self.shadow.store.clear()
         if self._failure is not None:
             raise self._failure
-        graph = ErrorGraph(self.shadow, self._losses or self._results or self._compiled_results(), self.current.modules)
+        others = [*self._read_back, *self.current.graph.survivors()] if self.current.kind is PassKind.EVALUATION else []
+        roots = self._losses or self._results or self._compiled_results()
+        graph = ErrorGraph(self.shadow, roots, self.current.modules, others)
         facts: tuple[Fault, ...] = tuple(non_finite_loss(graph))
         if not graph.non_finite_roots:
             facts = (*hidden_overflows(graph), *amplifications(graph))
@@ -114,6 +117,10 @@ class Recorder(Listener):
         if self._tally:
             with hidden_from_modes():
                 untracked(self._safely, self._note_output, self._tally, module, result)
+
+    def read_back(self, tensor: torch.Tensor) -> None:
+        if (dense := plain(tensor)) is not None:
+            self._read_back += self.current.graph.writers([dense])
 
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         if self._tally is None:

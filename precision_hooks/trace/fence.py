@@ -10,6 +10,7 @@ from ..errors import CannotCheck
 from .op import flat, tensors_in
 from .op_table import STATISTICS, WAIT, Kind, OpInfo
 
+AT_A_COLLECTIVE = "a collective"
 # Libraries whose kernels only compute. Any other may have state of its own, or talk to other ranks.
 _PURE = ("flash_attn", "xformers", "liger", "bitsandbytes", "torchao", "torchvision", "higher_order::triton", "prims")
 
@@ -22,7 +23,7 @@ class Fence:
 
     def before_op(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if info.kind is Kind.COLLECTIVE and info.name != WAIT:
-            raise CannotCheck("a collective")
+            raise CannotCheck(AT_A_COLLECTIVE)
         if info.kind is Kind.FOREIGN and not info.name.startswith(_PURE):
             raise CannotCheck(f"{info.name}, which must not run twice")
         if isinstance(kwargs.get("generator"), torch.Generator):

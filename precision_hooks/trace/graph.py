@@ -92,6 +92,10 @@ class OpGraph:
         found = ([node] if (node := self.maker(tensor)) else self._unread(tensor) for tensor in results)
         return tuple(dict.fromkeys(node.index for nodes in found for node in nodes))
 
+    def survivors(self) -> list[int]:
+        """The ops whose results somebody still holds."""
+        return [node.index for node in self._writers.values() if node.kind not in (Kind.INPUT, Kind.BLANK)]
+
     def is_weight(self, tensor: torch.Tensor) -> bool:
         """Whether it shares its storage with a parameter that an op has read, as a detached one does."""
         if is_parameter(tensor):

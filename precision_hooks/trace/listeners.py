@@ -58,6 +58,9 @@ class Listener:
     def after_threaded_module(self, module: nn.Module, result: Any) -> None:
         """A guarded module or its replica has run on another thread, where no op is seen."""
 
+    def read_back(self, tensor: torch.Tensor) -> None:
+        """Its values are on their way to Python."""
+
     def after_unseen_graph(self, outputs: list[torch.Tensor]) -> None:
         """A compiled graph has run, and could not be replayed to its end."""
 

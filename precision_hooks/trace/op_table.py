@@ -36,6 +36,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 STATISTICS = ("running_mean", "running_var")  # batch norm writes to them without saying so
+READS = _names("_local_scalar_dense item")
 WAIT = "_c10d_functional::wait_tensor"
 RNNS = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps lstm gru rnn_tanh rnn_relu")
 _CONVOLUTIONS = _names(

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import nn
 from ..compat.calls import COMPILED_CALLS, MODULE_CALLS, SUITS_COMPILE
 from ..compat.capture import in_cuda_graph
 from ..compat.compiler import never_compile, wrap_earlier_graphs
+from ..compat.dispatch import dispatch_modes
 from ..compat.distributed import once_arrived
-from ..compat.events import BACKWARD, STEPS, BackwardCall
+from ..compat.events import BACKWARD, READ_BACKS, STEPS, BackwardCall
 from ..compat.frames import compiled_calls, is_recomputing, records_gradients
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, same_rows, untracked, without_function_modes
@@ -23,7 +24,7 @@ from .graph import drawn_from
 from .listeners import CompiledCall, Listeners, Pass, PassKind
 from .modules import NOWHERE, ModuleIndex
 from .op import Op, Phase, Replay, tensors_in
-from .op_table import COMPILED_OUTPUT, OpInfo
+from .op_table import COMPILED_OUTPUT, READS, OpInfo
 from .replay import NEW_GRAPHS, wrap_graph
 from .replay_backward import CompiledBackward
 from .tracer import Tracer
@@ -57,6 +58,7 @@ class TraceSession:
             self._lifetime.listen(MODULE_CALLS, self)
             self._lifetime.listen(BACKWARD, self._before_backward)
             self._lifetime.listen(STEPS, self)
+            self._lifetime.listen(READ_BACKS, self._read_back)
             self._lifetime.listen(NEW_GRAPHS, self)
             if SUITS_COMPILE:
                 wrap_earlier_graphs(self._lifetime, wrap_graph)
@@ -114,6 +116,9 @@ class TraceSession:
         if self.listeners.of(event):
             self._tracer.run_hidden(untracked, self.listeners.send, event, *args)
 
+    def run_hidden(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._tracer.run_hidden(function, *args)
+
     def _pause(self, is_paused: bool) -> None:
         """The tracer follows at the next event, since this may be called inside an op."""
         self._is_paused = is_paused
@@ -156,6 +161,8 @@ class TraceSession:
                 self._fail(error)
             else:
                 self.listeners.send("after_op", op, op=op.info.name)
+                if op.info.name in READS and op.phase is Phase.FORWARD:
+                    self.listeners.send("read_back", op.args[0])
 
     def op_failed(self, error: Exception) -> bool:
         with self._lock:
@@ -259,6 +266,10 @@ class TraceSession:
         if self.is_forward:
             self._in_update = in_update
             self._tracer.update()
+
+    def _read_back(self, tensor: torch.Tensor) -> None:
+        if self.is_tracing and self.is_forward and self._tracer in dispatch_modes():  # and so it is not our own
+            self.tell("read_back", tensor)
 
     def _before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         if self._in_backward if call.is_nested else threading.get_ident() == self._thread:

@@ -8,6 +8,7 @@ import torch
 from precision_hooks import __all__ as public_names
 from precision_hooks.cli import main
 from precision_hooks.cli.doctor import mantissa_bits
+from precision_hooks.guard import coverage
 from precision_hooks.policy.devices import Device
 from precision_hooks.rules import RULES, manual
 from tests.support import ROOT, python
@@ -65,6 +66,7 @@ def test_explain_lists_whole_summaries(capsys):
 
 def test_the_rules_page_is_current():
     assert (ROOT / "docs/rules.md").read_text() == manual() + "\n", "run `make docs`"
+    assert (ROOT / "docs/coverage.md").read_text() == coverage.manual() + "\n", "run `make docs`"
 
 
 def test_doctor(capsys):

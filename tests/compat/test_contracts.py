@@ -22,6 +22,7 @@ from precision_hooks.compat import (
     events,
     frames,
     graph,
+    taps,
     tensors,
     walk,
 )
@@ -398,3 +399,24 @@ def test_compiled_graphs():
         compiler.wrap_earlier_graphs(lifetime, lambda _, real: lambda *args: calls_seen.append(1) or real(*args))
         earlier(torch.ones(1))
     assert calls_seen == [1]
+
+
+@relies_on("_compiled_call_impl, _call_impl")
+def test_taps():
+    """A module's call goes through what this attribute holds, and dynamo pays it no heed."""
+    seen, layer = [], nn.Linear(1, 1)
+    with Lifetime() as lifetime:
+        taps.tap(lifetime, layer, lambda module, proceed, args, kwargs: seen.append(module) or proceed(*args, **kwargs))
+        layer(torch.ones(1))
+        torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)(torch.ones(1))
+    assert seen == [layer] and layer._compiled_call_impl is None
+
+
+def test_the_private_names_of_engines_are_there():
+    """The tests on two ranks show what they do."""
+    from torch.distributed.fsdp import _runtime_utils
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    assert _runtime_utils._cast_forward_inputs and FSDPState._pre_forward
+    engine = pytest.importorskip("deepspeed").DeepSpeedEngine
+    assert engine._take_model_step and engine._cast_inputs_half

@@ -10,7 +10,7 @@ WEIGHT, BIAS = tensor("weight"), tensor("bias")
 
 def queue_for(is_early=True, **options):
     run = run_in("bf16-mixed", **options)
-    return FindingQueue(lambda: run, lambda: is_early)
+    return FindingQueue(lambda: run, lambda: is_early, [])
 
 
 def judged(queue, *facts):

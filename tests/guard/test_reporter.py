@@ -16,7 +16,7 @@ from tests.facts import model, run_in, tensor
 def parts(fail_on="error", world_size=1, report=None, log=None):
     run, lifecycle, logged = run_in("bf16-mixed"), Lifecycle(), []
     sync = RankSync(0, world_size, lifecycle)
-    queue = FindingQueue(lambda: run, lambda: lifecycle.is_early)
+    queue = FindingQueue(lambda: run, lambda: lifecycle.is_early, [])
     console = Console(report or Report(world_size=world_size), None, 0)
     reporter = Reporter(console, queue, sync, fail_on, log or logged.extend)
     return SimpleNamespace(**locals())
@@ -56,7 +56,7 @@ def test_news_waits_for_all_ranks_and_a_flush_tells_it_without_raising():
     publish(it := parts(world_size=2), model(tensor()), on_all_ranks=False)
     assert it.reporter.report.findings == []
     with pytest.warns(PrecisionWarning, match=r"error\[param-dtype\]"):
-        it.reporter.flush()
+        it.reporter.flush(it.queue)
 
 
 def test_a_logger_that_fails_does_not_lose_the_finding():

@@ -1,5 +1,6 @@
 """What `transformers.Trainer` knows that its Accelerator does not."""
 
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -45,9 +46,25 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[
             load_entry(guard, checkpoint)
         return proceed(checkpoint, *args, **kwargs)
 
+    def predict(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guard.on_evaluation_batch_start(min(next(batches), 1))
+        result = None
+        try:
+            return (result := proceed(*args, **kwargs))
+        finally:
+            guard.on_evaluation_batch_end(result)
+
+    def evaluate(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = proceed(*args, **kwargs)
+        guard.on_evaluation_end()
+        return result
+
+    batches = itertools.count()
     with guard.protect(Resumed):
         guard.lifetime.intercept_on(trainer, "_load_from_checkpoint", load_weights)
     if guard.is_checking:
+        guard.lifetime.intercept_on(trainer, "prediction_step", predict)
+        guard.lifetime.intercept_on(trainer, "evaluation_loop", evaluate)
         if hasattr(trainer, "callback_handler"):  # or else it is still being built
             guard.lifetime.intercept_on(trainer.callback_handler, "on_log", log)
         with guard.protect(Resumed):

@@ -73,6 +73,25 @@ class LightningCallback(GuardCallback):
         if self._stage:
             self._stage.batch_ended()
 
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._stage:
+            self._stage.guard.on_evaluation_batch_start((trainer.sanity_checking, dataloader_idx, min(batch_idx, 1)))
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._stage:
+            self._stage.guard.on_evaluation_batch_end(outputs)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._stage:
+            self._stage.guard.on_evaluation_end()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
             self._stage.guard.on_batch_end()

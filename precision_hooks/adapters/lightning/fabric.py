@@ -97,7 +97,7 @@ class FabricRun(Host):
         is_users = fabric._connector._precision_instance is not None
         if new := plugins.plugin_to_apply(options, self.settings(), fabric, fabric.strategy.precision, is_users):
             fabric.strategy.precision = fabric._precision = new
-        plugins.follow(self.guard, options, fabric.strategy, fabric.strategy.precision, None)
+        plugins.follow(self.guard, options, fabric.strategy, fabric.strategy.precision, torch.is_grad_enabled)
         self.guard.lifetime.intercept_on(fabric.strategy.precision, "convert_module", self._convert_module)
         self.guard.lifetime.intercept_on(fabric, "load", self._load)
 

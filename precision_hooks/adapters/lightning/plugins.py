@@ -80,16 +80,13 @@ def plugin_to_apply(options: Options, settings: Settings, owner: Any, plugin: An
     return new
 
 
-def follow(guard: Guard, options: Options, strategy: Any, plugin: Any, is_training: Callable[[], bool] | None) -> None:
-    """Set FSDP's dtypes, see the plugin's cast of the batch, and join its forward context.
-
-    Fabric has no `is_training`. It casts inside `forward`, where taking the wrapper off would make dynamo recompile.
-    """
+def follow(guard: Guard, options: Options, strategy: Any, plugin: Any, is_training: Callable[[], bool]) -> None:
+    """Set FSDP's dtypes, see the plugin's cast of the batch, and join its forward context."""
 
     def convert_input(proceed: Callable[..., Any], data: Any) -> Any:
         converted = proceed(data)
-        if not torch.compiler.is_compiling() and (is_training or torch.is_grad_enabled)():
-            guard.on_batch_cast(data, converted)
+        if not torch.compiler.is_compiling() and guard.is_checking:
+            (guard.on_batch_cast if is_training() else guard.on_evaluation_batch_cast)(data, converted)
         return converted
 
     @contextmanager
@@ -101,7 +98,7 @@ def follow(guard: Guard, options: Options, strategy: Any, plugin: Any, is_traini
         guard.lifetime.on_close(setattr, strategy, "mixed_precision", strategy.mixed_precision)
         strategy.mixed_precision = guard.fsdp_policy(strategy.mixed_precision_config, version=1)
     if guard.is_checking:
-        (guard.while_watching if is_training else guard.lifetime).intercept_on(plugin, "convert_input", convert_input)
+        guard.lifetime.intercept_on(plugin, "convert_input", convert_input)
     if options.has_op_lists:
         guard.lifetime.intercept_on(plugin, "forward_context", forward_context)
 

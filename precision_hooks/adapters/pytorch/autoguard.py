@@ -1,7 +1,7 @@
 """Guard the loop of a script that makes no Trainer, Fabric or Accelerator.
 
 A new optimizer starts a wait for the first forward pass through its parameters. By then the model has its dtype, its
-device and its wrappers.
+device and its wrappers. Before any optimizer, a call without gradients is taken for inference.
 """
 
 import dataclasses
@@ -27,6 +27,8 @@ from .. import launched
 from .model import PlainRun, run_of
 
 _MOST_SEARCHES = 32  # a loop may make a new optimizer at every step
+_MOST_CALLS = 10_000  # of modules with gradients on, while there is no optimizer
+_MOST_MODELS = 8
 _FRAMEWORKS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning", "trl", "transformers.trainer"})
 
 
@@ -37,6 +39,9 @@ class LoopFinder:
         self._searches, lifetime = 0, launched.until_claimed
         self._wait = lifetime.child()
         self._unstopped: list[Report] = []
+        self._inference: PlainRun | None = None
+        self._calls_left = _MOST_CALLS
+        before_calls(self._wait, self._before_inference)
         lifetime.on_close(self._unstopped.clear)
         lifetime.intercept(torch.optim.Optimizer, "__init__", self._construct)
         lifetime.intercept(DistributedDataParallel, "__init__", self._wrap)
@@ -59,6 +64,7 @@ class LoopFinder:
         if self._searches > _MOST_SEARCHES:
             return
         with self._shield():
+            self._end_inference()
             self._waiting[optimizer] = None
             self._cleared.clear()
             self._wait.close()
@@ -79,12 +85,32 @@ class LoopFinder:
     def _build(self, proceed: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any) -> None:
         """Around the constructor of DeepSpeed's engine, which casts the model and takes its optimizer over."""
         model = kwargs["model"] if "model" in kwargs else args[1]
+        self._end_inference()
         run, waiting = run_of(model) or self._start(model, steps_before=0), set(self._waiting)
         with run.guard.casting(model, engine_owns_weights=True):
             proceed(engine, *args, **kwargs)
         for optimizer in [each for each in self._waiting if each not in waiting or each is engine.basic_optimizer]:
             del self._waiting[optimizer]
         run.add([engine], [])
+
+    def _before_inference(self, module: nn.Module | None) -> None:
+        """A call without gradients, before any optimizer exists. All the models that are loaded by then are guarded."""
+        self._calls_left -= 1
+        if module is None or not self._calls_left or not torch.is_grad_enabled():
+            self._wait.close()
+        with self._shield():
+            if not torch.is_grad_enabled() and (models := _largest_models()):
+                self._inference = self._start(models[0], steps_before=0, may_stop=False)
+                self._inference.add(models, [])
+
+    def _end_inference(self) -> None:
+        """It was only the start of a script that trains."""
+        if run := self._inference:
+            self._inference, self._unstopped[:] = (
+                None,
+                [each for each in self._unstopped if each is not run.guard.report],
+            )
+            run.handle.abandon()
 
     def _before_call(self, module: nn.Module | None) -> None:
         """`None` is a compiled function, whose modules cannot be seen."""
@@ -135,10 +161,12 @@ class LoopFinder:
             ours = {id(p) for model in models for p in model.parameters()}
             run.add(models, [o for o in optimizers if any(id(p) in ours for g in o.param_groups for p in g["params"])])
 
-    def _start(self, model: nn.Module, steps_before: int) -> PlainRun:
+    def _start(self, model: nn.Module, steps_before: int, *, may_stop: bool = True) -> PlainRun:
         options = launched.options_over({})
         if in_doubt := _may_make_framework():
-            options = dataclasses.replace(options, fail_on="never", stop_on_non_finite=False)
+            options = dataclasses.replace(options, stop_on_non_finite=False)
+        if in_doubt := in_doubt or not may_stop:
+            options = dataclasses.replace(options, fail_on="never")
         run = PlainRun(model, options, steps_before=steps_before)
         self._unstopped += [run.guard.report] * in_doubt
         launched.until_claimed.callback(run.handle.abandon)
@@ -149,15 +177,25 @@ def _owners(waiting_ids: dict[int, int], called: nn.Module | None) -> list[nn.Mo
     """The outermost modules that hold these parameters, in an order that is the same on every rank."""
     if called is not None and waiting_ids.keys() <= set(map(id, called.parameters())):
         return [called]
-    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
-    inner = {id(child) for module in modules for child in module.children()}
-    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in modules if id(root) not in inner]
+    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in _roots()]
     owners, covered = [], set[int]()
     for root, own in sorted(roots, key=lambda pair: -len(pair[1])):
         if not own <= covered:
             owners.append((min(waiting_ids[key] for key in own), root))
             covered |= own
     return [root for _, root in sorted(owners, key=lambda pair: pair[0])]
+
+
+def _roots() -> list[nn.Module]:
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
+    inner = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in inner]
+
+
+def _largest_models() -> list[nn.Module]:
+    weights = {root: [p for p in root.parameters() if not (p.is_meta or nn.parameter.is_lazy(p))] for root in _roots()}
+    sizes = {root: sum(map(torch.numel, own)) for root, own in weights.items() if own}
+    return sorted(sizes, key=lambda root: (-sizes[root], type(root).__name__))[:_MOST_MODELS]
 
 
 def _may_make_framework() -> bool:

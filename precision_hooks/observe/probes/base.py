@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
-from ...facts import Run, Settings, Unchecked
+from ...facts import Run, Settings, Traits, Unchecked
 from ...report import Finding
 from ...trace.listeners import Listener
 from ..model.inventory import Inventory
@@ -88,6 +88,13 @@ class ProbeContext:
         return self.steps_before + self.steps + 1
 
 
+class Gap(NamedTuple):
+    """What a probe misses under some engines. It tells this where a run could suffer from it."""
+
+    under: Callable[[Traits], bool]
+    reason: str
+
+
 class Probe(Listener):
     """It hears the events of a trace session, and those below. If one raises, its rules go in `not_checked`."""
 
@@ -95,6 +102,8 @@ class Probe(Listener):
     needs: ClassVar[tuple[Need, ...]] = ()
     outlasts: ClassVar[bool] = False  # it goes on after the watched steps, until it is `done`
     is_light: ClassVar[bool] = False  # it belongs to the later light checks
+    evaluates: ClassVar[bool] = False  # it also watches evaluation: a new one for each pass
+    gap: ClassVar[Gap | None] = None
     always_runs: ClassVar[bool] = False  # it is needed even if its rules are off
 
     def __init_subclass__(cls) -> None:
@@ -103,6 +112,12 @@ class Probe(Listener):
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
+
+    @classmethod
+    def obstacle(cls, unmet: Mapping[Need, str]) -> str | None:
+        """Why it cannot run, if it cannot."""
+        needs = (Need.VALUES, *(() if cls.is_light else (Need.WATCH,)), *cls.needs)
+        return next((unmet[need] for need in needs if need in unmet), None)
 
     @property
     def wants_trace(self) -> bool:

@@ -13,7 +13,7 @@ from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
 from ..model.tensors import LiveTensor
 from ..samples import sample, spread
-from .base import Probe, ProbeContext
+from .base import Gap, Probe, ProbeContext
 
 _MOST_TENSORS = 256
 
@@ -59,6 +59,7 @@ class WeightsProbe(Probe):
     """
 
     facts = (Change,)
+    gap = Gap(lambda traits: traits.flattens_weights, "the weights are flattened, so a cast down and back is not seen")
     is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
@@ -71,8 +72,6 @@ class WeightsProbe(Probe):
         self._version = 0
         self._last_touched = -2
         self._saw_round_trip = False
-        if context.run.traits.flattens_weights and any(live.fact.dtype not in HALF for live in self._weights()):
-            self.cannot("the weights are flattened, so a cast down and back is not seen")
 
     def update(self, optimizer: Any) -> None:
         if not self._freed and self._version == version(self._sample()):
@@ -97,6 +96,8 @@ class WeightsProbe(Probe):
         self._version = version(self._sample())
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
+        if self.gap.under(self.context.run.traits) and any(live.fact.dtype not in HALF for live in self._weights()):
+            self.cannot(self.gap.reason)
         if self.context.steps == self.context.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
             self.check(final=False)
 

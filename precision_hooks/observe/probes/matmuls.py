@@ -14,6 +14,7 @@ from ...compat.graph import TooDeep, function_of, nodes
 from ...compat.walk import is_replica
 from ...facts import Matmuls, MatmulWork, Named, Replicas, Site
 from ...policy.precision import HALF
+from ...trace.listeners import Pass, PassKind
 from ...trace.op import Op, Phase
 from ...trace.op_table import FLEX, Kind
 from .base import Need, Probe, ProbeContext
@@ -24,7 +25,7 @@ _NO_KERNELS = ("torch.utils", "torch.distributed", "torch.nn", "deepspeed.runtim
 class MatmulProbe(Probe):
     facts = (Matmuls, Replicas)
     needs = (Need.OPS,)
-    always_runs = True  # it finds the precision of a run that asked for none
+    evaluates = always_runs = True  # it finds the precision of a run that asked for none
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -34,11 +35,16 @@ class MatmulProbe(Probe):
         self._callers_autocast: torch.dtype | None = None  # around `nn.DataParallel`
         self._first_wrong: Site | None = None
         self._doubt = ""
-        self._saw_any = self._saw_autocast = self._saw_compiled = self._has_replicas = False
+        self._saw_any = self._saw_autocast = self._saw_compiled = self._has_replicas = self._is_evaluation = False
+
+    def pass_started(self, current: Pass) -> None:
+        self._is_evaluation = current.kind is PassKind.EVALUATION
 
     def after_op(self, op: Op) -> None:
         is_foreign = op.info.kind is Kind.FOREIGN
-        if not ((is_foreign or op.info.is_lowered) and op.trains and op.phase is Phase.FORWARD and op.outputs):
+        if not ((is_foreign or op.info.is_lowered) and op.phase is Phase.FORWARD and op.outputs):
+            return
+        if not (op.trains or self._is_evaluation):
             return
         wanted, dtype = self.context.run.precision.compute_dtype, op.outputs[0].dtype
         if is_foreign and dtype.is_floating_point:  # it may be the only 16-bit matmul, but proves no fault
@@ -57,7 +63,7 @@ class MatmulProbe(Probe):
             self._threaded_work[result.dtype] += 2 * result.numel() * weight.shape[1:].numel()  # type: ignore[union-attr]
 
     def after_unseen_graph(self, outputs: list[torch.Tensor]) -> None:
-        for kind in {output.device.type for output in outputs if output.requires_grad}:
+        for kind in {output.device.type for output in outputs if output.requires_grad or self._is_evaluation}:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 self._work[torch.get_autocast_dtype(kind)] += 1
                 self._saw_autocast = True
@@ -83,8 +89,8 @@ class MatmulProbe(Probe):
         context, wanted = self.context, self.context.run.precision.compute_dtype
         if blind_spots:
             self._doubt = "some ops could not be seen"
-        elif not context.ownership.saw_backward:
-            self._doubt = "forward passes under no_grad are not watched"
+        elif not (context.ownership.saw_backward or self._is_evaluation):
+            self._doubt = "no backward pass was seen"
         if self._has_replicas:
             context.tell(Replicas(self._callers_autocast, dict(self._threaded_work)))
         if self._threaded_work:

@@ -23,13 +23,14 @@ _FEWEST = 16  # values in a series
 _FAR_FROM_ZERO = 4  # nearer, a narrow spread is normal: probabilities, cosines, unit norms
 _FLOAT32_NOISE = 1e-6
 _FACTORIES = frozenset({"arange", "linspace", "range"})
-_CASTS = {"_to_copy": 0, "copy": 1}  # and where their source is
+_CASTS = {"_to_copy": 0, "to": 0, "copy": 1}  # and where their source is
 _PROMOTING = frozenset({"mul", "div", "add", "sub", "rsub"})
 _LOGARITHMS = frozenset({"_log_softmax", "logsumexp", "log", "cross_entropy_loss"})
 
 
 class InputProbe(Probe):
     facts = (InputCast, InputCollapse)
+    evaluates = True
     ops = frozenset({"_to_copy", "to"})
 
     def __init__(self, context: ProbeContext) -> None:
@@ -99,6 +100,7 @@ class _OpProbe(Probe):
 
 class RangeProbe(_OpProbe):
     facts = (RangeCast,)
+    evaluates = True
     ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
 
     def after_op(self, op: Op) -> None:

@@ -10,7 +10,7 @@ from ...compat.events import BackwardCall
 from ...compat.patching import Lifetime
 from ...facts import Amplification, HiddenOverflow, ShadowedShare
 from ...shadow.recorder import Recorder, Recording
-from ...trace.listeners import Pass
+from ...trace.listeners import Pass, PassKind
 from ...trace.op import Op
 from .base import Need, Probe, ProbeContext
 
@@ -24,6 +24,7 @@ class ShadowProbe(Probe):
 
     facts = (Amplification, HiddenOverflow)
     needs = (Need.OPS,)
+    evaluates = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -54,6 +55,10 @@ class ShadowProbe(Probe):
         if self._recorder:
             self._recorder.after_module(module, result)
 
+    def read_back(self, tensor: torch.Tensor) -> None:
+        if self._recorder:
+            self._recorder.read_back(tensor)
+
     def backward(self, loss: torch.Tensor, batch: object) -> None:
         if not self._is_full:  # now, so that the shadows are gone before the gradients need room
             self.pass_ended([loss])
@@ -64,7 +69,7 @@ class ShadowProbe(Probe):
             self.follows_backward = self._recorder.follows_backward
 
     def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
-        if self._recorder and results:
+        if self._recorder and (results or self._recorder.current.kind is PassKind.EVALUATION):
             self._recording, self._wants_pass = self._recorder.finish(results), not self._recorder.current.saw_start
         self.close()
 

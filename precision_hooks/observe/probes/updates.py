@@ -13,7 +13,7 @@ from ..optimizer.first_update import MOST_TENSORS, FirstUpdate
 from ..optimizer.schedule import Groups, next_sampled_step
 from ..optimizer.simulator import innermost
 from ..optimizer.whole_run import DecayTally, RunTally
-from .base import Need, Probe, ProbeContext, unmet_needs
+from .base import Gap, Need, Probe, ProbeContext, unmet_needs
 
 
 class UpdateProbe(Probe):
@@ -21,6 +21,10 @@ class UpdateProbe(Probe):
 
     facts = (Updates, UpdatesSoFar, LostDecay)
     is_light = outlasts = True
+    gap = Gap(
+        lambda traits: traits.fsdp_version == 1,
+        "FSDP1 keeps the weights in flat parameters; use_orig_params=True shows them",
+    )
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -53,7 +57,7 @@ class UpdateProbe(Probe):
         if reason := unmet_needs(self.context.run).get(Need.WATCH):
             self.cannot(reason)
         elif not all(live.is_whole for live in narrow):
-            self.cannot("FSDP1 keeps the weights in flat parameters; use_orig_params=True shows them")
+            self.cannot(self.gap.reason)
         elif len(narrow) > MOST_TENSORS:
             self.cannot(f"{MOST_TENSORS:,} of {len(narrow):,} tensors were sampled")
         if packed := [t for t, _ in self.context.inventory.parameters() if t.trained and t.is_quantized]:
