@@ -4,7 +4,7 @@ import platform
 import torch
 from accelerate.state import AcceleratorState
 
-from . import compiled, evaluation, later, many, shadow, start, validate, watched
+from . import compiled, evaluation, later, many, shadow, sharded, start, validate, watched
 from .timing import settle_down
 
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "later": later.run,
     "compiled": compiled.run,
     "evaluation": evaluation.run,
+    "sharded": sharded.run,
     "validate": validate.run,
     "start": start.run,
     "many": many.run,

@@ -7,8 +7,8 @@ import shlex
 import pytest
 import torch
 
-from integration_tests.support import Task, loader
-from tests.support import ROOT, Net, points, python, reset_accelerate
+from integration_tests.support import RUN, Task, loader
+from tests.support import ROOT, Net, free_port, points, python, reset_accelerate
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -42,6 +42,17 @@ def test_a_worked_example_prints_what_its_page_shows(name):
         result = python("-m", "precision_hooks", *shlex.split(command)[1:], cwd=DOCS / "examples")
         printed = rough(result.stderr + result.stdout)
         assert all(line in printed for line in rough(shown).splitlines()), printed
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 has several groups in a unit from torch 2.13 on")
+def test_the_router_under_fsdp2():
+    def run(*flags):
+        ranks = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        return python("-m", "torch.distributed.run", *ranks, *RUN, *flags, DOCS / "examples/router.py").stderr
+
+    fix = re.search(r"fix: add (--fp32-modules \S+);", run())[1]
+    after = run(*fix.split(), "--severity", "emulated-precision=off")
+    assert fix in (DOCS / "fixing.md").read_text() and "added 2 float32 FSDP units" in after and "no findings" in after
 
 
 def test_keep_fp32(capsys):

@@ -167,3 +167,27 @@ def test_keep_fp32_comes_before_ddp():
     result = torchrun(*QUIET, "--keep-fp32", "norm", "train.py", "ddp", "bfloat16")
     assert result.returncode == 0 and "keeps 2 tensors in float32" in our_lines(result)[0], result.stderr
     assert "lost-updates" not in result.stderr and "5 steps" in our_lines(result)[-1]
+
+
+def test_a_script_that_calls_deepspeed_itself():
+    pytest.importorskip("deepspeed")
+    write(
+        "train.py",
+        """
+        import deepspeed, torch
+        from integration_tests.ranks.worker import deepspeed_on_cpu
+        from tests.support import BF16, Net, points, squared_error
+        deepspeed_on_cpu()
+        config = {"train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": {"enabled": True}}
+        optimizer = torch.optim.AdamW((net := Net()).parameters())
+        config["zero_optimization"] = {"stage": 2}
+        engine = deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0]
+        for at, (x, y) in enumerate(points(14, BF16)):
+            engine.backward(squared_error(engine, (x, y / (at != 10))))
+            engine.step()
+        """,
+    )
+    one_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": free_port()}
+    done = python(*RUN, "train.py", env=one_rank)
+    assert done.returncode == 0 and "DeepSpeed stores bfloat16" in done.stderr, done.stderr
+    assert "inf or NaN appeared in step 6" in done.stderr and "precision_hooks: 7 steps" in done.stderr

@@ -254,7 +254,7 @@ def test_training_under_no_grad():
             with torch.no_grad():
                 net.weight.grad = (net(x) - y).mul(x).mean(0, keepdim=True)
             optimizer.step()
-    assert rules(guard.report) == [] and "under no_grad" in " ".join(guard.report.not_checked)
+    assert rules(guard.report) == [] and "no backward pass was seen" in " ".join(guard.report.not_checked)
 
 
 class BaseAndAdapters(nn.Module):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from integration_tests.ranks import accelerate_scenarios, lightning_scenarios, plain_scenarios
+from integration_tests.ranks import accelerate_scenarios, fp32_scenarios, lightning_scenarios, plain_scenarios
 from integration_tests.ranks.worker import scenarios_of
 from tests.support import free_port, python
 
@@ -17,6 +17,7 @@ CASES = [
         "lightning": lightning_scenarios,
         "accelerate": accelerate_scenarios,
         "plain": plain_scenarios,
+        "fp32": fp32_scenarios,
     }.items()
     for label, _, _ in scenarios_of(module)
 ]

@@ -123,7 +123,7 @@ def test_a_pass_that_is_cut_short_is_listed(monkeypatch):
     monkeypatch.setattr(budget, "_MOST_OPS", 5)
     report = fit(Task(Net()), points(3), precision="bf16-mixed")
     assert re.fullmatch(
-        r".*amplified-rounding, hidden-overflow.*: a step had more ops than are watched", *report.not_checked
+        r".*amplified-rounding, hidden-overflow.*: a pass had more ops than are watched", *report.not_checked
     )
 
 

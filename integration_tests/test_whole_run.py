@@ -293,11 +293,11 @@ def test_failing_on_what_was_not_checked(framework):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_an_evaluation_alone_says_that_it_was_not_watched(dtype, framework):
+def test_an_evaluation_alone_has_nothing_unchecked(dtype, framework):
     if framework == "lightning":
         guard = PrecisionGuard(**NO_EMULATION)
         trainer_with(guard, precision="bf16-true" if dtype == BF16 else "32").test(Task(Net()), loader(points(2)))
     else:
         with guard_accelerator(accelerator := Accelerator(cpu=True), **NO_EMULATION) as guard, torch.no_grad():
             accelerator.prepare(Net().to(dtype))(points(1, dtype)[0][0])
-    assert ["evaluation is not watched" in entry for entry in guard.report.not_checked] == [True] * (dtype == BF16)
+    assert (guard.report.findings, guard.report.not_checked) == ([], [])

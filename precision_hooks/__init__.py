@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .adapters.precision_guard import PrecisionGuard as PrecisionGuard
     from .adapters.pytorch.model import guard_model as guard_model
     from .api.compare import compare_to_float32 as compare_to_float32
+    from .enforce.sharded import shard_fp32_modules as shard_fp32_modules
     from .errors import PrecisionError as PrecisionError, PrecisionWarning as PrecisionWarning
     from .policy.devices import device_support as device_support, verify_bf16_support as verify_bf16_support
     from .policy.fsdp import fsdp_policy as fsdp_policy
@@ -28,6 +29,7 @@ else:
         "adapters.precision_guard": ["PrecisionGuard"],
         "adapters.pytorch.model": ["guard_model"],
         "api.compare": ["compare_to_float32"],
+        "enforce.sharded": ["shard_fp32_modules"],
         "errors": ["PrecisionError", "PrecisionWarning"],
         "policy.devices": ["device_support", "verify_bf16_support"],
         "policy.fsdp": ["fsdp_policy"],

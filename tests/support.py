@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from precision_hooks.util.state import autocast_depth
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROOT = Path(__file__).resolve().parent.parent
 _device = "cpu"
@@ -139,6 +141,7 @@ def global_state():
         "dynamo": (eval_frame._callback_from_stance, eval_frame._is_skip_guard_eval_unsafe_stance),
         "compiler": output_graph.OutputGraph.call_user_compiler,
         "compiled modules": vars(eval_frame.OptimizedModule).get("__call__"),
+        "autocast depth": autocast_depth(),
         "default dtype": torch.get_default_dtype(),
     }
 

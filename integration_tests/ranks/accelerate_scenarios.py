@@ -1,6 +1,7 @@
 """Accelerate and `transformers.Trainer` on two real ranks, with its CPU backend passed off as a GPU one."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -159,7 +160,8 @@ def scenario_deepspeeds_json_names_a_default_run():
 @variants("fsdp1", "fsdp2")
 def scenario_the_reduce_dtype_follows_the_option(kind):
     for options, expected in (({}, ["low-precision-sum"]), ({"fsdp_reduce_dtype": "float32"}, [])):
-        _, report = train(kind, options, gradient_accumulation_steps=32)
+        with mock.patch("precision_hooks.rules.distributed._MANY_TERMS", 2):
+            _, report = train(kind, options)
         assert rules(report) == expected
     assert report.policy["reduced"] == "float32" and "FSDP reduces in float32" in report.headline
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import lightning
 import pytest
@@ -167,7 +168,8 @@ def scenario_a_16_bit_sum_is_found_and_the_option_ends_it(kind):
     policy = fsdp_policy("bf16", version=int(kind[-1]), reduce_dtype=BF16)
     for options, expected in (({}, ["low-precision-sum"]), ({"fsdp_reduce_dtype": "fp32"}, [])):
         guard = PrecisionGuard(**options)
-        train(kind, guard, policy=policy, accumulate_grad_batches=32)
+        with mock.patch("precision_hooks.rules.distributed._MANY_TERMS", 2):
+            train(kind, guard, policy=policy)
         assert rules(guard.report) == expected
     assert guard.report.policy["reduced"] == "float32"
 
@@ -210,10 +212,14 @@ def scenario_fsdp1_buffers_follow_the_option():
         assert rules(guard.report) == ["buffer-rounded"] * (dtype == BF16)
 
 
-@variants("fsdp1", "fsdp2", "deepspeed")
-def scenario_keeping_parameters_is_refused_with_a_way_out(kind):
-    with pytest.raises(PrecisionError, match=r"keep_fp32 cannot be honoured for 2 parameters(.|\n)*fix: "):
-        train(kind, PrecisionGuard(keep_fp32="norm"), precision="bf16-true")
+@variants("fsdp1", "fsdp2")
+def scenario_kept_parameters_stay_exact_under_a_true_precision(kind):
+    def net():
+        nn.init.constant_((made := Net()).norm.weight, 1 + 2**-12)
+        return made
+
+    weight = train(kind, PrecisionGuard(keep_fp32="norm"), net, precision="bf16-true", lr=0.0).net.norm.weight
+    assert weight.dtype == FP32 and set(getattr(weight, "_local_tensor", weight).tolist()) <= {1 + 2**-12}
 
 
 @variants("bf16-mixed", "bf16-true")
@@ -226,29 +232,17 @@ def scenario_fp32_modules_under_ddp_equal_casts_by_hand(precision):
     assert all(map(torch.equal, guarded.parameters(), by_hand.parameters()))
 
 
+def scenario_deepspeed_refuses_to_keep_parameters_with_a_way_out():
+    with pytest.raises(PrecisionError, match=r"fp32_modules cannot be honoured for 2 parameters(.|\n)*torch_autocast"):
+        train("deepspeed", PrecisionGuard(fp32_modules="norm"), precision="bf16-true")
+
+
 @variants("fsdp1", "fsdp2", "deepspeed")
-def scenario_fp32_modules_under_an_engine_work_only_without_parameters(kind):
-    with pytest.raises(PrecisionError, match=r"fp32_modules cannot be honoured for 2 parameters(.|\n)*fix: "):
-        train(kind, PrecisionGuard(fp32_modules="norm"), precision="bf16-true")
+def scenario_fp32_modules_without_parameters_work_under_any_engine(kind):
     guard, net = PrecisionGuard(fp32_modules="dropout"), Net()
     net.dropout = Spy()
     train(kind, guard, lambda: net.to(BF16), precision="bf16-true")  # Lightning 2.4 does not cast under FSDP1
     assert net.dropout.seen == {(FP32, False)} and "precision-ignored" not in rules(guard.report)
-
-
-def scenario_fp32_modules_that_fsdp_casts_for_each_pass_warn_and_the_fix_works():
-    def with_its_own_unit():
-        net = Net()
-        fully_shard(net.up, mp_policy=fsdp_policy("32-true", version=2))
-        return net
-
-    guard = PrecisionGuard(fp32_modules="up")
-    task = train("fsdp1", guard, Net, policy=fsdp_policy("bf16", version=1))
-    assert finding(guard.report, "precision-ignored").severity == "warning" and task.losses[-1] < task.losses[0]
-    if torch.__version__ >= "2.7":  # see `Sharded`
-        guard = PrecisionGuard(fp32_modules="up")
-        task = train("fsdp2", guard, with_its_own_unit, policy=fsdp_policy("bf16", version=2))
-        assert "precision-ignored" not in rules(guard.report) and task.losses[-1] < task.losses[0]
 
 
 def scenario_ddp_keeps_exact_values():

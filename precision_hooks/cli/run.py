@@ -85,12 +85,18 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
         )
     from ..adapters.accelerate.accelerator import guard_every_accelerator
     from ..adapters.pytorch.autoguard import LoopFinder
+    from ..compat.units import CHOOSERS
+    from ..enforce.sharded import UnitChooser
+    from ..options import parse_options
+    from ..rules import RULES
     from ..trace.replay import NEW_GRAPHS
 
     run_script = script.prepare(target[0], target[1:], is_module=is_module)
     guard_every_accelerator()
     PROCESS.listen(NEW_GRAPHS, PROCESS)  # a script may warm its model up before any guard exists
     loops = LoopFinder()
+    if (options := parse_options(*layers, rules=RULES)).keep_fp32 or options.fp32_modules:
+        launched.until_claimed.listen(CHOOSERS, UnitChooser(options))  # a plain script shards before it has a guard
     if command == "compare":
         from .compare import compare_script
 

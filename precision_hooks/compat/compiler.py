@@ -81,7 +81,7 @@ def outside_dynamo(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-        return (function if callback() is None else disabled)(*args, **kwargs)  # type: ignore[no-any-return]
+        return (function if callback() is None else disabled)(*args, **kwargs)
 
     never_compile(call)
     return call

@@ -10,6 +10,7 @@ from torch import nn
 from .frames import MODULE_CALL, frames, local_values
 
 _INPUT_CASTS = ("_cast_forward_inputs", "_pre_forward", "_cast_inputs_half")
+KEPT = "_is_kept_by_precision_hooks"  # an attribute of the float32 groups and units that we add
 FLAT_PARAMETER = "_flat_param"  # the key under which FSDP1 registers it
 
 
@@ -22,6 +23,8 @@ class Shard(NamedTuple):
     tensor: torch.Tensor
     dtype: torch.dtype
     shape: tuple[int, ...]
+    gathered_as: torch.dtype
+    is_kept: bool  # in a float32 group of ours
 
 
 def fsdp_classes() -> tuple[type, ...]:
@@ -51,13 +54,14 @@ def shards(modules: list[nn.Module]) -> Iterator[Shard]:
     """The true storage. What the modules show may be a stale view, a 16-bit copy, or nothing at all."""
     for unit in units(modules, 1):
         if has_parameters(unit):
-            yield from _flat_shards(unit._handle.flat_param)
+            yield from _flat_shards(unit)
     for unit in units(modules, 2):
-        for param in (param for group in param_groups(unit) for param in group.fsdp_params):
+        for group, param in ((each, param) for each in param_groups(unit) for param in each.fsdp_params):
             info, stored = param._module_info, param.sharded_param
             modules_and_keys = zip(info.shared_modules, info.shared_param_names, strict=True)
             for module, key in ((info.module, info.param_name), *modules_and_keys):
-                yield Shard(module, key, id(stored), stored, stored.dtype, tuple(stored.shape))
+                how = group.mp_policy.param_dtype or stored.dtype, KEPT in vars(group)
+                yield Shard(module, key, id(stored), stored, stored.dtype, tuple(stored.shape), *how)
 
 
 def ignored_buffers(unit: Any) -> set[str]:
@@ -117,12 +121,14 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def _flat_shards(flat: Any) -> Iterator[Shard]:
+def _flat_shards(unit: Any) -> Iterator[Shard]:
+    flat = unit._handle.flat_param
     dtype = getattr(flat, "_local_shard", flat).dtype  # between forward and backward, `flat` is the cast copy
+    how = unit.mixed_precision.param_dtype or dtype, KEPT in vars(unit)
     first: dict[tuple[int, str], Shard] = {}
     for at, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
         tensor = flat._params[at] if flat._params else flat
-        shard = Shard(info.module, info.param_name, (id(flat), at), tensor, dtype, tuple(shape))
+        shard = Shard(info.module, info.param_name, (id(flat), at), tensor, dtype, tuple(shape), *how)
         yield first.setdefault((id(info.module), info.param_name), shard)
     for info in flat._shared_param_infos:
         yield first[id(info.prim_module), info.prim_param_name]._replace(module=info.module, key=info.param_name)

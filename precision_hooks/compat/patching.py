@@ -123,10 +123,10 @@ class Shared(Generic[_Listener]):
         if not self.listeners:
             self._installed.close()
 
-    def keep_for(self, owner: object) -> Callable[[], object]:
+    def keep_for(self, owner: object, listener: object = None) -> Callable[[], object]:
         """Keep the change until `owner` is freed, or the result is called."""
         lifetime = Lifetime()
-        lifetime.listen(self, lifetime)
+        lifetime.listen(self, listener or lifetime)
         return weakref.finalize(owner, lifetime.close)
 
 

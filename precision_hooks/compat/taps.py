@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .compiler import never_compile
-from .patching import Lifetime
+from .patching import Lifetime, Shared
 
 _SLOT = "_compiled_call_impl"  # `Module.__call__` calls what is here; `Module.compile` fills it
 
@@ -37,6 +38,7 @@ def tap(lifetime: Lifetime, module: nn.Module, around: Callable[..., Any]) -> No
     It replaces an earlier tap. `around` may run inside a compiled call, so it must keep its own work from dynamo.
     """
     never_compile(Tap.__call__, around)
+    lifetime.listen(_UNSCRIPTED, lifetime)
     inner = vars(module).get(_SLOT)
     new = Tap(around, inner.inner if isinstance(inner, Tap) else inner)
     lifetime.on_close(_remove, weakref.ref(module), new)
@@ -47,3 +49,13 @@ def _remove(owner: "weakref.ref[nn.Module]", old: Tap) -> None:
     old.around = None
     if (module := owner()) is not None and vars(module).get(_SLOT) is old:
         vars(module).pop(_SLOT) if old.inner is None else vars(module).update({_SLOT: old.inner})
+
+
+def _hide_from_torchscript(lifetime: Lifetime) -> None:
+    """It would try to compile the slot."""
+    names = torch.jit._recursive.ignored_attributes
+    lifetime.on_close(setattr, torch.jit._recursive, "ignored_attributes", names)
+    torch.jit._recursive.ignored_attributes = [*names, _SLOT]
+
+
+_UNSCRIPTED: Shared[object] = Shared(_hide_from_torchscript)

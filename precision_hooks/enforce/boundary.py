@@ -39,8 +39,14 @@ class Boundary:
     narrow: list[TensorRef] = field(default_factory=list)  # a float32 module's own 16-bit tensors
     stand_ins: bool = False  # for those
     without_autocast: bool = False  # one of `fp32_modules`
+    # For 16-bit code that a float32 module's results reach, where no autocast casts them:
+    lowers_input: bool = False
+    lowers_ops: bool = False
+    lowers_result: bool = False
 
     def promotion(self) -> Promotion:
+        if self.lowers_ops:
+            return Promotion(_dtype(self.inside), [], lowers=True)
         parameters = [ref.get() for ref in self.narrow if not ref.is_buffer]
         return Promotion(_dtype(self.inside), [tensor for tensor in parameters if tensor is not None])
 
@@ -110,8 +116,13 @@ def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if boundary is None:
         return forward(*args, **kwargs)
     if not boundary.casts_arguments:
-        with boundary.promotion():
-            return forward(*args, **kwargs)
+        if boundary.lowers_input:
+            args, kwargs = _lower_first(args, kwargs, _dtype(boundary.inside))
+        with boundary.promotion() if boundary.promotes or boundary.lowers_ops else nullcontext():
+            result = forward(*args, **kwargs)
+        if boundary.lowers_result:
+            return CastArguments((), {}, torch.float32, scalars=False).finish(result, _dtype(boundary.inside))
+        return result
     # After a graph break this frame, or the rest of it, runs eagerly, and the helpers must not be compiled alone.
     begin = _begin if torch.compiler.is_compiling() else _begin_eagerly
     try:
@@ -126,6 +137,14 @@ def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         end = _end if torch.compiler.is_compiling() else _end_eagerly
         result = end(boundary, call, own, result, under_autocast=bool(devices))
     return result
+
+
+def _lower_first(args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
+    """The others may be float32 on purpose, as a router's weights are."""
+    values = [*args, *kwargs.values()]
+    if values and isinstance(values[0], torch.Tensor) and values[0].dtype == torch.float32:
+        values[0] = values[0].to(dtype)
+    return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
 
 def _begin(boundary: Boundary, args: Any, kwargs: Any) -> tuple[CastArguments, OwnTensors, Any]:

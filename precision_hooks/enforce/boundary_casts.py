@@ -7,6 +7,7 @@ module inside it gets the opposite casts. Each of `fp32_modules` gets the same c
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
 
 import torch
 from torch import nn
@@ -22,16 +23,23 @@ from .boundary import Boundary, DtypeSource, attach, detach, is_fp32_module, wra
 from .own_tensors import TensorRef
 
 
-def add_boundary_casts(
-    model: nn.Module, kept: list[Entry], fp32_modules: Patterns, dtype: torch.dtype | None, *, engine_casts: bool
-) -> None:
-    """`dtype` is the 16-bit one of the rest of the model. Without one, only `fp32_modules` need casts.
+class Casting(Enum):
+    """What the parameters that are not kept compute in."""
 
-    With `engine_casts`, every parameter computes in that dtype, however it is stored.
-    """
+    STORED = auto()  # the dtype that they have
+    TRUE = auto()  # 16 bits, whatever an engine shows
+    MIXED = auto()  # the same; and as under autocast, a float32 module's results go down only for a 16-bit layer
+
+
+def add_boundary_casts(
+    model: nn.Module, kept: list[Entry], fp32_modules: Patterns, dtype: torch.dtype | None, casting: Casting
+) -> None:
+    """`dtype` is the 16-bit one of the rest of the model. Without one, only `fp32_modules` need casts."""
     root = unwrap(model)
-    plan = _Plan(model, kept, fp32_modules, dtype, engine_casts)
+    plan = _Plan(model, kept, fp32_modules, dtype, casting is not Casting.STORED)
     plan.visit(root, outside=plan.narrow(root), in_float32=False)
+    if casting is Casting.MIXED and dtype:
+        plan.leave_results_wide(root, dtype, is_top=True)
     boundaries = {module: casts for module, casts in plan.boundaries.items() if dtype or module in plan.chosen}
     for prefix, module, _ in places(root):
         if module in boundaries and _is_script(module):
@@ -76,9 +84,9 @@ class _Plan:
         self.chosen = {p.module for p in places(model) if fp32_modules.match_module([p.prefix[:-1]], p.classes)}
         self._root, self._dtype, self._engine_dtype = unwrap(model), dtype, dtype if engine_casts else None
         self._kept = {(id(module), key) for entry in kept for module, key in entry.slots}
-        self._sharded: dict[int, list[str]] = {}
+        self._sharded: dict[int, dict[str, tuple[int, ...]]] = {}  # FSDP1 may have taken them off their modules
         for shard in shards([place.module for place in places(model)]):
-            self._sharded.setdefault(id(shard.module), []).append(shard.key)
+            self._sharded.setdefault(id(shard.module), {})[shard.key] = shard.shape
         self._narrow: dict[int, DtypeSource | None] = {}
         self._seen: set[int] = set()
         self._names_in_forward: Callable[[type], set[str]] = functools.cache(_names_in_forward)
@@ -96,11 +104,11 @@ class _Plan:
         """`outside` is what the caller computes in."""
         if id(module) in self._seen:
             return
-        self._seen.add(id(module))
+        self._seen.add(id(module := unwrap(module)))
         narrow, own_kept = self.narrow(module), self._first_kept(_parts(module))
         inside = outside if in_float32 else narrow or outside
         if module in self.chosen:
-            if _has_forward(module) and unwrap(module) is module:
+            if _has_forward(module):
                 if narrow or not (in_float32 and _is_script(module)):
                     kept = self._first_kept(module.modules())
                     self._widen(module, kept or torch.float32, None if in_float32 else outside or self._dtype)
@@ -125,6 +133,25 @@ class _Plan:
         for key, child in module.named_children():
             if not _is_part(module, key, child):
                 self.visit(child, inside, in_float32=in_float32)
+
+    def leave_results_wide(self, module: nn.Module, dtype: torch.dtype, *, is_top: bool) -> None:
+        """Within the caller of a float32 module. `is_top`: no 16-bit layer lies outside this module."""
+        if module in self.chosen or getattr(self.boundaries.get(module), "casts_arguments", False):
+            return
+        called, holders = list(_called(module)), [ref.module for ref in self._narrow_tensors(_parts(module))]
+        narrow = [child for child in called if child not in self.chosen and self.narrow(child)]
+        for child in called:
+            self.leave_results_wide(child, dtype, is_top=is_top and not holders and narrow in ([], [child]))
+        wide = [child for child in called if child in self.chosen and child in self.boundaries]
+        for child in wide:
+            self.boundaries[child].outside = torch.float32
+        if not wide or (is_top and wide == [getattr(module, "get_output_embeddings", lambda: None)()]):
+            return
+        for child in narrow:
+            self.boundaries.setdefault(child, Boundary(dtype, casts_arguments=False)).lowers_input = True
+        if _has_forward(module):
+            own = self.boundaries.setdefault(module, Boundary(dtype, casts_arguments=False))
+            own.lowers_ops, own.lowers_result = not own.promotes, not is_top
 
     def _widen(self, module: nn.Module, inside: DtypeSource, outside: DtypeSource | None) -> None:
         own = list(self._narrow_tensors(_parts(module)))
@@ -154,15 +181,20 @@ class _Plan:
             for key, tensor, is_buffer in registered(module):
                 if (id(module), key) in self._kept and (nn.parameter.is_lazy(tensor) or tensor.dim()):
                     yield TensorRef(module, key, is_buffer, tensor.dtype)
+            for key, shape in self._sharded.get(id(module), {}).items():
+                if (id(module), key) in self._kept and shape:
+                    yield TensorRef(module, key, False, torch.float32)
 
     def _narrow_tensors(self, modules: Iterable[nn.Module]) -> Iterator[TensorRef]:
         for module in modules:
             for key, tensor, is_buffer in registered(module):
                 is_cast = self._engine_dtype and tensor.is_floating_point() and not is_buffer
+                is_cast = is_cast and (id(module), key) not in self._kept
                 if (tensor.dtype in HALF or is_cast) and key != FLAT_PARAMETER and not is_quantized(tensor):
                     yield TensorRef(module, key, is_buffer, tensor.dtype)
             for key in self._sharded.get(id(module), ()):
-                yield TensorRef(module, key, False, self._engine_dtype or torch.float32)
+                if self._engine_dtype and (id(module), key) not in self._kept:
+                    yield TensorRef(module, key, False, self._engine_dtype)
 
 
 def _computed_from(ref: TensorRef) -> str:
@@ -176,6 +208,13 @@ def _is_script(module: nn.Module) -> bool:
 
 def _has_forward(module: nn.Module) -> bool:
     return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
+
+
+def _called(parent: nn.Module) -> Iterator[nn.Module]:
+    """The modules that its `forward` may call: its children, through lists and wrappers."""
+    for key, child in parent.named_children():
+        if not _is_part(parent, key, child):
+            yield from [inner] if _has_forward(inner := unwrap(child)) else _called(inner)
 
 
 def _is_part(parent: nn.Module, key: str, child: nn.Module) -> bool:

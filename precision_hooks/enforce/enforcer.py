@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.distributed import has_fsdp, param_groups, units
+from ..compat.distributed import has_fsdp
 from ..compat.patching import Lifetime, Shared
+from ..compat.units import CHOOSERS, change_policies, kept_groups
 from ..compat.walk import Entry, entries, places, wrappers
 from ..errors import PrecisionValueError
-from ..facts import Engine, PatternUse, Run
+from ..facts import Engine, PatternUse, Run, Traits
 from ..policy.fsdp import with_dtypes
 from ..policy.matmul import SavedLevel, set_float32_matmul_precision
 from ..policy.precision import FP8, FP32, HALF, dtype_name
 from ..util.names import count, summarize
 from . import keep_fp32
-from .boundary_casts import add_boundary_casts, fp32_module_names, wrap_root_early
+from .boundary_casts import Casting, add_boundary_casts, fp32_module_names, wrap_root_early
 from .gaudi import hand_over
 from .op_lists import OpLists
+from .sharded import UnitChooser, gathering
 
 # Guards may overlap, and end in any order. The last to end puts back what the first one found.
 _MATMUL_LEVEL: Shared[object] = Shared(lambda lifetime: lifetime.on_close(SavedLevel.now().restore))
@@ -34,10 +36,11 @@ _ROUNDED_ON_LOAD = (
 
 
 class Enforcer:
-    def __init__(self, run: Callable[[], Run]) -> None:
+    def __init__(self, run: Callable[[], Run], on_sharded: Callable[[nn.Module], object]) -> None:
         self.changes: list[str] = []  # in words, for the report
         self._run, self._options = run, run().options
         self._op_lists: OpLists | None = None
+        self._chooser = UnitChooser(self._options, on_sharded)
         self._stashes: list[keep_fp32.Stash] = []
 
     @property
@@ -51,6 +54,8 @@ class Enforcer:
             lifetime.listen(_MATMUL_LEVEL, self)
             set_float32_matmul_precision(options.matmul_precision)
             self._note(f"set the matmul level to {options.matmul_precision}")
+        if options.keep_fp32 or options.fp32_modules:
+            lifetime.listen(CHOOSERS, self._chooser)
         if not options.has_op_lists:
             return None
         lists = {"float32": options.fp32_ops, "16 bits": options.low_precision_ops}
@@ -63,6 +68,8 @@ class Enforcer:
         return _TOO_LATE_FOR_GAUDI if on_gaudi else None
 
     def note_applied(self) -> None:
+        for request in self._run().settings.requests[-1:]:
+            self._chooser.later_dtype = request.precision.weight_dtype
         if (applied := self._run().settings.applied) not in (None, FP32):
             self._note(f"applied {applied}")
 
@@ -86,8 +93,9 @@ class Enforcer:
             self._note(f"FSDP keeps buffers in {dtype_name(buffer_dtype)}")
         return with_dtypes(policy, version, reduce_dtype=reduce_dtype, buffer_dtype=buffer_dtype)
 
-    def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine_owns_weights: bool) -> None:
-        kept = self._kept(model, engine_owns_weights)
+    def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine: Traits) -> None:
+        self._chooser.models.add(model)
+        kept = self._kept(model, engine)
         is_in_ddp = any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers(model))
         if is_in_ddp and any(entry.tensor.requires_grad and entry.tensor.dtype in HALF for entry in kept):
             raise PrecisionValueError(
@@ -99,29 +107,31 @@ class Enforcer:
             self._note(f"cast {count(len(narrow), 'tensor')} up to float32 that came in already rounded ({names})")
 
     @contextmanager
-    def keeping_fp32(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
+    def keeping_fp32(self, model: nn.Module, *, engine: Traits) -> Iterator[None]:
         """Around a framework's cast."""
-        self.widen(model, engine_owns_weights=engine_owns_weights)
-        kept = self._kept(model, engine_owns_weights)
+        self.widen(model, engine=engine)
+        kept = self._kept(model, engine)
         stash = keep_fp32.Stash(kept)
         wrap_root_early(model, self._options.fp32_modules)
         yield
         stash.restore()
-        if engine_owns_weights:
+        if engine.owns_weights:
             self._stashes.append(stash)
-        if kept and (engine_owns_weights or self._narrow_dtype(model)):  # or else all is float32 anyway
+        if kept and (engine.owns_weights or self._narrow_dtype(model)):  # or else all is float32 anyway
             caveat = _ROUNDED_ON_LOAD if keep_fp32.is_lost_on_reload(model, kept) else ""
             self._note(f"keeps {count(len(kept), 'tensor')} in float32{caveat}")
-        if not engine_owns_weights:
+        if not engine.owns_weights:
             self._add_casts(model, kept, self._narrow_dtype(model) if kept or self._options.fp32_modules else None)
 
     def wrapped(self, model: nn.Module) -> None:
         """Before anybody looks at the wrapped model."""
         while self._stashes:  # DeepSpeed's engine may have cast the buffers once more
             self._stashes.pop().restore()
-        if self._options.fsdp_reduce_dtype:  # no framework holds the policy of a user's `fully_shard`
-            for group in (g for unit in units((p.module for p in places(model)), 2) for g in param_groups(unit)):
-                group.mp_policy = self.fsdp_policy(group.mp_policy, 2)
+        modules = [place.module for place in places(model)]
+        if self._options.fsdp_reduce_dtype or self._options.fsdp_buffer_dtype:  # where no framework holds the policy
+            change_policies(modules, self.fsdp_policy)
+        if added := kept_groups(modules):
+            self._note(f"added {count(added, 'float32 FSDP unit')}")
 
     def resolved(self, models: list[tuple[nn.Module, Engine | None]]) -> None:
         """The run's precision is known, and these wrapped models have yet to run."""
@@ -136,25 +146,30 @@ class Enforcer:
         for model, engine in models:
             if lists and not run.settings.runs_loop:
                 lists.follow(model)
-            if engine and engine.traits.owns_weights:
-                kept, computed = self._kept(model, engine_owns_weights=True), engine.computed[0] or run.weight_dtype
-                keep_fp32.spare_buffers_from_fsdp1(model, kept)
-                self._add_casts(model, kept, computed if computed in HALF else None, engine_casts=True)
+            if engine and engine.traits.fsdp_version:
+                keep_fp32.spare_buffers_from_fsdp1(model, kept := self._kept(model, engine.traits))
+                self._add_casts(model, kept, *gathering(model))
+            elif engine and engine.traits.owns_weights:
+                stored = self._narrow_dtype(model)
+                self._add_casts(
+                    model, self._kept(model, engine.traits), stored, Casting.TRUE if stored else Casting.STORED
+                )
             if names := fp32_module_names(model):  # an earlier run may have left some, too
                 self._note(f"computes {count(len(names), 'module')} in float32 ({summarize(names, 80)})")
 
     def _add_casts(
-        self, model: nn.Module, kept: list[Entry], dtype: torch.dtype | None, *, engine_casts: bool = False
+        self, model: nn.Module, kept: list[Entry], dtype: torch.dtype | None, casting: Casting = Casting.STORED
     ) -> None:
         if (kept and dtype) or self._options.fp32_modules:
-            add_boundary_casts(model, kept, self._options.fp32_modules, dtype, engine_casts=engine_casts)
+            add_boundary_casts(model, kept, self._options.fp32_modules, dtype, casting)
 
-    def _kept(self, model: nn.Module, engine_owns_weights: bool) -> list[Entry]:
-        """An engine that owns the weights leaves us only the buffers."""
+    def _kept(self, model: nn.Module, engine: Traits) -> list[Entry]:
+        """An engine without units leaves us only the buffers."""
         if not (self._options.keep_fp32 or self._options.fp32_modules):
             return []
-        is_sharded = has_fsdp(place.module for place in places(model))
-        return keep_fp32.matching(model, self._options, buffers_only=engine_owns_weights or is_sharded)
+        if has_fsdp(place.module for place in places(model)):
+            return keep_fp32.in_force(model, self._options)
+        return keep_fp32.matching(model, self._options, buffers_only=engine.owns_weights and not engine.fsdp_version)
 
     def _narrow_dtype(self, model: nn.Module) -> torch.dtype | None:
         """The 16-bit dtype of the batches that the framework will cast, or of the model's tensors, if there is one."""

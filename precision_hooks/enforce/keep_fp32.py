@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.distributed import ignored_buffers, units
+from ..compat.distributed import flat_names, ignored_buffers, shards, units
+from ..compat.tensors import local
 from ..compat.walk import Entry, derives_from, entries, is_quantized, places, registry
 from ..options import Options
 from ..policy.precision import HALF
@@ -17,10 +18,30 @@ def matching(model: nn.Module, options: Options, *, buffers_only: bool = False) 
         entry
         for entry in entries(model)
         if entry.tensor.dtype in (*HALF, torch.float32) and (entry.is_buffer or not buffers_only)
-        if options.keep_fp32.match_within(entry.names, entry.classes)
-        or options.fp32_modules.match_owner(entry.names, entry.classes)
-        if not is_quantized(entry.tensor)
+        if _matches(entry, options) and not (is_quantized(entry.tensor) or flat_names(entry.tensor))
     ]
+
+
+def in_force(model: nn.Module, options: Options) -> list[Entry]:
+    """Under FSDP: the buffers that match, and the parameters that it gathers in float32 for us or for the user."""
+    sharded: dict[object, Entry] = {}
+    paths = {id(place.module): place for place in places(model)}
+    slots, ours = set(), set()
+    for shard in shards([place.module for place in paths.values()]):
+        slots.add((id(shard.module), shard.key))
+        if (place := paths.get(id(shard.module))) and (shard.is_kept or shard.gathered_as == torch.float32):
+            entry = sharded.setdefault(shard.identity, Entry(shard.tensor, False, [], frozenset(), []))
+            entry.names.append(place.prefix + shard.key)
+            entry.slots.append((shard.module, shard.key))
+            entry.classes |= place.classes
+            ours |= {shard.identity} if shard.is_kept else set()
+    others = [e for e in matching(model, options) if e.is_buffer or slots.isdisjoint((id(m), k) for m, k in e.slots)]
+    return [*others, *(entry for key, entry in sharded.items() if key in ours or _matches(entry, options))]
+
+
+def _matches(entry: Entry, options: Options) -> bool:
+    in_fp32_module = options.fp32_modules.match_owner(entry.names, entry.classes)
+    return in_fp32_module or options.keep_fp32.match_within(entry.names, entry.classes)
 
 
 def widen(kept: list[Entry], optimizers: Iterable[Any] = ()) -> list[Entry]:
@@ -77,6 +98,9 @@ def _put(entry: Entry, data: torch.Tensor) -> None:
         entry.tensor = data
         for module, key in entry.slots:
             registry(module, True)[key] = data
+        return
+    if local(data) is not data:  # a DTensor does not follow its `.data`
+        torch.utils.swap_tensors(entry.tensor, nn.Parameter(data, entry.tensor.requires_grad))
         return
     entry.tensor.data = data
     if entry.tensor.grad is not None:

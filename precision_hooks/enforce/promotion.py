@@ -28,12 +28,13 @@ _STRICT_OPS = re.compile(
 class Promotion(TorchFunctionMode):
     """An op that would refuse its arguments' dtypes runs in float32, and its result is cast to `dtype`.
 
-    The 16-bit `parameters` are cast up for any other op that computes with them, too.
+    The 16-bit `parameters` are cast up for any other op that computes with them, too. With `lowers`, such an op
+    runs in `dtype` instead.
     """
 
-    def __init__(self, dtype: torch.dtype, parameters: list[torch.Tensor]) -> None:
+    def __init__(self, dtype: torch.dtype, parameters: list[torch.Tensor], *, lowers: bool = False) -> None:
         super().__init__()
-        self._dtype, self._parameters = dtype, parameters
+        self._dtype, self._parameters, self._lowers = dtype, parameters, lowers
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -53,6 +54,8 @@ class Promotion(TorchFunctionMode):
         is_mixed = len(narrow) < len(tensors)
         if not (is_mixed or own) or (kind == "autocast" and _has_autocast(narrow[0])):
             return func(*args, **kwargs)
+        if self._lowers and kind != "statistics":
+            return _call(func, args, kwargs, tensors, self._dtype)[0]
         others = {key: value for key, value in kwargs.items() if key != "out"}
         result, copies = _call(func, args, others, narrow, torch.float32)
         for original, cast in copies if kind == "statistics" else ():

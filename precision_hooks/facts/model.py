@@ -39,6 +39,8 @@ class TensorInfo(Named):
     requires_grad: bool = False
     trained: bool = False
     quantized_as: str = ""  # such as "nf4"
+    gathered_as: torch.dtype | None = None  # by FSDP
+    is_kept: bool = False  # in a float32 unit of ours
 
     @property
     def is_float(self) -> bool:

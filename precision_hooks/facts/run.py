@@ -23,6 +23,7 @@ class Request(NamedTuple):
     fix: str = ""
     may_be_meant: bool = False
     misspelt: str = ""  # a value that the framework does not know, and takes for `precision` without a word
+    is_engines: bool = False
 
 
 class Wording(NamedTuple):
@@ -52,6 +53,7 @@ class Settings(NamedTuple):
     applied: Precision | None = None  # what the adapter made of the `precision` option
     casts_model: bool = False  # under a `-true` precision it casts weights and batches, and its default is 32-true
     runs_loop: bool = False  # it builds all optimizers before it trains, and says where batches and steps end
+    came_sharded: bool = False  # before the guard existed
     is_by_hand: bool = False  # there is no framework: the user's own code sets the precision and steps the optimizers
 
 
@@ -98,4 +100,5 @@ class Run:
 
     def keeps(self, item: Named) -> bool:
         in_fp32_module = self.options.fp32_modules.match_owner(item.names, item.classes)
-        return in_fp32_module or self.options.keep_fp32.match_within(item.names, item.classes)
+        is_named = in_fp32_module or self.options.keep_fp32.match_within(item.names, item.classes)
+        return is_named or getattr(item, "is_kept", False)

@@ -12,7 +12,19 @@ from torch import nn
 from ..compat.patching import Lifetime
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
-from ..facts import BadOutput, Halt, MatmulWork, Model, NonFinite, RangeCast, RankStates, Recurrence, Resumed, Run
+from ..facts import (
+    BadOutput,
+    Halt,
+    MatmulWork,
+    Model,
+    NonFinite,
+    RangeCast,
+    RankStates,
+    Recurrence,
+    Resumed,
+    Run,
+    Traits,
+)
 from ..observe.evaluation import EvaluationWatcher
 from ..observe.model.inventory import Inventory
 from ..observe.probes.base import Host as Host
@@ -35,6 +47,7 @@ from .startup import StartupChecks
 DISABLE_VARIABLE = "PRECISION_HOOKS_DISABLE"
 CHECKPOINT_KEY = "precision_hooks"
 _FEW_OPTIMIZERS = 8  # further ones that are prepared one by one are checked together, before the first update
+_NO_ENGINE = Traits()
 _P = ParamSpec("_P")
 
 
@@ -66,7 +79,7 @@ class Guard:
         self._aside = FindingQueue(self._run, lambda: False, queue.told)  # of evaluation, for which no ranks meet
         self._console = Console(self.report, options.report_path, settings.rank)
         self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
-        self._enforcer = Enforcer(self._run)
+        self._enforcer = Enforcer(self._run, host.sharded)
         self._watcher = watcher = Watcher(
             self._run, self._inventory, host, self._enforcer.is_running_listed_op, queue, self
         )
@@ -110,11 +123,11 @@ class Guard:
             self._inventory.clear_cache()
 
     @contextmanager
-    def casting(self, model: nn.Module, *, engine_owns_weights: bool) -> Iterator[None]:
+    def casting(self, model: nn.Module, *, engine: Traits = _NO_ENGINE) -> Iterator[None]:
         """Around the framework's cast of a model."""
         if self.is_checking:
             self._checks.before_cast(model)
-        with self._enforcer.keeping_fp32(model, engine_owns_weights=engine_owns_weights):
+        with self._enforcer.keeping_fp32(model, engine=engine):
             yield
 
     def checkpoint_entry(self) -> dict[str, Any] | None:
@@ -133,6 +146,8 @@ class Guard:
         if _is_switched_off():
             self._queue.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
             self._disable(f"has {DISABLE_VARIABLE} set")
+        else:
+            self._watcher.expect_graphs()
         attach()
         self._resolver.from_settings(self._host.settings())
         self._enforcer.note_applied()
@@ -145,8 +160,8 @@ class Guard:
             self._queue.judge(fact)
 
     @_event
-    def on_built(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine_owns_weights: bool) -> None:
-        self._enforcer.widen(model, optimizers, engine_owns_weights=engine_owns_weights)
+    def on_built(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine: Traits = _NO_ENGINE) -> None:
+        self._enforcer.widen(model, optimizers, engine=engine)
 
     @_event
     def on_wrapping(self, models: Iterable[nn.Module]) -> None:

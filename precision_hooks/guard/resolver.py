@@ -104,6 +104,6 @@ def _engine_request(engine: Engine, asked: Precision, settings: Settings) -> Req
     precision = precision_of(engine.master or asked.weight_dtype, (lowered or computed)[0])
     if engine.traits.has_json_config:
         fix = 'make "bf16" and "fp16" in the DeepSpeed config agree with what you ask for, or leave them out'
-        return Request("DeepSpeed's JSON", precision, fix)
+        return Request("DeepSpeed's JSON", precision, fix, is_engines=True)
     fix = f'give FSDP the policy precision_hooks.fsdp_policy("{asked}", version={engine.traits.fsdp_version})'
-    return Request(f"the {engine.name} policy", precision, fix)
+    return Request(f"the {engine.name} policy", precision, fix, is_engines=True)

@@ -4,6 +4,7 @@ import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ class EvaluationWatcher:
         self.passes = 0
         self._training, self._sink, self._publish = training, sink, publish
         self._context = dataclasses.replace(training.context, tell=self._tell)
-        self._probes, self._inputs = Listeners(Probe, self._failed), InputProbe(self._context)
+        self._probes = Listeners(Probe, self._failed)
+        self._casts = 0  # of batches
         self._taps, self._pass_hooks = Lifetime(), Lifetime()
         self._until_training = self._taps.child()
         self._thread, self._home = _Thread(), threading.get_ident()
@@ -67,7 +69,8 @@ class EvaluationWatcher:
                 for module in _entrances(paths):
                     tap(self._taps, module, self._around_call)
             if SUITS_COMPILE and not self._context.run.settings.runs_loop:
-                self._until_training.listen(COMPILED_CALLS, self)
+                with suppress(AttributeError):  # a trace session will say so
+                    self._until_training.listen(COMPILED_CALLS, self)
 
     def stop(self) -> None:
         self._taps.close()
@@ -87,9 +90,10 @@ class EvaluationWatcher:
     # Events from the framework
 
     def batch_cast(self, before: object, after: object) -> None:
-        if not self._inputs.obstacle(unmet_needs(self._context.run)):
+        self._casts += 1
+        if self._casts <= 2 and not InputProbe.obstacle(unmet_needs(self._context.run)):
             with self._sink.protect(*InputProbe.facts):
-                untracked(self._inputs.batch_cast, before, after)
+                untracked(InputProbe(self._context).batch_cast, before, after)
 
     def pass_begins(self, key: object) -> None:
         """The first pass with each key is watched."""

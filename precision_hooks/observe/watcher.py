@@ -62,8 +62,6 @@ class Watcher:
         self._sink, self._supervisor = sink, supervisor
         self._probes = Listeners(Probe, self._failed)
         self._lifetime, self._tracer = Lifetime(), Tracer.current()
-        with suppress(AttributeError, ImportError):  # the trace session will say so
-            self._lifetime.listen(NEW_GRAPHS, self)
         self._engine_hooks, self._trace_hooks = self._lifetime.child(), self._lifetime.child()
         self._trace: StepTrace | None = None
         self._missing: dict[Need, str] = {}
@@ -97,6 +95,11 @@ class Watcher:
         if self.is_resting:
             self.is_resting = False
             self._start_tracing()
+
+    def expect_graphs(self) -> None:
+        """Before anything is compiled."""
+        with suppress(AttributeError, ImportError):  # the trace session will say so
+            self._lifetime.listen(NEW_GRAPHS, self)
 
     def start(self) -> None:
         self._is_watching, self._tracer = True, Tracer.current()

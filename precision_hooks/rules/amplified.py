@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from ..facts import Amplification, HiddenOverflow, Named, NonFiniteLoss, OpCall, Region, Run
-from ..policy.precision import HALF, dtype_name
+from ..policy.precision import BF16_MIXED, HALF, dtype_name
 from ..report import Finding
 from ..report.table import percent
 from ..util.patterns import suggest
 from .base import Findings, Rule
 from .non_finite import NON_FINITE
-from .wording import dtypes, either, pass_option
+from .wording import ask_for, dtypes, either, in_float32
 
 AMPLIFIED_ROUNDING = Rule(
     "amplified-rounding",
@@ -130,13 +130,16 @@ def _keep_the_digits(fact: Amplification, run: Run) -> str:
 
 
 def _widen(op: OpCall, region: Region | None, is_cast: bool, run: Run) -> str:
-    other = "use bfloat16, which has float32's range" if dtype_name(op.dtype) == "float16" else None
+    way = ask_for(BF16_MIXED, run) if run.is_sharded else "bfloat16"
+    other = f"use {way}, which has float32's range" if dtype_name(op.dtype) == "float16" else None
     module = op.site.module
     if module and not op.site.is_guarded:
         return either(f"keep {module.model} and its input in float32, and call it inside {_autocast_off(run)}", other)
     by_hand = f"compute {op.name} at {op.site.line} on .float() values, inside {_autocast_off(run)}"
     if is_cast:
         by_hand = f"keep the value in float32 at {op.site.line}, inside {_autocast_off(run)}"
+        option = _option(region, run)
+        return either(by_hand, option and f"if the cast there only follows another tensor's dtype, {option}", other)
     return either(_option(region, run), by_hand, other)
 
 
@@ -147,4 +150,5 @@ def _option(region: Region | None, run: Run) -> str | None:
     names = region.whole or (region.parts if run.weight_dtype not in HALF else ())
     inside = tuple(f"{name}." for name in names)
     patterns = suggest(names, [name for name in region.all_names if not name.startswith(inside)])
-    return pass_option("fp32_modules", patterns, run) if patterns else None
+    is_applied = all(run.options.fp32_modules.match_module([name]) for name in names)
+    return in_float32(patterns, run) if patterns and not is_applied else None

@@ -5,8 +5,9 @@ import torch
 from ..facts import OPTION, Matmuls, Model, PatternUse, Replicas, Requests, Run
 from ..policy.precision import FP8, HALF
 from ..util.names import count
+from ..util.patterns import as_text
 from .base import Findings, Rule
-from .wording import ask_for, dtypes, name_of
+from .wording import ask_for, dtypes, either, name_of, shard_first, use_torch_autocast
 
 IGNORED = Rule(
     "precision-ignored",
@@ -123,27 +124,26 @@ def not_kept(model: Model, run: Run) -> Findings:
     matchers = {"keep_fp32": run.options.keep_fp32.match_within, "fp32_modules": run.options.fp32_modules.match_owner}
     used = [name for name, match in matchers.items() if any(match(t.names, t.classes) for t in kept)]
     option = " and ".join(name_of(name, run) for name in used)
-    narrow = [tensor for tensor in kept if tensor.dtype in HALF]
-    engine, lowers = model.engine.name, all(dtype in HALF for dtype in model.engine.computed)
+    narrow, engine = [tensor for tensor in kept if tensor.dtype in HALF], model.engine.name
+    if not (affected := narrow or [tensor for tensor in kept if tensor.gathered_as in HALF]):
+        return
     if model.engine.traits.has_json_config:
-        fix = f"take them out of {option}: DeepSpeed updates float32 masters; "
-        fix += f"{name_of('fp32_ops', run)} runs chosen ops in float32"
-    elif "fp32_modules" in used:
-        fix = 'under a mixed precision, make their modules FSDP units of their own with fsdp_policy("32-true")'
+        why, fix = "it gives all parameters one dtype", f"{use_torch_autocast(run)}; or take them out of {option}"
     else:
-        fix = (
-            f"use a mixed precision, which stores every weight in float32, and take them out of {option}; "
-            'to compute in float32 too, make their modules FSDP units of their own with fsdp_policy("32-true")'
-        )
-    if affected := narrow or (kept if lowers else []):
-        yield IGNORED.finding(
-            f"{option} cannot be honoured for {count(len(affected), 'parameter')}: {engine} "
-            + (f"stores them in {dtypes(t.dtype for t in narrow)}" if narrow else "casts them down for each pass"),
-            why=f"{engine} gives all parameters of a unit one dtype",
-            fix=fix,
-            about=affected,
-            severity=None if narrow else "warning",
-        )
+        owners = sorted({tensor.name.rpartition(".")[0] for tensor in affected})
+        patterns = [*map(as_text, run.options.fp32_modules)] if used == ["fp32_modules"] else owners
+        why = "their dtype is fixed once they are sharded"
+        fix = either(shard_first(patterns), "make the guard before you shard")
+        if torch.__version__ < "2.13" and model.engine.traits.fsdp_version == 2:
+            fix = 'use torch 2.13; or make their modules FSDP units of their own, with fsdp_policy("32-true")'
+    yield IGNORED.finding(
+        f"{option} cannot be honoured for {count(len(affected), 'parameter')}: {engine} "
+        + (f"stores them in {dtypes(t.dtype for t in narrow)}" if narrow else "casts them down for each pass"),
+        why=why,
+        fix=fix,
+        about=affected,
+        severity=None if narrow else "warning",
+    )
 
 
 @UNUSED.check

@@ -38,11 +38,41 @@ def pass_patterns(option: str, items: Iterable[Named], run: Run) -> str | None:
 
 def ask_for(precision: Precision, run: Run) -> str:
     """What asks for a precision: the framework's setting, and the guard's own option where that has a say."""
+    is_engines = run.is_sharded and (run.settings.is_by_hand or any(each.is_engines for each in run.requests[-1:]))
+    if is_engines and precision.weight_dtype != precision.compute_dtype in HALF:
+        return _engine_setting(precision, run)
     option = "the guard's " * (not run.settings.wording.has_flags) + spell("precision", str(precision), run)
     if (setting := run.settings.wording.ask_for(precision)) is None or run.settings.applied not in (None, FP32):
         return option
     is_contradicted = isinstance(run.options.precision, Precision) and run.options.precision != precision
     return f"{setting} and {option}" if is_contradicted else setting
+
+
+def _engine_setting(precision: Precision, run: Run) -> str:
+    if run.traits.fsdp_version:
+        return f'the FSDP policy precision_hooks.fsdp_policy("{precision}", version={run.traits.fsdp_version})'
+    wanted, other = ("bf16", "fp16") if precision.compute_dtype == torch.bfloat16 else ("fp16", "bf16")
+    return f'"{wanted}": {{"enabled": true}} in place of "{other}" in the DeepSpeed config'
+
+
+def use_torch_autocast(run: Run) -> str:
+    """DeepSpeed's way to float32 weights."""
+    key = "fp16" if run.computes_in_float16 else "bf16"
+    setting = f'{{"enabled": true, "dtype": "{dtype_name(run.precision.compute_dtype)}"}}'
+    return f'put "torch_autocast": {setting} in place of "{key}" in the DeepSpeed config'
+
+
+def shard_first(patterns: list[str]) -> str:
+    return f"call precision_hooks.shard_fp32_modules(model, {patterns!r}) before you shard the model"
+
+
+def in_float32(patterns: list[str], run: Run) -> str:
+    """The way to `fp32_modules` that this run's engine allows."""
+    if run.settings.came_sharded:
+        return shard_first(patterns)
+    option = pass_option("fp32_modules", patterns, run)
+    lacks_means = run.traits.has_json_config and not set(run.stored).isdisjoint(HALF)
+    return f"{use_torch_autocast(run)}, and {option}" if lacks_means else option
 
 
 def mixed(dtype: torch.dtype, run: Run) -> str:
@@ -52,7 +82,7 @@ def mixed(dtype: torch.dtype, run: Run) -> str:
     if run.precision == wanted or any(request.precision == wanted for request in run.settings.requests[-1:]):
         fix = "keep the trained weights in float32"
         declared += [name_of("precision", run)] * (run.precision != wanted and run.options.precision is not None)
-    elif run.settings.is_by_hand:  # the loop may have its autocast already
+    elif run.settings.is_by_hand and not run.is_sharded:  # the loop may have its autocast already
         fix = f"keep the weights in float32, and compute under {ask_for(wanted, run)}"
     else:
         fix = f"use {ask_for(wanted, run)} with float32 weights"
@@ -60,8 +90,8 @@ def mixed(dtype: torch.dtype, run: Run) -> str:
 
 
 def keep_in_float32(tensors: Iterable[Named], run: Run) -> str | None:
-    """`keep_fp32` for these parameters, unless an engine owns them."""
-    return None if run.is_sharded else pass_patterns("keep_fp32", tensors, run)
+    """`keep_fp32` for these parameters, where it can take effect."""
+    return None if run.traits.has_json_config or run.settings.came_sharded else pass_patterns("keep_fp32", tensors, run)
 
 
 def either(*ways: str | None) -> str:

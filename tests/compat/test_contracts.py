@@ -58,6 +58,8 @@ def test_every_private_name_has_a_contract():
             "_Listener",
             "_Result",
             "_is_open",
+            "_ref",
+            distributed.KEPT,
             "_is_wrapped_by_precision_hooks",
             events.SIMULATED,
         },
@@ -401,7 +403,7 @@ def test_compiled_graphs():
     assert calls_seen == [1]
 
 
-@relies_on("_compiled_call_impl, _call_impl")
+@relies_on("_compiled_call_impl, _call_impl, torch.jit._recursive")
 def test_taps():
     """A module's call goes through what this attribute holds, and dynamo pays it no heed."""
     seen, layer = [], nn.Linear(1, 1)
@@ -420,3 +422,23 @@ def test_the_private_names_of_engines_are_there():
     assert _runtime_utils._cast_forward_inputs and FSDPState._pre_forward
     engine = pytest.importorskip("deepspeed").DeepSpeedEngine
     assert engine._take_model_step and engine._cast_inputs_half
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 has several groups in a unit from torch 2.13 on")
+@relies_on(
+    "_fully_shard, _init_param_group, _apply_to_module, _mp_policy, _get_mesh_info, _get_post_forward_mesh_info, "
+    "_init_utils, _init_param_handle_from_params, _init_param_reduce_dtypes, _ignored_params, _device_mesh, "
+    "_use_orig_params"
+)
+def test_float32_groups(one_rank):
+    """Either FSDP takes its parameters through these, and a unit can have a second group."""
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    from precision_hooks import fsdp_policy, shard_fp32_modules
+
+    first, second = Net(), Net()
+    shard_fp32_modules(first, "norm"), shard_fp32_modules(second, "norm", reshard_after_forward=False)
+    settings = {"mixed_precision": fsdp_policy("bf16", version=1), "device_id": torch.device("cpu")}
+    for model in (FullyShardedDataParallel(first, **settings), fully_shard(second, mp_policy=fsdp_policy("bf16"))):
+        kept = {shard.gathered_as for shard in distributed.shards(list(model.modules())) if shard.is_kept}
+        assert kept == {FP32} and model(torch.ones(1, 8)).dtype == BF16

@@ -149,6 +149,8 @@ CASES = {
     ),
     "non-finite": (
         [
+            (f.BadOutput(9, SITE.module, f.Origin("log", SITE)), HALF),
+            (f.BadOutput(1, None), MIXED),
             (f.NonFiniteLoss(LINEAR, (SITE.module,), LAYER), HALF),
             (f.NonFinite(1, "forward", "addmm", SITE, in_gradients=True, watched=(False, False)), HALF),
             (f.NonFinite(2, "backward", "sqrt", SITE, watched=(True, True, False), weights=[WEIGHT]), MIXED),

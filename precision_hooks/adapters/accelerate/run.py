@@ -11,7 +11,7 @@ from torch import nn
 
 from ...compat.patching import Lifetime, Shared
 from ...compat.walk import unwrap, wrappers
-from ...facts import Settings
+from ...facts import ENGINES, Settings, Traits
 from ...guard.guard import Guard, Host
 from ...options import Options
 from ...report import Finding, Report
@@ -129,6 +129,7 @@ class AcceleratorRun(Host):
             return prepare()
         accelerator, guard = self._owner(), self.guard
         owned = uses(accelerator, "FSDP", "DEEPSPEED") and not evaluates
+        engine = ENGINES["DeepSpeed" if uses(accelerator, "DEEPSPEED") else "FSDP1"] if owned else Traits()
         # DDP wraps only a model that can be trained. Any other, one rank may prepare alone.
         on_all_ranks = not evaluates and any(owned or any(p.requires_grad for p in m.parameters()) for m in models)
         on_all_ranks = on_all_ranks and not any(getattr(model, "_is_accelerate_prepared", False) for model in models)
@@ -138,14 +139,14 @@ class AcceleratorRun(Host):
         unprepared = [] if models else transformers.unprepared_model(self._trainer(), accelerator)
         models += unprepared
         for model in models:
-            guard.on_built(model, optimizers, engine_owns_weights=owned)
+            guard.on_built(model, optimizers, engine=engine)
         if on_all_ranks:
             guard.on_wrapping(models)
         self._is_preparing = True
         try:
             with ExitStack() as stack:
                 for model in models:
-                    stack.enter_context(guard.casting(model, engine_owns_weights=owned))
+                    stack.enter_context(guard.casting(model, engine=engine))
                 result = prepare()
         finally:
             self._is_preparing = False

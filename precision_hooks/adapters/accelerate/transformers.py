@@ -29,7 +29,7 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[
     def load_weights(proceed: Callable[..., Any], checkpoint: str, model: Any = None, **kwargs: Any) -> Any:
         """This comes before `prepare`, and would round what was saved in float32."""
         if model is None and (alive := owner()) is not None:
-            guard.on_built(alive.model, engine_owns_weights=False)
+            guard.on_built(alive.model)
         return proceed(checkpoint, *(() if model is None else (model,)), **kwargs)
 
     def log(proceed: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:

@@ -132,10 +132,9 @@ class FabricRun(Host):
         return proceed(*args, **kwargs)
 
     def _convert_module(self, proceed: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
-        owned = plugins.engine_owns_weights(self._fabric.strategy)
-        with self.guard.casting(module, engine_owns_weights=owned):
+        with self.guard.casting(module, engine=(engine := plugins.engine_of(self._fabric.strategy))):
             converted = proceed(module)
-        self._on_all_ranks = owned or any(p.requires_grad for p in unwrap(converted).parameters())
+        self._on_all_ranks = engine.owns_weights or any(p.requires_grad for p in unwrap(converted).parameters())
         if self._on_all_ranks:
             self.guard.on_wrapping([converted])
         return converted

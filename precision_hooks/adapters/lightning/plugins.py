@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...compat.walk import derives_from
-from ...facts import Request, Settings, Wording
+from ...facts import ENGINES, Request, Settings, Traits, Wording
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.devices import Device, parse_device
@@ -60,8 +60,10 @@ def precision_of_plugin(plugin: Any) -> Precision:
     return SPELLINGS.get(str(plugin.precision), FP32)
 
 
-def engine_owns_weights(strategy: Any) -> bool:
-    return derives_from(type(strategy), "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
+def engine_of(strategy: Any) -> Traits:
+    if derives_from(type(strategy), "FSDPStrategy"):
+        return ENGINES["FSDP1"]
+    return Traits(owns_weights=derives_from(type(strategy), "DeepSpeedStrategy", "XLAFSDPStrategy"))
 
 
 def plugin_to_apply(options: Options, settings: Settings, owner: Any, plugin: Any, is_users: bool) -> Any:

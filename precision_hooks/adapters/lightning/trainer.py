@@ -89,7 +89,7 @@ class TrainerStage(Host):
     # The plugin's methods
 
     def _convert_module(self, proceed: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
-        with self.guard.casting(module, engine_owns_weights=plugins.engine_owns_weights(self._trainer.strategy)):
+        with self.guard.casting(module, engine=plugins.engine_of(self._trainer.strategy)):
             converted = proceed(module)
         if not self.is_checked:
             self.guard.on_wrapping([converted])
@@ -100,5 +100,4 @@ class TrainerStage(Host):
         """`-true` builds `configure_model`'s modules in 16 bits. Kept ones must be float32 before a resume."""
         with proceed():
             yield
-        owned = plugins.engine_owns_weights(self._trainer.strategy)
-        self.guard.on_built(self._trainer.lightning_module, engine_owns_weights=owned)
+        self.guard.on_built(self._trainer.lightning_module, engine=plugins.engine_of(self._trainer.strategy))

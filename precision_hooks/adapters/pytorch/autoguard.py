@@ -5,7 +5,6 @@ device and its wrappers. Before any optimizer, a call without gradients is taken
 """
 
 import dataclasses
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,7 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ...compat.calls import before_calls
 from ...compat.events import STEPS
 from ...compat.frames import frames
+from ...compat.walk import outermost_modules
 from ...errors import PrecisionError, PrecisionWarning
+from ...facts import ENGINES
 from ...guard.console import say
 from ...report import Report
 from ...util.modules import names_in_code
@@ -87,7 +88,7 @@ class LoopFinder:
         model = kwargs["model"] if "model" in kwargs else args[1]
         self._end_inference()
         run, waiting = run_of(model) or self._start(model, steps_before=0), set(self._waiting)
-        with run.guard.casting(model, engine_owns_weights=True):
+        with run.guard.casting(model, engine=ENGINES["DeepSpeed"]):
             proceed(engine, *args, **kwargs)
         for optimizer in [each for each in self._waiting if each not in waiting or each is engine.basic_optimizer]:
             del self._waiting[optimizer]
@@ -177,7 +178,7 @@ def _owners(waiting_ids: dict[int, int], called: nn.Module | None) -> list[nn.Mo
     """The outermost modules that hold these parameters, in an order that is the same on every rank."""
     if called is not None and waiting_ids.keys() <= set(map(id, called.parameters())):
         return [called]
-    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in _roots()]
+    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in outermost_modules()]
     owners, covered = [], set[int]()
     for root, own in sorted(roots, key=lambda pair: -len(pair[1])):
         if not own <= covered:
@@ -186,14 +187,11 @@ def _owners(waiting_ids: dict[int, int], called: nn.Module | None) -> list[nn.Mo
     return [root for _, root in sorted(owners, key=lambda pair: pair[0])]
 
 
-def _roots() -> list[nn.Module]:
-    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
-    inner = {id(child) for module in modules for child in module.children()}
-    return [module for module in modules if id(module) not in inner]
-
-
 def _largest_models() -> list[nn.Module]:
-    weights = {root: [p for p in root.parameters() if not (p.is_meta or nn.parameter.is_lazy(p))] for root in _roots()}
+    weights = {
+        root: [p for p in root.parameters() if not (p.is_meta or nn.parameter.is_lazy(p))]
+        for root in outermost_modules()
+    }
     sizes = {root: sum(map(torch.numel, own)) for root, own in weights.items() if own}
     return sorted(sizes, key=lambda root: (-sizes[root], type(root).__name__))[:_MOST_MODELS]
 

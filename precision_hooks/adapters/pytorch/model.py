@@ -14,7 +14,7 @@ from ...compat.deepspeed import is_deepspeed
 from ...compat.distributed import compute_device, has_fsdp
 from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
-from ...facts import Settings, Wording
+from ...facts import ENGINES, Settings, Traits, Wording
 from ...guard.guard import Guard, Host
 from ...guard.lifecycle import Phase
 from ...options import Options
@@ -72,10 +72,12 @@ class PlainRun(Host):
         launched.note_guarded()
         new = [model for model in models if run_of(model) is not self]
         for model in new:
-            _runs[unwrap(model)], is_sharded = self, has_fsdp(model.modules()) or is_deepspeed(model)
+            _runs[unwrap(model)], is_sharded = self, has_fsdp(model.modules())
+            engine = ENGINES["FSDP1"] if is_sharded else Traits(owns_weights=is_deepspeed(model))
             self._fsdp_device = self._fsdp_device or _fsdp_device(model)
-            self.guard.on_built(model, optimizers, engine_owns_weights=is_sharded)
-            with self.guard.shield(), self.guard.casting(unwrap(model), engine_owns_weights=is_sharded):
+            self._settings = self._settings._replace(came_sharded=is_sharded and not launched.is_launched())
+            self.guard.on_built(model, optimizers, engine=engine)
+            with self.guard.shield(), self.guard.casting(unwrap(model), engine=engine):
                 pass  # the user's own cast is over
         if on_all_ranks := any(map(_is_distributed, new)):
             self.guard.on_wrapping(new)
@@ -90,6 +92,11 @@ class PlainRun(Host):
             self.guard.on_prepared([ddp], [], on_all_ranks=True)
 
     # The guard's host
+
+    def sharded(self, module: nn.Module) -> None:
+        if run_of(module) is self:
+            self._fsdp_device = _fsdp_device(module)
+            self.guard.on_prepared([module], [], on_all_ranks=True)
 
     def settings(self) -> Settings:
         """The device is the last that could be read: the model may have moved, or be gone."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...compat.deepspeed import is_deepspeed
-from ...compat.distributed import communication_hooks, data_parallel_size, has_parameters, param_groups, units
+from ...compat.distributed import KEPT, communication_hooks, data_parallel_size, has_parameters, param_groups, units
 from ...facts import Engine
 from ...policy.precision import HALF
 
@@ -21,9 +21,10 @@ def read_engine(modules: list[nn.Module]) -> Engine | None:
     if engine := next(filter(is_deepspeed, by_class.values()), None):
         return _deepspeed(engine)
     if first := units(modules, 1):
-        return _fsdp("FSDP1", data_parallel_size(first[0]), [u.mixed_precision for u in first if has_parameters(u)])
+        policies = [unit.mixed_precision for unit in first if has_parameters(unit) and KEPT not in vars(unit)]
+        return _fsdp("FSDP1", data_parallel_size(first[0]), policies)
     if groups := [group for unit in units(modules, 2) for group in param_groups(unit)]:
-        return _fsdp("FSDP2", groups[0].mesh_info.mesh.size(), [group.mp_policy for group in groups])
+        return _fsdp("FSDP2", groups[0].mesh_info.mesh.size(), [g.mp_policy for g in groups if KEPT not in vars(g)])
     wrapper = next((m for m in by_class.values() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
     return None if wrapper is None else _ddp(wrapper)
 

@@ -35,7 +35,8 @@ def read_tensors(label: str | None, paths: list[Place], is_trained: _IsTrained |
         for key, shard in sharded.items():
             if _is_new(found, shard.identity, prefix + key, classes):
                 fact = describe(label, prefix + key, classes, shard.tensor, False, is_trained, packed_as(module, key))
-                found[shard.identity] = LiveTensor(replace(fact, dtype=shard.dtype, shape=shard.shape), shard.tensor)
+                true = {name: getattr(shard, name) for name in ("dtype", "shape", "gathered_as", "is_kept")}
+                found[shard.identity] = LiveTensor(replace(fact, **true), shard.tensor)
         for key, tensor, is_buffer in registered(module):
             if key not in sharded and key != FLAT_PARAMETER and _is_new(found, id(tensor), prefix + key, classes):
                 found[id(tensor)] = LiveTensor(

@@ -33,6 +33,9 @@ class Host:
         """Modules that callbacks hold, by label."""
         return {}
 
+    def sharded(self, module: nn.Module) -> None:
+        """FSDP has made it a unit, and the guard's options may have added a float32 one."""
+
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
         """Pass findings, with their texts, on to the framework's loggers."""
 

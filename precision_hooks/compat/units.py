@@ -1,0 +1,177 @@
+"""Float32 parameters inside an FSDP unit. They get a group of their own, which the unit gathers beside the others.
+
+So no collective depends on which of the unit's modules are called, and tied or bare parameters are no special case.
+"""
+
+import dataclasses
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from .distributed import FLAT_PARAMETER, KEPT, has_parameters, param_groups, units
+from .patching import Lifetime, Shared
+
+_FSDP = "torch.distributed.fsdp"
+_AS_THE_PARENT = ("sharding_strategy", "cpu_offload", "backward_prefetch", "forward_prefetch", "limit_all_gathers")
+_FLOAT32 = {"param_dtype": torch.float32, "reduce_dtype": torch.float32}
+# The FSDP1 units whose float32 parameters are not wrapped yet, with what the user has told them to ignore.
+_waiting: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
+
+
+class Choice(NamedTuple):
+    parameters: list[nn.Parameter]  # by now in float32
+    is_whole: bool  # the unit's modules compute in float32, so their inputs must not be cast down
+    options: dict[str, Any]  # of `fully_shard`, where they are not the parent's
+
+
+class Chooser(Protocol):
+    later_dtype: torch.dtype  # that a framework will cast the sharded model to
+
+    def choose(self, modules: tuple[nn.Module, ...]) -> Choice:
+        """These are about to become a unit."""
+
+    def sharded(self, module: nn.Module) -> None:
+        """It has become one. Under FSDP1, this is the wrapper."""
+
+
+def _choose(modules: tuple[nn.Module, ...], params: list[nn.Parameter], policy: Any) -> tuple[Choice, list[Any]]:
+    """With the other parameters. Nothing is chosen where all is float32 anyway."""
+    for chooser in CHOOSERS.listeners:
+        choice = chooser.choose(modules)
+        chosen = set(map(id, choice.parameters))
+        dtypes = (
+            policy.param_dtype,
+            policy.reduce_dtype,
+            chooser.later_dtype,
+            *(p.dtype for p in params if p.is_floating_point()),
+        )
+        is_needed = not policy.param_dtype == policy.reduce_dtype == torch.float32 and set(dtypes) - {
+            None,
+            torch.float32,
+        }
+        if (kept := [p for p in params if id(p) in chosen]) and (is_needed or len(kept) == len(params)):
+            return choice._replace(parameters=kept), [p for p in params if id(p) not in chosen]
+    return Choice([], False, {}), params
+
+
+def _init_groups(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(proceed).bind(*args, **kwargs).arguments
+    state = given["state"]
+    choice, others = _choose(given["modules"], given["params"], given["mp_policy"])
+    proceed(**given | {"params": others})
+    if choice.parameters:
+        policy, before = dataclasses.replace(given["mp_policy"], **_FLOAT32), len(state._fsdp_param_groups)
+        proceed(**given | _own_settings(given, choice.options) | {"params": choice.parameters, "mp_policy": policy})
+        for group in state._fsdp_param_groups[before:]:
+            setattr(group, KEPT, True)
+        if choice.is_whole:
+            state._mp_policy = policy
+
+
+def _own_settings(given: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    fsdp2: Any = sys.modules[f"{_FSDP}._fully_shard._fully_shard"]
+    own = {name: options[name] for name in given.keys() & options.keys() if options[name] is not None}
+    if options.get("mesh") is not None:
+        own["mesh_info"] = fsdp2._get_mesh_info(options["mesh"], options.get("dp_mesh_dims"))
+    if given["post_forward_mesh_info"] is not None or "reshard_after_forward" in own:
+        now = given | own
+        own["post_forward_mesh_info"] = fsdp2._get_post_forward_mesh_info(
+            now["reshard_after_forward"], now["mesh_info"]
+        )
+    return own
+
+
+def _after_fully_shard(proceed: Callable[..., None], modules: Any, *args: Any, **kwargs: Any) -> None:
+    proceed(modules, *args, **kwargs)
+    for chooser in CHOOSERS.listeners:
+        chooser.sharded(modules[0])
+
+
+def _init_handle(proceed: Callable[..., None], unit: Any, params: list[nn.Parameter], module: nn.Module) -> None:
+    if KEPT not in vars(unit):
+        choice, params = _choose((module,), params, unit.mixed_precision)
+        if choice.parameters:
+            _waiting[unit], unit._ignored_params = unit._ignored_params, {*unit._ignored_params, *choice.parameters}
+        if choice.is_whole:
+            casts = {"cast_forward_inputs": False, "cast_root_forward_inputs": False}
+            unit.mixed_precision = dataclasses.replace(unit.mixed_precision, **casts)
+    proceed(unit, params, module)
+
+
+def _construct(proceed: Callable[..., None], unit: Any, /, *args: Any, **kwargs: Any) -> None:
+    """An FSDP1 unit has one flat parameter, so a second wrapper goes inside it, around the same module."""
+    proceed(unit, *args, **kwargs)
+    if unit in _waiting:
+        unit._ignored_params = _waiting.pop(unit)
+        module, inner = unit._fsdp_wrapped_module, object.__new__(sys.modules[_FSDP].FullyShardedDataParallel)
+        flat, vars(inner)[KEPT] = module._parameters.pop(FLAT_PARAMETER, None), True
+        replicas = getattr(unit, "_inter_node_pg", None)
+        groups = (unit.process_group, replicas) if replicas else unit.process_group
+        proceed(
+            inner,
+            module,
+            process_group=None if unit._device_mesh else groups,
+            device_mesh=unit._device_mesh,
+            mixed_precision=dataclasses.replace(unit.mixed_precision, **_FLOAT32, cast_forward_inputs=False),
+            ignored_states=list(unit._ignored_params) or None,
+            device_id=unit.compute_device,
+            use_orig_params=unit._use_orig_params,
+            **{name: getattr(unit, name) for name in _AS_THE_PARENT},
+        )
+        unit._fsdp_wrapped_module = inner
+        if flat is not None:
+            inner._parameters[FLAT_PARAMETER] = flat
+    for chooser in CHOOSERS.listeners:
+        chooser.sharded(unit)
+
+
+def _spare_from_autocast(proceed: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    """Under its `torch_autocast`, DeepSpeed gathers and reduces a parameter in the dtype that this attribute names."""
+    proceed(engine, *args, **kwargs)
+    is_narrow = engine.bfloat16_enabled() or engine.fp16_enabled()
+    for chooser in () if is_narrow else CHOOSERS.listeners:
+        for parameter in chooser.choose((engine.module,)).parameters:
+            vars(parameter).pop("comm_dtype", None)
+
+
+def _patch(lifetime: Lifetime) -> None:
+    def patch_fsdp(package: Any) -> None:
+        lifetime.intercept(package.FullyShardedDataParallel, "__init__", _construct)
+        lifetime.intercept(package._init_utils, "_init_param_handle_from_params", _init_handle)
+        fsdp2 = sys.modules[f"{_FSDP}._fully_shard._fully_shard"]
+        if hasattr(fsdp2, "_init_param_group") and hasattr(fsdp2.FSDPState(), "_fsdp_param_groups"):
+            lifetime.intercept(fsdp2, "_init_param_group", _init_groups)
+            lifetime.intercept(fsdp2, "_apply_to_module", _after_fully_shard)
+
+    def patch_deepspeed(module: Any) -> None:
+        if hasattr(module, "init_autocast_params"):
+            lifetime.intercept(module, "init_autocast_params", _spare_from_autocast)
+
+    lifetime.when_imported(_FSDP, patch_fsdp)
+    lifetime.when_imported("deepspeed.runtime.engine", patch_deepspeed)
+
+
+def kept_groups(modules: list[nn.Module]) -> int:
+    return sum(KEPT in vars(each) for each in (*units(modules, 1), *_groups(modules)))
+
+
+def change_policies(modules: list[nn.Module], change: Callable[[Any, int], Any]) -> None:
+    """Of units that have not run yet, less the float32 ones. `change` gets a policy and FSDP's version."""
+    for unit in (unit for unit in units(modules, 1) if KEPT not in vars(unit)):
+        unit.mixed_precision = policy = change(unit.mixed_precision, 1)
+        if has_parameters(unit):
+            unit._handle._init_param_reduce_dtypes(policy.param_dtype, policy.reduce_dtype)
+    for group in (group for group in _groups(modules) if KEPT not in vars(group)):
+        group.mp_policy = change(group.mp_policy, 2)
+
+
+def _groups(modules: list[nn.Module]) -> list[Any]:
+    return list({id(group): group for unit in units(modules, 2) for group in param_groups(unit)}.values())
+
+
+CHOOSERS: Shared[Chooser] = Shared(_patch)
