@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .adapters.precision_guard import PrecisionGuard as PrecisionGuard
     from .adapters.pytorch.model import guard_model as guard_model
     from .api.compare import compare_to_float32 as compare_to_float32
+    from .api.recommend import recommend_precision as recommend_precision
+    from .report.recommendation import Plan as Plan, Recommendation as Recommendation
     from .enforce.sharded import shard_fp32_modules as shard_fp32_modules
     from .errors import PrecisionError as PrecisionError, PrecisionWarning as PrecisionWarning
     from .policy.devices import device_support as device_support, verify_bf16_support as verify_bf16_support
@@ -29,6 +31,8 @@ else:
         "adapters.precision_guard": ["PrecisionGuard"],
         "adapters.pytorch.model": ["guard_model"],
         "api.compare": ["compare_to_float32"],
+        "api.recommend": ["recommend_precision"],
+        "report.recommendation": ["Plan", "Recommendation"],
         "enforce.sharded": ["shard_fp32_modules"],
         "errors": ["PrecisionError", "PrecisionWarning"],
         "policy.devices": ["device_support", "verify_bf16_support"],

@@ -1,6 +1,8 @@
 """`compare_to_float32`: how far a piece of code is from float32, where, and whether it matters."""
 
 import dataclasses
+import math
+import numbers
 import sys
 import time
 from collections.abc import Sequence
@@ -11,14 +13,14 @@ import torch
 from torch import nn
 
 from ..errors import PrecisionRuntimeError, PrecisionValueError
-from ..facts import Run, Settings, Wording
+from ..facts import Fault, Run, Settings, Wording
 from ..guard.queue import FindingQueue
 from ..options import Options
 from ..policy.devices import Device
 from ..policy.precision import HALF, precision_of
 from ..report import Finding, Report
 from ..report.page import render_page
-from ..report.table import Table
+from ..report.table import NOT_MEASURED, Table, amount, signed
 from ..shadow.recorder import Recorder
 from ..trace.listeners import Listener, Listeners, PassKind
 from ..trace.modules import ModuleIndex
@@ -38,6 +40,7 @@ class ModuleComparison:
     error: float | None  # the L2 norm of its distance from float32's, relative to float32's own; None if not measured
     largest: float  # absolute value
     error_at_least: float  # what was measured of it, where a shadow was lost on the way
+    share: float | None = None  # of the squared `output_error`, which its own ops bring in
 
 
 class _Progress(Listener):
@@ -55,8 +58,10 @@ class _Progress(Listener):
 class Comparison:
     """A context manager. Its results are there once the block has ended."""
 
-    def __init__(self, model: nn.Module | None = None) -> None:
-        """Without a model, it is of a whole script."""
+    def __init__(self, model: nn.Module | None = None, listener: Listener | None = None) -> None:
+        """Without a model, it is of a whole script. A `listener` takes the place of the word on progress."""
+        self.faults: tuple[Fault, ...] = ()  # what the findings are made from
+        self._listener = listener or _Progress()
         modules = ModuleIndex({}) if model is None else ModuleIndex.of(model)
         self._session = TraceSession(modules, Listeners(Listener, self._note_failure))
         self._label = next((named.model for named in modules.names.values()), None)
@@ -78,9 +83,10 @@ class Comparison:
             raise PrecisionValueError("a comparison runs once; call compare_to_float32 again for another")
         self._has_begun = True
         try:
+            self._session.listeners.keep([self._listener])
             current = self._session.__enter__().start_pass(PassKind.TRAINING)
             self._recorder = Recorder(current, full=True, whole_script=self._model is None)
-            self._session.listeners.keep([self._recorder, _Progress()])
+            self._session.listeners.keep([self._recorder, self._listener])
         except BaseException:
             self.cancel()
             raise
@@ -107,10 +113,20 @@ class Comparison:
         rows = (row for row in self.table.rows if row.model == self._label)
         return {
             row.name: ModuleComparison(
-                getattr(torch, row.dtype), None if row.is_lower_bound else row.error, row.largest, row.error
+                getattr(torch, row.dtype), None if row.is_lower_bound else row.error, row.largest, row.error, row.share
             )
             for row in rows
         }
+
+    @property
+    def output_error(self) -> float | None:
+        """How far the model's output is from float32's, in `output_unit`."""
+        return self.table.output_error
+
+    @property
+    def output_unit(self) -> str | None:
+        """For logits it is "nats", and otherwise "relative"."""
+        return self.table.output_unit
 
     @property
     def gradient_cosine(self) -> float | None:
@@ -124,9 +140,17 @@ class Comparison:
     def not_checked(self) -> list[str]:
         return self.report.not_checked
 
-    def check(self) -> None:
-        """Raise a `PrecisionError` if there are findings, or if nothing could be measured."""
-        table = self.table
+    def check(self, tolerance: float | None = None) -> None:
+        """Raise a `PrecisionError` if there are findings, nothing could be measured, or `output_error` is too large."""
+        table, error = self.table, self.output_error
+        if checked_tolerance(tolerance) is not None and (error is None or error > (tolerance or 0)):
+            found = NOT_MEASURED if error is None else amount(error, self.output_unit)
+            largest = sorted((each for each in table.groups() if each.share), key=lambda each: -(each.share or 0))[:3]
+            shares = ", ".join(f"{printable(each.name)} {signed(each.share or 0)}" for each in largest)
+            problem = f"the output's error is {found}, and the tolerance is {tolerance:g}"
+            raise PrecisionRuntimeError(
+                f"{problem}{f'; the largest shares: {shares}' * bool(shares)}\n\n{self}", self.report
+            )
         if self.findings or not (table.rows or table.dtypes) or (table.is_incomplete and not table.shadowed):
             raise PrecisionRuntimeError(str(self), self.report)
 
@@ -167,6 +191,7 @@ class Comparison:
             options or Options(), Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored)
         )
         queue = FindingQueue(lambda: run, lambda: True, [])
+        self.faults = recording.facts
         for fact in recording.facts:
             queue.judge(fact)
         findings, not_checked = queue.peek()
@@ -176,6 +201,14 @@ class Comparison:
 
     def _note_failure(self, listeners: Sequence[Listener], error: Exception) -> None:
         self._failure = self._failure or error
+
+
+def checked_tolerance(tolerance: object) -> float | None:
+    if tolerance is None:
+        return None
+    if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < math.inf:
+        raise PrecisionValueError(f"the tolerance must be a number above 0, not {tolerance!r:.60}")
+    return float(tolerance)
 
 
 def compare_to_float32(model: nn.Module) -> Comparison:

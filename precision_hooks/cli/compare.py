@@ -25,8 +25,6 @@ _FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}
 
 def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]], html: Path | None) -> int:
     options, comparison = parse_options(*layers, rules=RULES), Comparison()
-    layers = [{name: value for name, value in layer.items() if name != "report_path"} for layer in layers]
-    launched.announce([*layers, _FOR_GUARDS], Path(os.devnull), compares=True)
     ended = False
 
     def end_script() -> None:
@@ -38,7 +36,7 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
         raise SystemExit(0)
 
     with Lifetime() as stack:
-        stack.callback(_abandon_guards)
+        announce_to_guards(layers, stack, compares=True)
         after_first_pass(stack, end_script)
         comparison.start()
         stack.callback(comparison.cancel)
@@ -55,20 +53,27 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
             say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")
     if os.environ.get("RANK", "0") == "0":
         print(coloured(str(comparison), sys.stdout), flush=True)
-        _write(html, comparison.to_html())
-        _write(options.report_path, json.dumps(comparison.report.to_dict(), indent=2) + "\n")
+        write_file(html, comparison.to_html())
+        write_file(options.report_path, json.dumps(comparison.report.to_dict(), indent=2) + "\n")
     return int(bool(comparison.findings))
 
 
-def _abandon_guards() -> None:
-    for handle in launched.handles:
-        handle.abandon(run_died=False)
+def announce_to_guards(layers: list[dict[str, Any]], during: Lifetime, *, compares: bool) -> None:
+    def abandon() -> None:
+        for handle in launched.handles:
+            handle.abandon(run_died=False)
+
+    layers = [{name: value for name, value in layer.items() if name != "report_path"} for layer in layers]
+    launched.announce([*layers, _FOR_GUARDS], Path(os.devnull), compares=compares)
+    during.callback(abandon)
 
 
-def _write(path: Path | None, text: str) -> None:
-    if path is not None:
-        try:
+def write_file(path: Path | None, text: str) -> bool:
+    try:
+        if path is not None:
             write_whole(path, text)
             say(f"precision_hooks: wrote {path}")
-        except OSError as error:
-            say(f"precision_hooks: cannot write {path}: {error.strerror}")
+    except OSError as error:
+        say(f"precision_hooks: cannot write {path}: {error.strerror}")
+        return False
+    return True

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from .config import read_config
 _COMMANDS = {
     "run": "run an unchanged PyTorch, Lightning, Accelerate or transformers script under the guard",
     "compare": "run an unchanged script through its first backward pass, and show how far that is from float32",
+    "recommend": "try precisions and float32 modules on the first call of an unchanged script's model",
     "doctor": "show what this machine's devices can do",
     "explain": "print a rule's page, or list the rules",
 }
@@ -35,7 +37,7 @@ _SWITCHES = ("stop_on_non_finite", "log_findings")
 def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     try:
-        if arguments[:1] not in (["run"], ["compare"]):
+        if arguments[:1] not in (["run"], ["compare"], ["recommend"]):
             return _inform(arguments)
         start = _prepare_run(arguments[0], arguments[1:])
     except PrecisionValueError as error:
@@ -74,9 +76,13 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
         _hand_lists_to_gaudi(flags)
     if "help" in flags:
         return lambda: _print_help(command)
-    html = Path(flags.pop("html")[-1]).expanduser().absolute() if command == "compare" and "html" in flags else None
+    html = Path(flags.pop("html")[-1]).expanduser().absolute() if command != "run" and "html" in flags else None
     if html and os.environ.get("RANK", "0") == "0":
         check_writable(html)
+    if command == "recommend":
+        from .recommend import Recommender
+
+        recommender = Recommender(flags, html, target)
     layers = _checked_layers(flags)
     is_module = target[:1] == ["-m"]
     if not (target := target[is_module:]):
@@ -97,6 +103,8 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
     loops = LoopFinder()
     if (options := parse_options(*layers, rules=RULES)).keep_fp32 or options.fp32_modules:
         launched.until_claimed.listen(CHOOSERS, UnitChooser(options))  # a plain script shards before it has a guard
+    if command == "recommend":
+        return lambda: recommender.run(run_script, layers)
     if command == "compare":
         from .compare import compare_script
 
@@ -118,6 +126,8 @@ def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
         if not has_value and (not rest or rest[0].startswith("--")):
             raise PrecisionValueError(f"{flag} needs a value; the script's own flags go after its name")
         flags.setdefault(flag.lstrip("-").replace("-", "_"), []).append(value if has_value else rest.pop(0))
+        while flag == "--precisions" and rest and re.fullmatch(r"(bf|fp)?\d\d(-\w+)?", rest[0]):
+            flags["precisions"].append(rest.pop(0))
     return flags, rest[rest[:1] == ["--"] :]
 
 
@@ -200,8 +210,12 @@ def _print_help(command: str) -> int:
     parser = argparse.ArgumentParser(
         f"precision-hooks {command}", "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS]", _COMMANDS[command]
     )
-    if command == "compare":
-        parser.add_argument("--html", metavar="FILE", help="also write the comparison as one self-contained page")
+    if command == "recommend":
+        parser.add_argument("--precisions", metavar="P", nargs="+", help="default: the script's, bf16-mixed, 16-mixed")
+        parser.add_argument("--tolerance", metavar="X", help="the largest error to allow: in nats, or else relative")
+        parser.add_argument("--write", metavar="FILE", help="save the best plan that `run --config` can apply")
+    if command != "run":
+        parser.add_argument("--html", metavar="FILE", help="also write the result as one self-contained page")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags beat it")
     for name, option in OPTIONS.items():
         notes = ["may be repeated"] * (name in _REPEATABLE) + ["changes the run"] * option["changes"]

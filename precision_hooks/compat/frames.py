@@ -35,6 +35,10 @@ def method_owners() -> Iterator[Any]:
     return (local_values(frame).get("self") for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))
 
 
+def module_calls_under_way() -> int:
+    return sum(frame.f_code.co_name == MODULE_CALL for frame in frames())
+
+
 def compiled_calls() -> int:
     return sum(frame.f_code.co_name == _COMPILED_CALL for frame in frames())
 

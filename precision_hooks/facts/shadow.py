@@ -14,11 +14,20 @@ class OpCall(NamedTuple):
 
 
 class Region(NamedTuple):
-    """The modules that hold a stretch of ops, in all equal layers."""
+    """The modules that hold a stretch of ops, in each equal layer that it may damage."""
 
     whole: tuple[str, ...]  # the innermost that holds all of it, unless only the model itself does
-    parts: tuple[str, ...]  # those that hold its ends
+    parts: tuple[str, ...]  # those that hold its ops
     all_names: tuple[str, ...]  # of every module
+    in_16_bits: tuple[str, ...] = ()  # those of the parts whose ops are
+
+    def cure(self, *, is_true: bool, is_overflow: bool) -> tuple[str, ...]:
+        """Under a `-true` precision a module's output goes back to 16 bits, so one must hold the whole stretch."""
+        if is_true:
+            return self.whole
+        if is_overflow and self.in_16_bits:  # large values travel far, but are safe in float32
+            return self.in_16_bits
+        return self.whole or self.parts
 
 
 class Amplification(NamedTuple):

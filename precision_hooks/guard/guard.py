@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from ..compat.patching import Lifetime
+from ..compat.walk import unwrap
 from ..enforce.enforcer import Enforcer
 from ..errors import PrecisionError, PrecisionWarning
 from ..facts import (
@@ -47,6 +49,7 @@ from .startup import StartupChecks
 DISABLE_VARIABLE = "PRECISION_HOOKS_DISABLE"
 CHECKPOINT_KEY = "precision_hooks"
 _FEW_OPTIMIZERS = 8  # further ones that are prepared one by one are checked together, before the first update
+GUARDS: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 _NO_ENGINE = Traits()
 _P = ParamSpec("_P")
 
@@ -96,6 +99,7 @@ class Guard:
         self.on_evaluation_batch_cast = self._evaluation.batch_cast
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
+        GUARDS.add(self)
 
     @property
     def phase(self) -> Phase:
@@ -104,6 +108,12 @@ class Guard:
     @property
     def is_checking(self) -> bool:
         return self._lifecycle.is_checking
+
+    def models(self) -> dict[nn.Module, Run]:
+        """Those that it is checking, without their wrappers."""
+        roots = [paths[0].module for paths in self._inventory.paths.values()] if self.is_checking else []
+        self._inventory.clear_cache()
+        return {unwrap(root): self._run() for root in roots}
 
     # For adapters to wrap their own work and the framework's in
 

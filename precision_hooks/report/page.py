@@ -31,6 +31,7 @@ _STYLE = """
 .precision-hooks th, .precision-hooks td { padding: 4px 0 4px 14px; text-align: right; white-space: nowrap;
   border-bottom: 1px solid var(--rule); background: var(--paper) }
 .precision-hooks tr > :first-child { padding-left: 0; text-align: left; white-space: normal; overflow-wrap: anywhere }
+.precision-hooks .bar { height: 6px; margin-top: 2px; border-radius: 3px; background: var(--line) }
 .precision-hooks summary { cursor: pointer; margin-top: 8px }
 .precision-hooks svg { width: 100%; height: auto }
 .precision-hooks svg text { fill: var(--soft); font-size: 12px }
@@ -56,15 +57,33 @@ def render_page(
     if findings:
         parts += ["<h2>Findings</h2>", *map(_finding, findings)]
     if groups := table.groups():
-        rows = [_cells(each.name, figures(each), each.has_finding) for each in groups]
-        parts += ["<h2>Modules that add the most error</h2>", _grid(rows[:_SHOWN])]
+        rows = [_cells(each.name, figures(each), each.has_finding, each.share) for each in groups]
+        columns = ("module", *table.columns)
+        parts += [f"<h2>{table.heading.capitalize()}</h2>", _grid(columns, rows[:_SHOWN])]
         if rest := rows[_SHOWN:]:
-            parts.append(f"<details><summary>{len(rest):,} more</summary>{_grid(rest)}</details>")
+            parts.append(f"<details><summary>{len(rest):,} more</summary>{_grid(columns, rest)}</details>")
+        parts += [f'<p class="soft">{_text(note)}</p>' for note in table.notes]
     body = _fragment(parts, not_checked)
-    if as_fragment:
-        return body
+    return body if as_fragment else _document(table.title, body)
+
+
+def render_plans(
+    title: str, grid: Sequence[Sequence[str]], best: int, paragraphs: Sequence[str], *, as_fragment: bool
+) -> str:
+    """The first row of `grid` is its head. The best of the others is marked."""
+    rows = [
+        _cells(name, values, False).replace("<tr>", '<tr class="good">' if at == best else "<tr>")
+        for at, (name, *values) in enumerate(grid[1:])
+    ]
+    body = _fragment(
+        [f"<h1>{_text(title)}</h1>", _grid(grid[0], rows), *(f"<p>{_text(p)}</p>" for p in paragraphs)], ()
+    )
+    return body if as_fragment else _document(title, body)
+
+
+def _document(title: str, body: str) -> str:
     head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark">'
-    head += f'<meta name="viewport" content="width=device-width"><title>{_text(table.title)}</title>'
+    head += f'<meta name="viewport" content="width=device-width"><title>{_text(title)}</title>'
     return f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n{body}\n</body>\n</html>\n'
 
 
@@ -102,13 +121,14 @@ def _finding(finding: Finding) -> str:
     return f'<section><p><b class="bad">{_text(finding.rule)}</b> {_text(finding.message)}</p>{_pairs(pairs)}</section>'
 
 
-def _cells(name: str, values: Sequence[str], has_finding: bool) -> str:
-    first = f'<td class="bad">{_text(name)} &#9679;</td>' if has_finding else f"<td>{_text(name)}</td>"
+def _cells(name: str, values: Sequence[str], has_finding: bool, share: float | None = None) -> str:
+    bar = f'<div class="bar" style="width: {100 * min(1, share):.1f}%"></div>' if share and share > 0 else ""
+    first = f'<td class="bad">{_text(name)} &#9679;{bar}</td>' if has_finding else f"<td>{_text(name)}{bar}</td>"
     return f"<tr>{first}{''.join(f'<td>{_text(value)}</td>' for value in values)}</tr>"
 
 
-def _grid(rows: Sequence[str]) -> str:
-    head = "".join(f"<th>{title}</th>" for title in ("module", "dtype", "adds", "error", "largest"))
+def _grid(columns: Sequence[str], rows: Sequence[str]) -> str:
+    head = "".join(f"<th>{_text(title)}</th>" for title in columns)
     return f"<table><tr>{head}</tr>{''.join(rows)}</table>"
 
 

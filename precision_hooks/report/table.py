@@ -12,8 +12,13 @@ FLOAT16_LIMIT = 65504.0
 NOT_MEASURED = "not measured"
 _LARGE_ERROR = 0.1
 _SHOWN = 8
-_ADDED_IN_3 = frozenset({"is_lower_bound", "is_replayed", "had_backward", "shadowed"})  # left out where they are empty
-_NAME_WIDTH = 56
+NATS, RELATIVE = "nats", "relative"
+_ADDED_IN_3 = frozenset(  # left out where they are empty
+    {"is_lower_bound", "is_replayed", "share", "had_backward", "shadowed", "choices"}
+    | {"output_error", "output_unit", "kl_divergence", "worst_likely_token", "top_picks_differ"}
+)
+_NAME_WIDTH = 64  # a longer one gets a line of its own
+_REPLAYED = "~ is inside compiled code: its figures are those of an eager replay"
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,20 @@ class Row:
     has_finding: bool = False
     is_lower_bound: bool = False  # some of the error was lost with a shadow
     is_replayed: bool = False  # it is inside compiled code, so its figures are those of an eager replay
+    share: float | None = None  # of the squared error of the model's output
+
+
+class Choice(NamedTuple):
+    """One line of code that turns values into choices."""
+
+    where: str
+    what: str  # such as "top-2 picks"
+    differ: float  # from float32's, as a share
+    curable: float  # by a cast after the last layer
 
 
 class Group(NamedTuple):
-    """Equal layers, with the highest of each of their figures."""
+    """Equal layers, with the sum of their shares and the highest of each other figure."""
 
     name: str
     dtype: str
@@ -42,6 +57,7 @@ class Group(NamedTuple):
     largest: float
     has_finding: bool
     is_lower_bound: bool
+    share: float | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,33 @@ class Table:
     faults: int = 0  # jumps and overflows
     had_backward: bool = False
     shadowed: float | None = None  # the share of the ops that round on the way to the loss
+    output_error: float | None = None
+    output_unit: str | None = None
+    kl_divergence: float | None = None  # this and the next two are for logits
+    worst_likely_token: float | None = None
+    top_picks_differ: float | None = None
+    choices: tuple[Choice, ...] = ()
+
+    @property
+    def unexplained(self) -> float | None:
+        """The part of the squared error that no module's share covers."""
+        shares = [row.share for row in self.rows if row.share is not None]
+        return 1 - math.fsum(shares) if shares else None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return "dtype", "adds" if self.unexplained is None else "share", "error", "largest"
+
+    @property
+    def heading(self) -> str:
+        return "modules that add the most error" if self.unexplained is None else "modules, by their share of the error"
+
+    @property
+    def notes(self) -> list[str]:
+        rest = (
+            [f"unexplained: {signed(self.unexplained)}"] if self.unexplained and abs(self.unexplained) >= 0.05 else []
+        )
+        return rest + [_REPLAYED] * any(row.is_replayed for row in self.rows)
 
     @property
     def title(self) -> str:
@@ -76,6 +119,16 @@ class Table:
 
     def summary(self) -> list[tuple[str, str]]:
         lines = []
+        if self.output_error is not None:
+            lines.append(("output", f"{amount(self.output_error, self.output_unit)} from float32's"))
+        elif self.rows and self.loss is None:
+            lines.append(("output", _distance(self.rows[-1])))
+        if self.kl_divergence is not None:
+            likely = f"a likely token is off by up to {self.worst_likely_token:.2g} nats; " * bool(
+                self.worst_likely_token
+            )
+            picks = f"{percent(self.top_picks_differ or 0)} of top picks differ"
+            lines.append(("probabilities", f"KL divergence {self.kl_divergence:.2g}; {likely}{picks}"))
         if self.loss is not None:
             beside = "; in float32, not measured"
             if self.float32_loss is not None:
@@ -83,8 +136,6 @@ class Table:
                 if self.float32_loss and math.isfinite(gap := abs(self.loss / self.float32_loss - 1)):
                     beside += f" ({percent(gap)} apart)"
             lines.append(("loss", f"{self.loss:.5g}{beside}"))
-        elif self.rows:
-            lines.append(("output", _distance(self.rows[-1])))
         if self.gradient_cosine is not None and self.gradient_underflow is not None:
             text = f"cosine {self.gradient_cosine:.4f} with float32's; {percent(self.gradient_underflow)} underflow"
             bad = f"; {count(self.gradients_not_finite, 'value')} not finite" * bool(self.gradients_not_finite)
@@ -94,19 +145,23 @@ class Table:
         if self.largest_in:
             share = self.largest / FLOAT16_LIMIT
             fits = f"{percent(share)} of float16's limit" if share <= 1 else "too large for float16"
-            where = f'module "{self.largest_in}"' if self.largest_in.isdigit() else shorten(self.largest_in)
+            where = f'module "{self.largest_in}"' if self.largest_in.isdigit() else self.largest_in
             lines.append(("largest activation", f"{number(self.largest)}, {fits}, in {where}"))
+        for at, choice in enumerate(self.choices[:_SHOWN]):
+            cure = f"; a cast would cure {percent(choice.curable)}" * bool(choice.curable)
+            text = f"{choice.where}: {percent(choice.differ)} of {choice.what} differ from float32's{cure}"
+            lines.append(("" if at else "choices", text))
         return lines
 
     def groups(self) -> list[Group]:
-        """Those with a finding first, then those that add the most error."""
+        """Those with a finding first, then by their share, or else by the error that they add."""
         equal: dict[tuple[str, ...], list[Row]] = {}
         for row in self.rows:
             equal.setdefault(
                 (row.model, re.sub(r"(?<![^.])\d+(?![^.])", "#", row.name), row.kind, row.dtype), []
             ).append(row)
         found = [self._group(rows) for rows in equal.values()]
-        return sorted(found, key=lambda each: (not each.has_finding, -each.added, -each.error))
+        return sorted(found, key=lambda each: (not each.has_finding, -(each.share or 0), -each.added, -each.error))
 
     def label(self, row: Row) -> str:
         """The name, with its model's where there are several."""
@@ -139,20 +194,26 @@ class Table:
         """Everything but the verdict, which comes after the findings."""
         lines = [self.title, *(f"  {name:20}{text}" for name, text in self.summary())]
         if self.dtypes and (groups := self.groups()):
-            cells = [("modules that add the most error", "dtype", "adds", "error", "largest")]
-            cells += [(shorten(each.name) + " !" * each.has_finding, *figures(each)) for each in groups[:_SHOWN]]
-            width = max(len(row[0]) for row in cells)
-            lines += ["", *("  {:{width}}  {:9}{:>8}{:>15}{:>10}".format(*row, width=width) for row in cells)]
+            cells = [(self.heading, *self.columns)]
+            cells += [(printable(each.name) + " !" * each.has_finding, *figures(each)) for each in groups[:_SHOWN]]
+            width = max(len(name) for name, *_ in cells if len(name) <= _NAME_WIDTH)
+            lines.append("")
+            for name, *values in cells:
+                lines += [f"  {name}"] * (len(name) > width)
+                lines.append("  {:{}}  {:9}{:>8}{:>15}{:>10}".format(name * (len(name) <= width), width, *values))
+            lines += [f"  {note}" for note in self.notes]
         return "\n".join(map(printable, lines))
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(asdict(self))  # type: ignore[no-any-return]
+        return _plain(asdict(self) | {"choices": tuple(each._asdict() for each in self.choices)})  # type: ignore[no-any-return]
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Table":
         rows = tuple(Row(**_restored(row, ("error", "added", "largest"))) for row in data["rows"])
-        values = _restored(data, ("loss", "float32_loss", "gradient_cosine", "largest"))
-        values.update(rows=rows, dtypes=tuple(data["dtypes"]))
+        values = _restored(data, ("loss", "float32_loss", "gradient_cosine", "largest", "output_error"))
+        values.update(
+            rows=rows, dtypes=tuple(data["dtypes"]), choices=tuple(Choice(**each) for each in data.get("choices", ()))
+        )
         return cls(**values)
 
     def _prefix(self, row: Row) -> str:
@@ -162,29 +223,30 @@ class Table:
         names = summarize([row.name for row in rows])
         name = self._prefix(rows[0]) + names if rows[0].name else rows[0].model
         added, error, largest = (max(getattr(row, key) for row in rows) for key in ("added", "error", "largest"))
+        flags = (any(getattr(row, key) for row in rows) for key in ("has_finding", "is_lower_bound"))
+        share = None if rows[0].share is None else math.fsum(row.share or 0 for row in rows)
         return Group(
-            name,
-            rows[0].dtype,
-            added,
-            error,
-            largest,
-            any(row.has_finding for row in rows),
-            any(row.is_lower_bound for row in rows),
+            name + " ~" * rows[0].is_replayed, rows[0].dtype, added, error, largest, next(flags), next(flags), share
         )
 
 
 def figures(each: Group) -> tuple[str, str, str, str]:
-    return each.dtype, percent(each.added), error_of(each), number(each.largest)
+    return each.dtype, signed(each.added if each.share is None else each.share), error_of(each), number(each.largest)
+
+
+def amount(error: float, unit: str | None) -> str:
+    """An output's error."""
+    return "inf or NaN" if not math.isfinite(error) else f"{error:.2g} nats" if unit == NATS else percent(error)
+
+
+def signed(share: float) -> str:
+    return "-" * (share <= -1e-4) + percent(abs(share))
 
 
 def error_of(each: Row | Group) -> str:
-    return (
-        percent(each.error)
-        if not each.is_lower_bound
-        else f"at least {percent(each.error)}"
-        if each.error
-        else NOT_MEASURED
-    )
+    if each.is_lower_bound:
+        return f"at least {percent(each.error)}" if each.error else NOT_MEASURED
+    return percent(each.error)
 
 
 def _distance(row: Row) -> str:
@@ -202,11 +264,6 @@ def percent(share: float) -> str:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
-
-
-def shorten(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _NAME_WIDTH else f"{name[:16]}...{name[19 - _NAME_WIDTH :]}"
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ from ..facts import Amplification, HiddenOverflow, Named, NonFiniteLoss, OpCall,
 from ..policy.precision import BF16_MIXED, HALF, dtype_name
 from ..report import Finding
 from ..report.table import percent
-from ..util.patterns import suggest
+from ..util.patterns import suggest_modules
 from .base import Findings, Rule
 from .non_finite import NON_FINITE
 from .wording import ask_for, dtypes, either, in_float32
@@ -138,17 +138,15 @@ def _widen(op: OpCall, region: Region | None, is_cast: bool, run: Run) -> str:
     by_hand = f"compute {op.name} at {op.site.line} on .float() values, inside {_autocast_off(run)}"
     if is_cast:
         by_hand = f"keep the value in float32 at {op.site.line}, inside {_autocast_off(run)}"
-        option = _option(region, run)
+        option = _option(region, run, is_overflow=True)
         return either(by_hand, option and f"if the cast there only follows another tensor's dtype, {option}", other)
-    return either(_option(region, run), by_hand, other)
+    return either(_option(region, run, is_overflow=True), by_hand, other)
 
 
-def _option(region: Region | None, run: Run) -> str | None:
-    """Under a `-true` precision a module's output goes back to 16 bits, so one module must hold the whole stretch."""
+def _option(region: Region | None, run: Run, *, is_overflow: bool = False) -> str | None:
     if region is None:
         return None
-    names = region.whole or (region.parts if run.weight_dtype not in HALF else ())
-    inside = tuple(f"{name}." for name in names)
-    patterns = suggest(names, [name for name in region.all_names if not name.startswith(inside)])
+    names = region.cure(is_true=run.weight_dtype in HALF, is_overflow=is_overflow)
+    patterns = suggest_modules(names, region.all_names)
     is_applied = all(run.options.fp32_modules.match_module([name]) for name in names)
     return in_float32(patterns, run) if patterns and not is_applied else None

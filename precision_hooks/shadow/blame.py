@@ -1,12 +1,16 @@
 """From ops to modules: one cause for all equal layers, and the modules that a fix has to name."""
 
+import math
 import os
 import re
 from collections.abc import Iterable
 
 from ..facts import Named, Region
-from ..trace.op_table import NORMS, Kind
+from ..policy.precision import HALF
+from ..trace.op_table import DIVISIONS, LOGARITHMS, NORMS, Kind
 from .errors import ErrorGraph
+
+_HIDES = 0.0125  # beyond this error in its input, an op's own jump may not stand out
 
 
 def distinct(graph: ErrorGraph, numbers: Iterable[int]) -> dict[int, list[int]]:
@@ -33,18 +37,49 @@ def modules_like(graph: ErrorGraph, numbers: Iterable[int]) -> tuple[Named, ...]
     return tuple(sorted(found.values(), key=_natural))
 
 
-def region(graph: ErrorGraph, stretch: list[int], equals: list[int]) -> Region | None:
-    """None unless the whole stretch of ops ran in modules of one guarded model, below its root."""
-    found = [module for at in stretch if (module := graph.nodes[at].site.module) and module.name]
+def region(graph: ErrorGraph, stretch: list[int], at: int, equals: list[int]) -> Region | None:
+    """For damage at one op of the stretch, and at its `equals`. None unless all ran below a guarded model's root."""
+    found = [module for each in stretch if (module := graph.nodes[each].site.module) and module.name]
     if len(found) < len(stretch) or len({each.model for each in found}) > 1 or not graph.modules.is_guarded(found[0]):
         return None
     guarded = [module for module in graph.modules.names.values() if graph.modules.is_guarded(module)]
-    parts = whole = modules_like(graph, [*stretch, *equals])
-    if len({each.name for each in found}) > 1:
-        shared = ".".join(os.path.commonprefix([module.name.split(".") for module in found]))
-        holders = (each for each in guarded if shared and (each.model, each.name) == (found[0].model, shared))
-        whole = tuple(other for holder in holders for other in _equals(graph, holder))
-    return Region(*(tuple(module.name for module in modules) for modules in (whole, parts, guarded)))
+    known = {module.name for module in guarded if module.model == found[0].model}
+    here, *others = (graph.nodes[each].site.module or found[0] for each in (at, *equals, *_also_at_risk(graph, at)))
+
+    def in_each_layer(names: Iterable[str]) -> tuple[str, ...]:
+        moved = (_moved(name, here.name, other.name) for other in (here, *others) for name in names)
+        return tuple(name for name in dict.fromkeys(moved) if name in known and name)
+
+    narrow = [module.name for module, each in zip(found, stretch, strict=True) if graph.nodes[each].dtype in HALF]
+    holder = ".".join(os.path.commonprefix([module.name.split(".") for module in found]))
+    parts = [module.name for module in found]
+    return Region(in_each_layer([holder]), in_each_layer(parts), tuple(m.name for m in guarded), in_each_layer(narrow))
+
+
+def _also_at_risk(graph: ErrorGraph, at: int) -> list[int]:
+    """The same op in later equal layers, where the damage that arrives may hide its own."""
+
+    def size(each: int) -> float:
+        """Of its inputs in float32, which the damage has not blown up."""
+        readings = [graph.readings[parent] for parent in graph.parents(each) if graph.is_measured(parent)]
+        return max((reading.size / math.sqrt(reading.values) for reading in readings), default=math.inf)
+
+    node, modules = graph.nodes[at], set(map(id, modules_like(graph, [at])))
+    later = [n.index for n in graph.nodes[at + 1 :] if id(n.site.module) in modules and n.name == node.name]
+    needs_size = node.name not in DIVISIONS | LOGARITHMS  # the others lose digits only where values are large
+    return [
+        each
+        for each in later
+        if graph.nodes[each].site.line == node.site.line
+        if not graph.is_finite(each)
+        or (graph.error_before(each) > _HIDES and (not needs_size or 4 * size(each) >= size(at)))
+    ]
+
+
+def _moved(name: str, here: str, there: str) -> str:
+    """What lies to the module `there` as this one lies to `here`."""
+    shared = len(os.path.commonprefix([name.split("."), here.split(".")]))
+    return ".".join(there.split(".")[:shared] + name.split(".")[shared:])
 
 
 def _family(module: Named | None) -> object:

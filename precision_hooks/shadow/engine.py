@@ -7,7 +7,7 @@ from enum import Enum, auto
 import torch
 
 from ..compat.dispatch import callers_autocast
-from ..compat.tensors import plain, same_rows
+from ..compat.tensors import last_block, plain, same_rows
 from ..errors import CannotCheck
 from ..facts import Site
 from ..policy.precision import HALF
@@ -19,9 +19,11 @@ from .collectives import carry_error
 from .counterparts import counterpart_of
 from .measure import measure
 from .rerun import follows_real_run
-from .sampling import Budget
-from .second_call import SecondCall
+from .sampling import FULL, Budget
+from .second_call import SecondCall, is_weight_cast
 from .store import Store, can_shadow, wide
+
+_SAMPLE = 1 << 16  # values of a large weight that tell its rounding
 
 
 class Gap(Enum):
@@ -69,6 +71,8 @@ class Shadow:
             return
         if op.node is not None and op.info.kind is Kind.COMPILED:
             return self._take_over(op.args[0], op.outputs[0], op.node, **op.kwargs)
+        if op.node is not None and self.budget is FULL and op.node.size > _SAMPLE and is_weight_cast(op, self.graph):
+            return self._borrow(op.args[0], op.result, op.node)
         is_early = op.info.written and _overwrites_its_input(op)
         call = self._early.pop(threading.get_ident(), None) if is_early else self._call_again(op, op.outputs)
         if op.node is None:
@@ -115,6 +119,12 @@ class Shadow:
                 measured.result, shadow = measure(numbers, real, shadow, l1=l1, may_be_mask=may_be_mask)
             self.store.write(real, shadow)
         return measured
+
+    def _borrow(self, weight: torch.Tensor, cast: torch.Tensor, node: Node) -> None:
+        self.ops += 1
+        self.store.borrow(cast, weight)
+        parts = last_block(cast, _SAMPLE), last_block(weight, _SAMPLE)
+        self.measured[node.index] = Measured(measure(self.graph.numbers, *parts)[0], parts[0].numel(), (), False)
 
     def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
         """A real output of compiled code gets the shadow of its replay's."""

@@ -38,7 +38,7 @@ def amplifications(graph: ErrorGraph) -> Iterator[Amplification]:
             casts=tuple(dict.fromkeys(graph.call(source) for source in sources if _is_explicit(graph, source))),
             is_from_batch=not graph.nodes[at].is_activation,
             modules=modules_like(graph, equals),
-            region=region(graph, [*sources, at], equals),
+            region=region(graph, [*sources, at], at, equals),
         )
 
 

@@ -34,7 +34,7 @@ def hidden_overflows(graph: ErrorGraph) -> Iterator[HiddenOverflow]:
                 after=damage,
                 is_cast=graph.nodes[at].kind is Kind.CAST,
                 modules=modules_like(graph, equals),
-                region=region(graph, _too_large(graph, at), equals),
+                region=region(graph, _too_large(graph, at), at, equals),
             )
 
 
@@ -42,7 +42,7 @@ def non_finite_loss(graph: ErrorGraph) -> Iterator[NonFiniteLoss]:
     """The overflow that nothing hid."""
     for at in sorted(graph.leads_to_loss) if graph.non_finite_roots else ():
         if _overflows(graph, at) and not graph.non_finite_roots.isdisjoint(_spread(graph, at)):
-            yield NonFiniteLoss(graph.call(at), modules_like(graph, [at]), region(graph, _too_large(graph, at), []))
+            yield NonFiniteLoss(graph.call(at), modules_like(graph, [at]), region(graph, _too_large(graph, at), at, []))
             return
 
 

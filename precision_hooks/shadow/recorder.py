@@ -11,7 +11,6 @@ from torch import nn
 from ..compat.dispatch import hidden_from_modes
 from ..compat.distributed import once_arrived
 from ..compat.events import BackwardCall
-from ..compat.frames import MODULE_CALL, frames
 from ..compat.graph import TooDeep
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, untracked
@@ -28,9 +27,11 @@ from .backward import hook_graph
 from .engine import Shadow
 from .errors import ErrorGraph
 from .jumps import amplifications
+from .output import is_outermost, outputs_of
 from .overflows import hidden_overflows, non_finite_loss
 from .sampling import FULL, LIGHT
-from .tally import Tally, outputs_of
+from .shares import Shares
+from .tally import Tally
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Recorder(Listener):
         self.current, self.follows_backward = current, full
         self.shadow = Shadow(current.graph, FULL if full and not whole_script else LIGHT)
         self._tally = Tally(self.shadow) if full else None
+        self._shares = Shares(self.shadow) if full else None
         self._is_whole_script = self._is_loading = whole_script
+        self._trains = False
         self._headroom, self._lock = Headroom(), threading.RLock()
         self._failure: Exception | None = None
         self._limits: list[str] = []
@@ -68,6 +71,7 @@ class Recorder(Listener):
         """Read the numbers. Raises what went wrong inside the shadow, if anything did."""
         self._safely(self._note_losses, losses)
         self.shadow.store.clear()
+        self._measure_output()
         if self._failure is not None:
             raise self._failure
         others = [*self._read_back, *self.current.graph.survivors()] if self.current.kind is PassKind.EVALUATION else []
@@ -88,7 +92,9 @@ class Recorder(Listener):
                 f"{next(iter(unsure))} loses its digits in eager code; whether it does compiled is not known"
             )
         only_for_loss = self._is_whole_script and bool(self._losses)
-        table = self._tally.table(graph, facts, only_for_loss=only_for_loss) if self._tally else None
+        table = None
+        if self._tally and self._shares:
+            table = self._tally.table(graph, facts, self._shares, only_for_loss=only_for_loss)
         return Recording(
             facts,
             table,
@@ -100,6 +106,8 @@ class Recorder(Listener):
 
     def before_write(self, op: Op) -> None:
         self._safely(self.shadow.before_write, op)
+        if self._shares:
+            self._safely(self._shares.before_write, op)
 
     def after_op(self, op: Op) -> None:
         if not op.outputs:
@@ -112,6 +120,10 @@ class Recorder(Listener):
         elif self.shadow.budget is FULL and self._headroom.is_short(op.outputs[0], self.shadow.store.bytes):
             self.free_memory()
         self._safely(self.shadow.after_op, op)
+        if self._is_whole_script and op.trains and op.site.is_guarded and not self._trains:
+            self._trains, self._shares = True, Shares(self.shadow)  # an evaluation before it does not count
+        if self._shares and not self._is_loading:
+            self._safely(self._shares.after_op, op)
 
     def after_module(self, module: nn.Module, result: Any) -> None:
         if self._tally:
@@ -127,6 +139,7 @@ class Recorder(Listener):
             return
         if call.trains and not call.is_nested:
             self._safely(self._note_losses, call.outputs if call.scaler is None else [call.loss])
+            self._measure_output()
         try:
             hook_graph(call.outputs, self.current, self._on_gradient if call.trains else None, during)
         except TooDeep as limit:
@@ -136,6 +149,10 @@ class Recorder(Listener):
     def free_memory(self) -> bool:
         """Go on lightly, or, if it is light already, not at all."""
         with self._lock:
+            if self._shares and len(self._shares.tape):
+                self._shares.tape.drop()
+                self._limits.append("memory ran short, so the shares were not measured; a smaller batch gives them")
+                return True
             store, was_full = self.shadow.store, self.shadow.budget is FULL
             had_shadows = store.bytes > 0
             store.clear()
@@ -149,6 +166,10 @@ class Recorder(Listener):
                 self._limits.append("memory ran short, so some shadows were dropped")
             self.shadow.unknown_from = self.shadow.unknown_from or (len(self.current.graph.nodes), NOWHERE, "")
             return had_shadows
+
+    def _measure_output(self) -> None:
+        if self._shares:
+            untracked(self._safely, self._shares.measure, self._losses if self._is_whole_script else [])
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
         with self._lock:
@@ -168,17 +189,16 @@ class Recorder(Listener):
             modules.site()  # which names a stranger
         if not outputs or (named := modules.names.get(id(module))) is None:
             return
-        depth = sum(frame.f_code.co_name == MODULE_CALL for frame in frames())
-        is_outermost = not named.name or (depth <= 1 and modules.graph_run is None)
         is_replayed = self.current.graph.replay is not None
-        if is_outermost and not is_replayed and (self._is_whole_script or modules.is_guarded(named)):
+        if not is_replayed and (self._is_whole_script or modules.is_guarded(named)) and is_outermost(module, modules):
+            if self._shares:
+                self._shares.add_output(module, result, outputs[0])
             self._results += self.current.graph.makers_of(outputs)
             weight = max(module.parameters(), key=torch.numel, default=None)
             if modules.is_guarded(named) and weight is not None:
                 self._weight_dtype = weight.dtype
         if unwrap(module) is module or "_orig_mod" in dict(module.named_children()):  # no hook is inside that wrapper
-            output = next((each for each in outputs if each.dim()), outputs[0])
-            tally.add_output(named, type(unwrap(module)).__name__, output, is_replayed=is_replayed)
+            tally.add_output(named, type(unwrap(module)).__name__, outputs[0], is_replayed=is_replayed)
 
     def _compiled_results(self) -> list[int]:
         """A compiled function may call the model, and then no hook shows its output."""

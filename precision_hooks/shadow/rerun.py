@@ -101,3 +101,4 @@ _SPECIAL: dict[str, Callable[[Any, dict[str, Any], list[torch.Tensor]], Any]] = 
     "grid_sampler_2d": _grid_sample,
     "grid_sampler_3d": _grid_sample,
 }
+READ_THEIR_RESULT = frozenset(_SPECIAL)

@@ -120,3 +120,16 @@ class SecondCall:
         if not may_be(hidden.any()):
             return result
         return torch.where(hidden, getattr(torch, self.op.name)(*operands), result)
+
+
+def is_weight_cast(op: Op, graph: OpGraph) -> bool:
+    """Autocast's: the float32 weight itself can stand for its result."""
+    if op.name not in ("_to_copy", "to") or op.node is None or op.node.dtype not in HALF:
+        return False
+    source: torch.Tensor = op.args[0]
+    is_alike = (
+        type(source) in (torch.Tensor, torch.nn.Parameter)
+        and source.dtype == torch.float32
+        and source.stride() == op.result.stride()
+    )
+    return is_alike and source.is_contiguous() and source.device == op.result.device and graph.is_weight(source)

@@ -33,10 +33,11 @@ class _Shadow:
     marks: torch.Tensor
     storage_bytes: int
     freed: list[int]
+    is_borrowed: bool = False
 
     def __del__(self) -> None:
         """A storage may die at any moment and on any thread, so this only leaves a note."""
-        self.freed.append(self.values.nbytes)
+        self.freed.append(self.values.nbytes * (not self.is_borrowed))
 
 
 class Store:
@@ -76,6 +77,8 @@ class Store:
             self._keep(tensor, 0, tensor.detach().as_strided(error.shape, (1,), 0) - error)
         if (shadow := self._covering(tensor)) is None:
             return None
+        if shadow.is_borrowed:
+            return _like(tensor, shadow)
         marks = _marks(tensor, shadow.start, shadow.values.numel())
         if not tensor.is_cpu or not torch.equal(marks, shadow.marks):
             real, differs = (
@@ -102,8 +105,15 @@ class Store:
                 return self.forget(tensor)
             self._keep(tensor, start, tensor.detach().as_strided((length,), (1,), start).to(values.dtype, copy=True))
             shadow = self._shadows[tensor.untyped_storage()]
+        if shadow.is_borrowed:
+            self._keep(tensor, shadow.start, shadow.values.clone())
+            shadow = self._shadows[tensor.untyped_storage()]
         _like(tensor, shadow).copy_(values)
         shadow.marks = _marks(tensor, shadow.start, shadow.values.numel()).clone()
+
+    def borrow(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        """A weight stands for its cast. It is not the store's own, so it is copied before any write."""
+        self._keep(tensor, 0, values.detach().view(-1), is_borrowed=True)
 
     def forget(self, tensor: torch.Tensor) -> None:
         for table in (self._shadows, self._deferred):
@@ -123,13 +133,13 @@ class Store:
         self._shadows[storage] = self._shadows.pop(storage)
         return shadow
 
-    def _keep(self, tensor: torch.Tensor, start: int, values: torch.Tensor) -> None:
+    def _keep(self, tensor: torch.Tensor, start: int, values: torch.Tensor, *, is_borrowed: bool = False) -> None:
         self._shadows.pop(storage := tensor.untyped_storage(), None)
-        self._bytes += values.nbytes
+        self._bytes += values.nbytes * (not is_borrowed)
         while self.bytes > self.budget and self._shadows:
             del self._shadows[next(iter(self._shadows))]
         marks = _marks(tensor, start, values.numel()).clone()
-        self._shadows[storage] = _Shadow(values, start, tensor.dtype, marks, storage.nbytes(), self._freed)
+        self._shadows[storage] = _Shadow(values, start, tensor.dtype, marks, storage.nbytes(), self._freed, is_borrowed)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -1,16 +1,17 @@
 """What a full comparison shows beside its findings: the modules' outputs, the loss and the gradients."""
 
+import dataclasses
 import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..compat.distributed import once_arrived
-from ..compat.tensors import local, named_tensors, plain
+from ..compat.tensors import local, plain
 from ..facts import Fault, Key, Named
 from ..policy.precision import HALF, dtype_name
 from ..report.table import Row, Table
@@ -21,6 +22,7 @@ from .engine import Measured, Shadow
 from .errors import ErrorGraph
 from .jumps import FAR_OFF
 from .measure import MASK, may_be, measure
+from .shares import Shares
 from .store import can_shadow
 
 _NO_ACTIVATION = -1e30  # but a mask
@@ -99,7 +101,7 @@ class Tally:
             counts = [step * (wanted & (part[::step] == 0)).sum(), step * wanted.sum()]
             self.gradients.append(self.shadow.graph.numbers.add(*products, *counts, bad))
 
-    def table(self, graph: ErrorGraph, faults: Sequence[Fault], *, only_for_loss: bool) -> Table:
+    def table(self, graph: ErrorGraph, faults: Sequence[Fault], shares: Shares, *, only_for_loss: bool) -> Table:
         """`only_for_loss` leaves out evaluation and the like."""
         outputs = [o for o in self.outputs if not only_for_loss or o.writer is None or o.writer in graph.leads_to_loss]
         calls: dict[Key, list[_Output]] = defaultdict(list)
@@ -112,6 +114,8 @@ class Tally:
         jumps = {_key(fault.op.site.module) for fault in faults}
         jumps |= {other.key for fault in faults for other in fault.modules if added.get(other.key, 0) > FAR_OFF}
         rows = [_row(graph, each, added.get(key, 0.0), key in jumps) for key, each in calls.items()]
+        if (distance := shares.distance(graph)) and (by_module := shares.by_module) is not None:
+            rows = [dataclasses.replace(row, share=by_module.get((row.model, row.name), 0.0)) for row in rows]
         maker, loss = (self.loss[0], graph.values(self.loss[1])) if self.loss else (None, [])
         has_gradients = all(node and not graph.gaps.is_lower_bound(node.index) for node in self.gradient_makers)
         dot, real, exact, lost, nonzero, bad = [
@@ -133,12 +137,8 @@ class Tally:
             faults=len(faults),
             had_backward=bool(self.gradient_makers),
             shadowed=graph.gaps.share_shadowed(graph.leads_to_loss),
+            **distance,
         )
-
-
-def outputs_of(result: Any) -> list[torch.Tensor]:
-    """The floating-point tensors in what a module returned."""
-    return [tensor for _, tensor in named_tensors(result) if can_shadow(tensor) and tensor.untyped_storage().nbytes()]
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from ..compat.compiler import RUN_NODE, module_calls, source_lines
-from ..compat.frames import MODULE_CALL, frames, local_values, method_owners
+from ..compat.frames import MODULE_CALL, frames, local_values, method_owners, module_calls_under_way
 from ..compat.walk import Place, places, unwrap
 from ..facts import Named, Site
 from .interpreter import GraphRun
@@ -31,6 +31,7 @@ class ModuleIndex:
     def __init__(self, models: Mapping[str, list[Place]]) -> None:
         self.names: dict[int, Named] = {}
         self.strangers: dict[str, nn.Module] = {}  # held, so that no other module takes their `id`
+        self.calls_around = 0  # of modules, that were under way when it was made
         self._guarded = set(models)
         self.graph_run: GraphRun | None = None  # of the compiled graph whose ops are running
         self._guesses = not models  # as for a whole script: a guard would get the models that train
@@ -40,7 +41,9 @@ class ModuleIndex:
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModuleIndex":
-        return cls({type(unwrap(model)).__name__: list(places(model))})
+        index = cls({type(unwrap(model)).__name__: list(places(model))})
+        index.calls_around = module_calls_under_way()
+        return index
 
     def is_guarded(self, module: Named | None) -> bool:
         return module is not None and module.model in self._guarded

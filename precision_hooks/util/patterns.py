@@ -87,6 +87,33 @@ def suggest(names: Collection[str], everything: Iterable[str]) -> list[str] | No
     return chosen if chosen and sum(map(len, chosen)) <= 200 else None
 
 
+def suggest_modules(names: Collection[str], everything: Iterable[str]) -> list[str]:
+    """Patterns for `fp32_modules` that match these modules, and so their children, and no others."""
+
+    def is_exact(patterns: list[str] | None) -> bool:
+        return bool(patterns) and not any(Patterns(patterns).match_module([name]) for name in others)
+
+    def is_plain(patterns: list[str] | None) -> bool:
+        return is_exact(patterns) and all(map(_is_substring, patterns or ()))
+
+    inside = tuple(f"{name}." for name in names)
+    others = [name for name in everything if not f"{name}.".startswith(inside)]
+    outermost = [name for name in names if not name.startswith(inside)]
+    if is_plain(found := suggest(outermost, others)):
+        return found or []
+    kinds: dict[tuple[str, str], list[str]] = {}
+    for name in outermost:
+        before, _, after = (*re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1), "", "")[:3]
+        kinds.setdefault((before, after), []).append(name)
+    found = []
+    for (before, after), equals in kinds.items():
+        numbers = "|".join(name.removeprefix(before).removesuffix(after) for name in equals)
+        regex = f"re:^{re.escape(before)}{f'({numbers})' * bool(numbers)}{re.escape(after)}$"
+        ways = (suggest(equals, others), equals * (len(equals) < 4), [f"{before}*{after}"] * bool(numbers))
+        found += next((way for way in ways if way and is_exact(way) and not way[0].startswith("re:")), [regex])
+    return found
+
+
 def _words(name: str) -> set[str]:
     parts = name.split(".")[-6:]
     stems = [stem for part in parts for stem in re.findall(r"norm|embed|lora_?|bias", part)]

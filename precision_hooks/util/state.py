@@ -1,6 +1,7 @@
 """torch's state that a second run of some code must neither change nor differ in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -42,3 +43,16 @@ class RunState(NamedTuple):
 def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
+
+
+@contextmanager
+def autocast_off_everywhere() -> Iterator[None]:
+    """Unlike `torch.autocast`, it leaves the cache of cast weights as it is."""
+    before = {kind: torch.is_autocast_enabled(kind) for kind in _DEVICE_TYPES}
+    try:
+        for kind in before:
+            torch.set_autocast_enabled(kind, False)
+        yield
+    finally:
+        for kind, was_enabled in before.items():
+            torch.set_autocast_enabled(kind, was_enabled)

@@ -1,0 +1,241 @@
+"""Each op's share of the output's error.
+
+An op's own rounding is `d`, its real result less the float32 result of its real inputs. One backward pass from the
+output's error gives that result a gradient `g`, and the op's share is `<g, d>`. The tape keeps the real values, and
+calls each op again on its way back. So it needs no graph of the user's, and holds no float32 copy.
+"""
+
+import dataclasses
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..compat.dispatch import with_autograd
+from ..compat.graph import gradients
+from ..compat.tensors import map_tensors, plain
+from ..errors import CannotCheck
+from ..facts import Key
+from ..policy.precision import HALF
+from ..trace.graph import OpGraph
+from ..trace.op import Op, tensors_in
+from ..trace.op_table import Kind
+from .rerun import READ_THEIR_RESULT, follows_real_run
+from .sampling import FULL
+from .second_call import SecondCall, is_weight_cast
+from .store import Store, can_shadow, wide
+
+_MOVES = frozenset({"clone", "cat", "stack", "neg"})  # they round nothing
+_LINEAR = _MOVES | {"add", "sub", "mean", "sum", "_to_copy"}  # their gradient needs no values
+
+
+@dataclass(eq=False)
+class _Values:
+    """What a storage held. It is copied before an op writes to it."""
+
+    storage: torch.UntypedStorage
+    nbytes: int
+
+
+@dataclass(eq=False, slots=True)
+class _Gradient:
+    """Of a whole storage."""
+
+    size: int
+    first_entry: int
+    values: torch.Tensor | None = None
+
+
+@dataclass(slots=True)
+class Saved:
+    values: _Values | None
+    gradient: _Gradient | None
+    layout: tuple[torch.Size, tuple[int, ...], int]
+    dtype: torch.dtype
+    device: torch.device
+
+    def restore(self) -> torch.Tensor:
+        (shape, strides, offset), blank = self.layout, torch.zeros((), dtype=self.dtype, device=self.device)
+        if self.values is None:
+            return blank.expand(shape)
+        if self.values.storage.nbytes() != self.values.nbytes:
+            raise CannotCheck("a weight has been freed")
+        return blank.set_(self.values.storage, offset, shape, strides)
+
+    def take_gradient(self, *, clear: bool) -> torch.Tensor | None:
+        if self.gradient is None or self.gradient.values is None:
+            return None
+        view = self.gradient.values.as_strided(*self.layout)
+        taken = view.clone() if clear else view
+        if clear:
+            view.zero_()
+        return taken
+
+    def add_gradient(self, more: torch.Tensor) -> None:
+        if (whole := self.gradient) is None:
+            return
+        if whole.values is None:
+            whole.values = more.new_zeros(whole.size)
+        if (view := whole.values.as_strided(*self.layout)).numel() > whole.size or 0 in self.layout[1]:  # it overlaps
+            places = torch.arange(whole.size, device=self.device).as_strided(*self.layout)
+            whole.values.index_add_(0, places.flatten(), more.flatten())
+        else:
+            view.add_(more)
+
+
+class _Entry(NamedTuple):
+    op: Op  # with a `Saved` for each tensor
+    rounds: bool
+
+
+class _Leaves(Store):
+    """It gives a second call float32 copies of the real inputs, which autograd can reach."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self.saved: dict[int, Saved] = {}
+        self.given: list[tuple[Saved, torch.Tensor]] = []
+        self._restored: dict[int, torch.Tensor] = {}
+
+    def restore(self, value: Any) -> Any:
+        if isinstance(value, Saved) and id(value) not in self._restored:
+            self._restored[id(value)] = tensor = value.restore()
+            self.saved[id(tensor)] = value
+        return self._restored.get(id(value), value)
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if (saved := self.saved.get(id(tensor))) is None or saved.gradient is None:
+            return None
+        self.given.append((saved, tensor.to(wide(tensor.dtype)).detach().requires_grad_()))
+        return self.given[-1][1]
+
+
+class Tape:
+    def __init__(self, graph: OpGraph) -> None:
+        self.is_whole = True  # or else there are no shares
+        self._graph, self._entries = graph, list[_Entry]()
+        self._values: weakref.WeakValueDictionary[torch.UntypedStorage, _Values] = weakref.WeakValueDictionary()
+        self._gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, _Gradient] = weakref.WeakKeyDictionary()
+        # The cast of a weight is not taped. Its rounding counts to the op that reads it, which saves a matmul.
+        self._weights: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
+        self._before_write: tuple[Op, Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def drop(self) -> None:
+        self.is_whole, self._entries, self._before_write = False, [], None
+
+    def save(self, tensor: Any, *, with_values: bool = True) -> Any:
+        if not isinstance(tensor, torch.Tensor) or not tensor.numel():
+            return tensor
+        if plain(tensor) is not tensor or tensor.is_conj() or tensor.is_neg():
+            raise CannotCheck("a tensor of another kind")
+        if (weight := self._weights.get(tensor.untyped_storage())) is not None:
+            tensor = weight.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() + weight.storage_offset())
+        storage, values = tensor.untyped_storage(), None
+        if with_values and (values := self._values.get(storage)) is None:
+            values = self._values[storage] = _Values(storage, storage.nbytes())
+        layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        gradient = self._gradients.get(storage) if can_shadow(tensor) else None
+        if gradient and gradient.size * tensor.itemsize != storage.nbytes():  # as for a complex view of real values
+            raise CannotCheck("a view with another dtype")
+        return Saved(values, gradient, layout, tensor.dtype, tensor.device)
+
+    def before_write(self, op: Op) -> None:
+        if self.is_whole and self._is_wanted(op, op.written):
+            self._before_write = op, self._try(lambda: self._arguments(op, op.written))
+        for dense in map(plain, op.written):
+            if dense is not None and self._weights.pop(dense.untyped_storage(), None) is not None:
+                self.drop()
+            if dense is not None and (values := self._values.pop(dense.untyped_storage(), None)):
+                values.storage = values.storage.clone()
+
+    def after_op(self, op: Op) -> None:
+        early, self._before_write = self._before_write, None
+        if is_weight_cast(op, self._graph):
+            self._weights[op.result.untyped_storage()] = op.args[0].detach()
+            return
+        is_wanted = early is not None and early[0] is op if op.info.written else self._is_wanted(op, op.outputs)
+        if self.is_whole and is_wanted and op.node is not None:
+            self._try(lambda: self._add(op, early[1] if op.info.written and early else self._arguments(op, op.outputs)))
+
+    def shares(self, seeds: list[tuple[int, Saved, torch.Tensor]]) -> dict[Key | None, float] | None:
+        """By module. A seed is the gradient of an output, with the tape's length when that was returned."""
+        found: dict[Key | None, list[torch.Tensor]] = defaultdict(list)
+
+        def go_back() -> None:
+            while self._entries:
+                while seeds and seeds[-1][0] >= len(self._entries):
+                    seeds[-1][1].add_gradient(seeds.pop()[2])
+                entry = self._entries.pop()
+                if (share := self._back(entry)) is not None:
+                    found[module.key if (module := entry.op.site.module) else None].append(share)
+
+        self._try(lambda: with_autograd(go_back))
+        return {key: torch.stack(parts).sum().item() for key, parts in found.items()} if self.is_whole else None
+
+    def _try(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except (CannotCheck, RuntimeError, TypeError):
+            self.drop()
+
+    def _is_wanted(self, op: Op, results: list[torch.Tensor]) -> bool:
+        if follows_real_run(op.info) or op.info.kind is Kind.RANDOM or not any(map(can_shadow, results)):
+            return False
+        carries = (dense.untyped_storage() in self._gradients for dense in map(plain, op.inputs) if dense is not None)
+        return _rounds(op, results) or any(carries)
+
+    def _arguments(self, op: Op, results: list[torch.Tensor]) -> Any:
+        with_values = op.info.reads_values and (op.name not in _LINEAR or _rounds(op, results))
+        return map_tensors(lambda value: self.save(value, with_values=with_values), (op.args, op.kwargs))
+
+    def _add(self, op: Op, arguments: Any) -> None:
+        for output in (output for output in op.outputs if plain(output) is output and can_shadow(output)):
+            size = output.untyped_storage().nbytes() // output.itemsize
+            self._gradients.setdefault(output.untyped_storage(), _Gradient(size, len(self._entries)))
+        rounds = _rounds(op, op.outputs)
+        result = map_tensors(
+            lambda value: self.save(value, with_values=rounds or op.name in READ_THEIR_RESULT), op.result
+        )
+        saved = dataclasses.replace(op, args=arguments[0], kwargs=arguments[1], result=result, outputs=[])
+        self._entries.append(_Entry(saved, rounds))
+
+    def _back(self, entry: _Entry) -> torch.Tensor | None:
+        """Pass the gradients of its results on to its inputs. Returns its share."""
+        leaves, op = _Leaves(), entry.op
+        args, kwargs, result = map_tensors(leaves.restore, (op.args, op.kwargs, op.result))
+        outputs = tensors_in(result if isinstance(result, tuple) else (result,))
+        seeds = {}
+        for output in (output for output in outputs if id(output) in leaves.saved):
+            is_new = (whole := leaves.saved[id(output)].gradient) and whole.first_entry == len(self._entries)
+            if (seed := leaves.saved[id(output)].take_gradient(clear=not is_new)) is not None:
+                seeds[id(output)] = seed
+            if whole and is_new:
+                whole.values = None
+        if not seeds:
+            return None
+        if op.info.kind is Kind.COMPILED:  # from the real output to the replay's
+            return op.args[0].add_gradient(*seeds.values())  # type: ignore[no-any-return]
+        restored = dataclasses.replace(op, args=args, kwargs=kwargs, result=result, outputs=outputs)
+        pairs = [pair for pair in SecondCall(restored, leaves, self._graph).run(FULL).pairs() if id(pair[0]) in seeds]
+        if followed := [(shadow, seeds[id(real)]) for real, shadow in pairs if shadow.requires_grad]:
+            found = gradients(
+                [each for each, _ in followed], [leaf for _, leaf in leaves.given], [g for _, g in followed]
+            )
+            for (saved, _), gradient in zip(leaves.given, found, strict=True):
+                if gradient is not None:
+                    saved.add_gradient(gradient)
+        own = [
+            (real - shadow.detach()).nan_to_num_(0, 0, 0).mul_(seeds[id(real)]).sum()
+            for real, shadow in pairs * entry.rounds
+        ]
+        return torch.stack(own).sum().cpu() if own else None
+
+
+def _rounds(op: Op, results: list[torch.Tensor]) -> bool:
+    return op.name not in _MOVES and (op.info.is_composed or any(result.dtype in HALF for result in results))
