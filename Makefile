@@ -17,7 +17,7 @@ test-quick: .venv/test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/shadow/test_cases.py -m "not gpu" $(QUICK) $(ARGS)
 
 sweep: .venv/test
-	SWEEP=1 $(BIN)/python -m pytest integration_tests/test_sweep.py $(ARGS)
+	SWEEP=1 $(BIN)/python -m pytest $(addprefix integration_tests/test_,sweep.py choosers.py trl.py recommend_pretrained.py) $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import platform
 import torch
 from accelerate.state import AcceleratorState
 
-from . import compiled, evaluation, later, many, shadow, sharded, start, validate, watched
+from . import compiled, evaluation, later, many, recommend, shadow, sharded, start, validate, watched
 from .timing import settle_down
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "compiled": compiled.run,
     "evaluation": evaluation.run,
     "sharded": sharded.run,
+    "recommend": recommend.run,
     "validate": validate.run,
     "start": start.run,
     "many": many.run,

@@ -231,6 +231,11 @@ OUT_OF_REACH = (
     "Halt",
     "BackwardAutocast",
     "BadOutput",
+    "ChangedChoice",
+    "RoundedResult",
+    "RunningSum",
+    "FrozenChange",
+    "LostMerge",
 )
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)

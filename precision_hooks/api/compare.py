@@ -191,8 +191,8 @@ class Comparison:
             options or Options(), Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored)
         )
         queue = FindingQueue(lambda: run, lambda: True, [])
-        self.faults = recording.facts
-        for fact in recording.facts:
+        self.faults = recording.faults
+        for fact in (*recording.faults, *recording.outcomes):
             queue.judge(fact)
         findings, not_checked = queue.peek()
         not_checked += [*self._session.blind_spots, *recording.limits]

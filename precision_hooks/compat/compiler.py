@@ -56,14 +56,22 @@ def on_compile(lifetime: Lifetime, wrap: Callable[[CapturedGraph, Callable[..., 
 
 def wrap_earlier_graphs(lifetime: Lifetime, wrap: Callable[[None, Callable[..., Any]], Callable[..., Any]]) -> None:
     """Of those that were compiled before `on_compile`, only the call can be seen. Dynamo keeps them in globals."""
-    from torch._dynamo.utils import CleanupManager
-
-    for hook in [hook for hooks in list(CleanupManager.instance.values.values()) for hook in hooks]:
-        function = hook.scope.get(hook.name) if hook.name.startswith("__compiled_fn") else None
-        if function is not None and not hasattr(function, _OURS):
+    for hook in _compiled_functions():
+        if (function := hook.scope.get(hook.name)) is not None and not hasattr(function, _OURS):
             setattr(wrapped := torch.compiler.disable(wrap(None, function)), _OURS, True)
             lifetime.on_close(_put_back, hook.scope, hook.name, function)
             hook.scope[hook.name] = wrapped
+
+
+def has_compiled() -> bool:
+    return bool(_compiled_functions())
+
+
+def _compiled_functions() -> list[Any]:
+    from torch._dynamo.utils import CleanupManager
+
+    hooks = (hook for hooks in list(CleanupManager.instance.values.values()) for hook in hooks)
+    return [hook for hook in hooks if hook.name.startswith("__compiled_fn")]
 
 
 def never_compile(*functions: Any) -> None:

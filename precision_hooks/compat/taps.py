@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .compiler import never_compile
+from .compiler import has_compiled, never_compile
 from .patching import Lifetime, Shared
 
 _SLOT = "_compiled_call_impl"  # `Module.__call__` calls what is here; `Module.compile` fills it
@@ -38,8 +38,11 @@ def tap(lifetime: Lifetime, module: nn.Module, around: Callable[..., Any]) -> No
     It replaces an earlier tap. `around` may run inside a compiled call, so it must keep its own work from dynamo.
     """
     never_compile(Tap.__call__, around)
-    lifetime.listen(_UNSCRIPTED, lifetime)
-    inner = vars(module).get(_SLOT)
+    lifetime.listen(_HIDDEN, lifetime)
+    inner, state = vars(module).get(_SLOT), vars(module)
+    is_read = "forward" in state or module._forward_hooks or module._forward_pre_hooks  # by dynamo, if it inlines it
+    if is_read and inner is None and "_orig_mod" not in module._modules and has_compiled():
+        return
     new = Tap(around, inner.inner if isinstance(inner, Tap) else inner)
     lifetime.on_close(_remove, weakref.ref(module), new)
     vars(module)[_SLOT] = new
@@ -51,11 +54,19 @@ def _remove(owner: "weakref.ref[nn.Module]", old: Tap) -> None:
         vars(module).pop(_SLOT) if old.inner is None else vars(module).update({_SLOT: old.inner})
 
 
-def _hide_from_torchscript(lifetime: Lifetime) -> None:
-    """It would try to compile the slot."""
+def _hide_from_compilers(lifetime: Lifetime) -> None:
+    """TorchScript would try to compile the slot. Dynamo reads it for some modules, and those lose their tap."""
+    from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+
+    def read(proceed: Callable[..., Any], variable: Any, translator: Any, name: str) -> Any:
+        if name == _SLOT and isinstance(found := vars(variable.value).get(_SLOT), Tap):
+            _remove(weakref.ref(variable.value), found)
+        return proceed(variable, translator, name)
+
+    lifetime.intercept(UnspecializedNNModuleVariable, "var_getattr", read)
     names = torch.jit._recursive.ignored_attributes
     lifetime.on_close(setattr, torch.jit._recursive, "ignored_attributes", names)
     torch.jit._recursive.ignored_attributes = [*names, _SLOT]
 
 
-_UNSCRIPTED: Shared[object] = Shared(_hide_from_torchscript)
+_HIDDEN: Shared[object] = Shared(_hide_from_compilers)

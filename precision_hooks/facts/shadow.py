@@ -64,7 +64,37 @@ class NonFiniteLoss(NamedTuple):
     region: Region | None
 
 
+class ChangedChoice(NamedTuple):
+    """Over one line's calls: how many choices a cast after the last layer would have changed."""
+
+    op: OpCall
+    what: str  # such as "top-2 picks"
+    changed: float
+    total: float  # for a threshold, of its rarer outcome
+    values: float
+    is_noise: bool  # in float32 they are all but equal, as a policy's ratios are in its first pass
+    roundings: tuple[OpCall, ...]  # since the last layer, from the first
+    modules: tuple[Named, ...]
+
+
+class RoundedResult(NamedTuple):
+    rounding: OpCall  # of the largest values
+    first_rounding: OpCall
+    size: float  # of those values
+    error: float  # as a share of the result's spread; or of its size, for a sum
+    terms: int  # if it is a sum
+    lines: tuple[str, ...]  # of the ops since the last layer
+
+
+class RunningSum(NamedTuple):
+    """A 16-bit total that each evaluation pass adds to."""
+
+    op: OpCall
+    terms: int = 0
+
+
 Fault = Amplification | HiddenOverflow | NonFiniteLoss
+Outcome = ChangedChoice | RoundedResult | RunningSum
 
 
 class ShadowedShare(NamedTuple):

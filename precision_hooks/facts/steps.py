@@ -93,6 +93,23 @@ class Average(NamedTuple):
         return self.far >= 16 and self.stuck > self.far / 2
 
 
+class FrozenChange(NamedTuple):
+    """Samples of 16-bit weights that nothing trains, now and at the first step."""
+
+    tensors: list[TensorInfo]
+    steps: int
+    distance: float  # the L2 norm of their change, relative to their own
+    spared: int  # of the values that are fine enough to hold the usual change: how many are exactly as they were
+    nudged: int  # and how many have moved by one or two steps, up or down
+
+
+class LostMerge(NamedTuple):
+    """A change to frozen weights that only their smallest values could hold."""
+
+    tensors: list[TensorInfo]
+    unchanged: float
+
+
 class RunningStatistics(NamedTuple):
     """16-bit vectors among the buffers that training keeps changing."""
 

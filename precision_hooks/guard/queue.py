@@ -123,7 +123,7 @@ class FindingQueue:
 
     def _is_known(self, new: Finding) -> bool:
         return any(
-            same_tensors(known, new) if new.names else (known.names, known.message) == ((), new.message)
+            same_tensors(known, new) if new.names else not known.names and (_lines(new) or known.message == new.message)
             for known in (*self.told, *self._findings)
             if known.rule == new.rule and _is_as_grave(known, new) and _lines(new) <= _lines(known)
         )

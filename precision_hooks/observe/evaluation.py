@@ -19,9 +19,11 @@ from ..compat.patching import Lifetime
 from ..compat.taps import tap
 from ..compat.tensors import plain, untracked
 from ..compat.walk import Place, wrappers
-from ..facts import BadOutput, Matmuls, MatmulWork, ShadowedShare, Unchecked
+from ..errors import PrecisionWarning
+from ..facts import BadOutput, Matmuls, MatmulWork, RunningSum, ShadowedShare, Unchecked
 from ..trace.listeners import Listeners, PassKind
 from .finite import non_finite
+from .lengths import Lengths
 from .origins import forward_origin
 from .outputs import OutputFlags, first_outputs
 from .passes import EvaluationTrace
@@ -30,7 +32,7 @@ from .probes.base import Need, Probe, unmet_needs
 from .probes.rounding import InputProbe
 from .watcher import Sink, Watcher
 
-_MOST_PASSES = 12  # that are watched, in all
+_MOST_PASSES = 24  # that are watched, in all
 _MOST_CHILDREN = 12
 _CALLS_IN_A_PASS = 2  # where nobody says when one begins: so the code before the second call is seen
 _IN_COMPILED_CALL = 2
@@ -59,6 +61,9 @@ class EvaluationWatcher:
         self._flags: OutputFlags | None = OutputFlags()  # None once a bad output has been told
         self._case: BadOutput | None = None  # its origin is sought in the next pass
         self._matmuls: Matmuls | None = None
+        self._sums: list[RunningSum] = []
+        self._passes_before = 0  # this series of them
+        self._lengths, self._runs_loop = Lengths(), training.context.run.settings.runs_loop
         self._is_announced = False  # the framework has said that a pass is under way
 
     def models_changed(self) -> None:
@@ -81,6 +86,7 @@ class EvaluationWatcher:
     def finish(self) -> None:
         """Evaluation has ended, for now."""
         self._end_pass()
+        self._end_series()
         self._read_flags(wait=True)
         self._tell_case()
         if self._matmuls and not self._training.has_trained:  # beside training, another precision may be meant
@@ -117,9 +123,7 @@ class EvaluationWatcher:
         thread = self._thread
         if thread.depth:
             return proceed(*args, **kwargs)
-        trains = torch.is_grad_enabled() and not self._is_announced
-        if not trains or self._trace or self in COMPILED_CALLS.listeners or self._training.is_resting:
-            trains = self._before_call(module)
+        trains = self._before_call(module, (args, kwargs))
         try:
             thread.depth = 1
             result = proceed(*args, **kwargs)
@@ -142,29 +146,43 @@ class EvaluationWatcher:
             self._note_outputs(None, compiled_result())
 
     @outside_dynamo
-    def _before_call(self, module: nn.Module | None) -> bool:
+    def _before_call(self, module: nn.Module | None, inputs: Any = ()) -> bool:
         """Returns whether the call is part of training."""
-        if self._is_announced or is_capturing():
-            return not self._is_announced
-        is_home = threading.get_ident() == self._home
-        if records_gradients() or in_backward() or self._context.run.settings.runs_loop:
-            if is_home:
-                self._end_pass()
-                self._training.wake()
-            if is_home and self._training.has_trained:
-                self._until_training.close()
+        if is_capturing():
             return True
-        if self._training.is_in_pass:
-            return True
-        self.passes += 1
-        if is_home and self._calls[id(module)] == _CALLS_IN_A_PASS:
+        is_training = records_gradients() or self._training.is_in_pass or self._runs_loop or in_backward()
+        trains = is_training and not self._is_announced
+        self.passes += not (trains or self._is_announced)
+        if threading.get_ident() == self._home:
+            try:
+                self._before_training(inputs) if trains else self._before_evaluation(id(module), inputs)
+            except PrecisionWarning:
+                raise
+            except Exception as error:
+                self._sink.failed([BadOutput], error)
+                self.stop()
+        return trains
+
+    def _before_training(self, inputs: Any) -> None:
+        if self.passes > self._passes_before or self._training.is_resting:
             self._end_pass()
-        if is_home and not self._trace and (id(module) not in self._watched or self._case):
-            self._watch(id(module), saw_start=False)
-        if is_home and self._trace:
-            self._calls[id(module)] += 1
-            self._watched.add(id(module))
-        return False
+            self._end_series()
+            self._training.wake()
+        if self in COMPILED_CALLS.listeners and self._training.has_trained:
+            self._until_training.close()
+        self._training.model_called(inputs)
+
+    def _before_evaluation(self, key: int, inputs: Any) -> None:
+        if self._trace and not self._is_announced and self._calls[key] == _CALLS_IN_A_PASS:
+            self._end_pass()
+        is_new = not self._is_announced and (key not in self._watched or self._case is not None)
+        if self._lengths.is_longer(inputs, is_watched=is_new or self._trace is not None):
+            self._watch(object(), saw_start=False)
+        elif is_new and not self._trace:
+            self._watch(key, saw_start=False)
+        if self._trace and not self._is_announced:
+            self._calls[key] += 1
+            self._watched.add(key)
 
     @outside_dynamo
     def _note_outputs(self, module: nn.Module | None, result: object) -> None:
@@ -240,6 +258,11 @@ class EvaluationWatcher:
             self._case = BadOutput(bad[0], self._context.inventory.modules.names.get(bad[1]))
             self._context.inventory.clear_cache()
 
+    def _end_series(self) -> None:
+        for total in self._sums:
+            self._sink.judge(total._replace(terms=self.passes - self._passes_before))
+        self._passes_before = self.passes
+
     def _tell_case(self) -> None:
         if self._case:
             self._sink.judge(self._case)
@@ -250,6 +273,8 @@ class EvaluationWatcher:
             self._training.latest[type(fact)] = fact
         if isinstance(fact, Matmuls):
             self._matmuls = self._matmuls or fact
+        elif isinstance(fact, RunningSum):
+            self._sums.append(fact)
         else:
             self._sink.judge(fact)
 

@@ -11,7 +11,7 @@ from ..trace.op import Op, Phase
 from ..trace.session import TraceSession
 
 _MOST_OPS = 16_384  # in a step, from each pass's first training call on
-_MOST_OPS_AHEAD = 8192  # in a pass, before that call: encoders and rollouts, but also loading and evaluation
+_MOST_OPS_AHEAD = 8192  # in a pass, from each other line's call on: encoders, rollouts, loading, evaluation
 _OPS_FOR_REPEATS = 4096  # once a step has had this many, a line's third call of the model is left out
 _TOO_MANY = "a pass had more ops than are watched"
 
@@ -50,9 +50,11 @@ class StepTrace(TraceSession):
     def _model_called(self, module: nn.Module | None, trains: bool) -> None:
         has_trained = self.current is not None and self._has_trained
         self.training_calls += trains and module is not None
-        if self._is_repeat((id(module), trains, users_line())) and not (trains and has_trained):
+        if self._is_repeat(call := (id(module), trains, users_line())) and not (trains and has_trained):
             self._resumes, self.left_out = has_trained, self.left_out + (trains and module is not None)
             return self._pause(True)
+        if self._calls[call] == 1 and self._ops < _MOST_OPS + _MOST_OPS_AHEAD:  # as when a rollout is scored
+            self._ops_ahead = 0
         if self.current is None and trains:
             self.start_pass(PassKind.TRAINING, saw_start=False)
         self._has_trained |= trains

@@ -10,12 +10,14 @@ import torch
 from ..compat.capture import in_cuda_graph
 from ..compat.deepspeed import EngineScaler, around_steps, is_trained_by_engine
 from ..compat.events import BACKWARD, STEPS, BackwardCall, note_scaling
+from ..compat.frames import compiled_calls
 from ..compat.patching import Lifetime
 from ..compat.tensors import WeakTensor, untracked
 from ..facts import Model, PassesWatched, Run, Unchecked
 from ..trace.listeners import Listeners, PassKind
 from ..trace.replay import NEW_GRAPHS
 from ..trace.tracer import Tracer
+from .lengths import Lengths
 from .model.inventory import Inventory
 from .model.ownership import Ownership
 from .optimizer.trials import Simulations
@@ -72,6 +74,10 @@ class Watcher:
         self._may_skip = False  # a loss scaler has the gradients, and no update has followed yet
         self._leader: int | None = None
         self._followers: set[int] = set()
+        self._lengths = Lengths()
+        self._for_longer: list[Probe] = []  # they watch a longer batch, until this step
+        self._longer_until = 0
+        self._at_close: list[Probe] = []
 
     @property
     def steps(self) -> int:
@@ -128,12 +134,24 @@ class Watcher:
         self._lifetime.close()
         self._tracer.update()
         self._probes.keep([])
+        self._at_close, self._for_longer = [], []
         self._is_watching, self.is_resting, self._trace, self._batch = False, False, None, None
 
     # Events from the framework
 
     def batch_loaded(self, batch: object) -> None:
         self._batch = batch if self._probes.all else None
+
+    def model_called(self, inputs: Any) -> None:
+        """In training. A much longer batch than the watched ones is watched too."""
+        is_watched = self._is_watching or bool(self._for_longer)
+        if self._lengths.is_longer(inputs, is_watched=is_watched) and self.context.steps and not in_cuda_graph():
+            unmet = self._missing | unmet_needs(self.context.run)
+            classes = [cls for cls in PROBES if cls.depends_on_length and not cls.obstacle(unmet)]
+            self._for_longer = [cls(self.context) for cls in classes if self.context.run.uses_16_bits]
+            self._longer_until = self.context.steps + 1 + bool(compiled_calls())  # inside one, no trace can begin
+            self._probes.keep([*self._probes.all, *self._for_longer])
+            self._trace_if_wanted()
 
     def resumed(self) -> None:
         self.context.has_resumed = True
@@ -191,6 +209,8 @@ class Watcher:
             every = context.run.options.check_every
             if every and context.steps % every == 0:
                 self._send("check", False)
+            if self._for_longer and context.steps >= self._longer_until:
+                self._judge_longer()
             self._trace_if_wanted()
 
     def end_watch(self) -> None:
@@ -212,8 +232,12 @@ class Watcher:
             self._send("interrupted")
 
     def finish(self) -> None:
+        self._judge_longer()
+        self._probes.keep([*self._probes.all, *self._at_close])
         self._send("check", True)
+        at_close = [probe for probe in self._probes.all if probe.looks_at_close]
         self.stop()
+        self._at_close = at_close
 
     # Events from torch. They come for every model in the process, and on any thread
 
@@ -321,8 +345,15 @@ class Watcher:
     def _failed(self, probes: Sequence[Probe], error: Exception) -> None:
         self._sink.failed([fact for probe in probes for fact in probe.facts], error)
 
+    def _judge_longer(self) -> None:
+        for probe in (probe for probe in self._for_longer if probe in self._probes.all):
+            with self._sink.protect(*probe.facts):
+                probe.verdict([])
+        self._probes.keep(probe for probe in self._probes.all if probe not in self._for_longer)
+        self._for_longer = []
+
     def _trace_if_wanted(self) -> None:
-        if any(probe.wants_trace for probe in self._probes.of("wants_trace")):
+        if self._for_longer or any(probe.wants_trace for probe in self._probes.of("wants_trace")):
             self._start_tracing()
         elif self._trace:
             self._trace_hooks.close()

@@ -9,7 +9,7 @@ from ..report.table import percent
 from ..util.patterns import suggest_modules
 from .base import Findings, Rule
 from .non_finite import NON_FINITE
-from .wording import ask_for, dtypes, either, in_float32
+from .wording import ask_for, describe, dtypes, either, in_float32, inside
 
 AMPLIFIED_ROUNDING = Rule(
     "amplified-rounding",
@@ -50,7 +50,7 @@ def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
         return
     op, kinds = fact.op, dtypes(call.dtype for call in fact.roundings if call.dtype in HALF) or "16-bit"
     onward = f", and {fact.feeds.name} then needs its digits" if fact.feeds else ""
-    sources = [f"the rounding came in with {_describe(call)}" for call in fact.roundings[:3]]
+    sources = [f"the rounding came in with {describe(call)}" for call in fact.roundings[:3]]
     lines = {f"at {call.site.line}" for call in (op, *fact.roundings)}
 
     def is_same_cause(cause: Finding) -> bool:
@@ -61,7 +61,7 @@ def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
         return False
 
     yield AMPLIFIED_ROUNDING.finding(
-        f"{op.name}{_inside(op)} turned an error of {percent(fact.before)} into {percent(fact.after)}{onward}",
+        f"{op.name}{inside(op)} turned an error of {percent(fact.before)} into {percent(fact.after)}{onward}",
         why=f"{kinds} had rounded away the digits that the result depends on, and the error reaches the loss",
         fix=_keep_the_digits(fact, run),
         about=fact.modules,
@@ -78,11 +78,11 @@ def overflow_was_hidden(fact: HiddenOverflow, run: Run) -> Findings:
     share = "" if fact.share is None else f" in {percent(fact.share)} of its values"
     result = "wrong" if fact.after is None else f"{percent(fact.after)} off"
     yield HIDDEN_OVERFLOW.finding(
-        f"{op.name}{_inside(op)} gave inf or NaN in {dtype_name(op.dtype)}{share}, and {hider.name} hid it",
+        f"{op.name}{inside(op)} gave inf or NaN in {dtype_name(op.dtype)}{share}, and {hider.name} hid it",
         why=f"what reaches the loss is finite and {result}; float32 would not have overflowed",
         fix=_widen(op, fact.region, fact.is_cast, run),
         about=fact.modules,
-        evidence=[f"at {op.site.line}"] * bool(op.site.line) + [f"hidden by {_describe(hider)}"],
+        evidence=[f"at {op.site.line}"] * bool(op.site.line) + [f"hidden by {describe(hider)}"],
     )
 
 
@@ -90,7 +90,7 @@ def overflow_was_hidden(fact: HiddenOverflow, run: Run) -> Findings:
 def overflow_reached_the_loss(fact: NonFiniteLoss, run: Run) -> Findings:
     op = fact.op
     yield NON_FINITE.finding(
-        f"{op.name}{_inside(op)} gave inf or NaN in {dtype_name(op.dtype)}, and it reaches the loss",
+        f"{op.name}{inside(op)} gave inf or NaN in {dtype_name(op.dtype)}, and it reaches the loss",
         why="float32 would not have overflowed",
         fix=_widen(op, fact.region, False, run),
         at=op.site,
@@ -99,19 +99,6 @@ def overflow_reached_the_loss(fact: NonFiniteLoss, run: Run) -> Findings:
 
 def _is_excluded(modules: Iterable[Named], run: Run) -> bool:
     return bool(modules) and all(map(run.excludes, modules))
-
-
-def _inside(call: OpCall) -> str:
-    if (module := call.site.module) is None:
-        return ""
-    if not module.name:
-        return f" in {module.model}"
-    return f" in {module.model}[{module.name}]" if module.name.isdigit() else f" in {module.name}"
-
-
-def _describe(call: OpCall) -> str:
-    what = f"the cast to {dtype_name(call.dtype)}" if call.name == "cast" else call.name
-    return what + _inside(call) + (f" at {call.site.line}" if call.site.line else "")
 
 
 def _autocast_off(run: Run) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..facts import Named, Run
+from ..facts import Named, OpCall, Run
 from ..policy.precision import FP32, HALF, Precision, dtype_name, precision_of
 from ..util.patterns import as_text, suggest
 
@@ -104,3 +104,16 @@ def dtypes(values: Iterable[torch.dtype]) -> str:
 
 def are(number: int) -> str:
     return "is" if number == 1 else "are"
+
+
+def inside(call: OpCall) -> str:
+    if (module := call.site.module) is None:
+        return ""
+    if not module.name:
+        return f" in {module.model}"
+    return f" in {module.model}[{module.name}]" if module.name.isdigit() else f" in {module.name}"
+
+
+def describe(call: OpCall) -> str:
+    what = f"the cast to {dtype_name(call.dtype)}" if call.name == "cast" else call.name
+    return what + inside(call) + (f" at {call.site.line}" if call.site.line else "")

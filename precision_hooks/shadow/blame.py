@@ -19,7 +19,7 @@ def distinct(graph: ErrorGraph, numbers: Iterable[int]) -> dict[int, list[int]]:
     firsts: dict[object, int] = {}
     for at in numbers:
         node = graph.nodes[at]
-        keys = [(node.site.line, _family(node.site.module)), node.sensitive or at]
+        keys = [(node.site.line, family(node.site.module)), node.sensitive or at]
         first = next((firsts[key] for key in keys if key in firsts), at)
         causes.setdefault(first, []).append(at)
         firsts |= dict.fromkeys(keys, first)
@@ -82,14 +82,14 @@ def _moved(name: str, here: str, there: str) -> str:
     return ".".join(there.split(".")[:shared] + name.split(".")[shared:])
 
 
-def _family(module: Named | None) -> object:
+def family(module: Named | None) -> object:
     """What equal layers have in common: their classes, and their name but for the numbers."""
     return None if module is None else (module.model, re.sub(r"\d+", "#", module.name), frozenset(module.classes))
 
 
 def _equals(graph: ErrorGraph, module: Named) -> list[Named]:
     others = (other for other in graph.modules.names.values() if other.classes == module.classes)
-    return [other for other in others if _family(other) == _family(module)]
+    return [other for other in others if family(other) == family(module)]
 
 
 def _natural(module: Named) -> list[tuple[int, str]]:

@@ -60,8 +60,8 @@ class ErrorGraph:
     def is_measured(self, at: int) -> bool:
         return self.measured[at].result is not None
 
-    def is_suffered(self, at: int, roundings: Iterable[int]) -> bool:
-        if (verdict := is_suffered(self._graph, self.nodes[at], roundings)) is None:
+    def is_suffered(self, at: int, roundings: Iterable[int], *, may_doubt: bool = True) -> bool:
+        if (verdict := is_suffered(self._graph, self.nodes[at], roundings)) is None and may_doubt:
             self.unsure.append(at)
         return bool(verdict)
 

@@ -1,7 +1,8 @@
 """The shadow of one pass, from its first op to what it found."""
 
+import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +16,19 @@ from ..compat.graph import TooDeep
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, untracked
 from ..compat.walk import unwrap
-from ..facts import Fault
+from ..facts import ChangedChoice, Fault, Outcome
 from ..report.table import Table
 from ..trace.graph import walk
-from ..trace.listeners import Listener, Pass, PassKind
+from ..trace.listeners import Listener, Pass
 from ..trace.modules import NOWHERE
-from ..trace.op import Op
+from ..trace.op import Op, Phase
 from ..trace.op_table import Kind, users_name
 from ..util.memory import Headroom, is_out_of_memory
 from .backward import hook_graph
 from .engine import Shadow
 from .errors import ErrorGraph
 from .jumps import amplifications
+from .outcomes import Outcomes
 from .output import is_outermost, outputs_of
 from .overflows import hidden_overflows, non_finite_loss
 from .sampling import FULL, LIGHT
@@ -36,12 +38,14 @@ from .tally import Tally
 
 @dataclass(frozen=True)
 class Recording:
-    facts: tuple[Fault, ...]
+    faults: tuple[Fault, ...]
+    outcomes: tuple[Outcome, ...]
     table: Table | None
     shadowed: float | None  # the share of the ops that lead to the loss
     limits: tuple[str, ...]  # what was not compared, and why
     device_type: str
     weight_dtype: torch.dtype | None  # of the trained model, where modules were measured
+    is_undecided: bool  # a later step's pass could show more
 
 
 class Recorder(Listener):
@@ -57,54 +61,64 @@ class Recorder(Listener):
         self._tally = Tally(self.shadow) if full else None
         self._shares = Shares(self.shadow) if full else None
         self._is_whole_script = self._is_loading = whole_script
-        self._trains = False
+        self._outcomes = Outcomes(self.shadow, full=full)
+        self._trains = self._awaits_backward = False
         self._headroom, self._lock = Headroom(), threading.RLock()
         self._failure: Exception | None = None
         self._limits: list[str] = []
         self._losses: list[int] = []
         self._results: list[int] = []  # of the models, which stand for the loss if there is none
-        self._read_back: list[int] = []
         self._device_type = "cpu"
         self._weight_dtype: torch.dtype | None = None
+
+    def expect_backward(self, loss: torch.Tensor) -> None:
+        """For a light one: let its shadows go before the gradients need room."""
+        self._safely(self._note_losses, [loss])
+        self.shadow.store.clear()
 
     def finish(self, losses: Sequence[torch.Tensor] = ()) -> Recording:
         """Read the numbers. Raises what went wrong inside the shadow, if anything did."""
         self._safely(self._note_losses, losses)
         self.shadow.store.clear()
         self._measure_output()
+        only_for_loss = self._is_whole_script and bool(self._losses)
+        if not self._awaits_backward:
+            untracked(self._safely, self._outcomes.note_survivors)
+        self._outcomes.tail.store.clear()
         if self._failure is not None:
             raise self._failure
-        others = [*self._read_back, *self.current.graph.survivors()] if self.current.kind is PassKind.EVALUATION else []
         roots = self._losses or self._results or self._compiled_results()
-        graph = ErrorGraph(self.shadow, roots, self.current.modules, others)
-        facts: tuple[Fault, ...] = tuple(non_finite_loss(graph))
+        graph = ErrorGraph(self.shadow, roots, self.current.modules, () if only_for_loss else self._outcomes.leaving)
+        faults: tuple[Fault, ...] = tuple(non_finite_loss(graph))
         if not graph.non_finite_roots:
-            facts = (*hidden_overflows(graph), *amplifications(graph))
-        gradients = [node.index for node in self._tally.gradient_makers if node] if self._tally else []
-        relevant = graph.leads_to_loss | set(walk(gradients, graph.parents))
-        self._limits += graph.gaps.describe(relevant, for_figures=self._tally is not None)
-        if self._tally and self.shadow.ops and not all(self._tally.gradient_makers):
-            self._limits.append("some gradients are sparse, or come from code that was not traced")
-        if unsure := dict.fromkeys(
-            f"{users_name(graph.nodes[at].name)} at {graph.nodes[at].site.line}" for at in graph.unsure
-        ):
-            self._limits.append(
-                f"{next(iter(unsure))} loses its digits in eager code; whether it does compiled is not known"
-            )
-        only_for_loss = self._is_whole_script and bool(self._losses)
-        table = None
+            faults = (*hidden_overflows(graph), *amplifications(graph))
+        outcomes, table = () if graph.non_finite_roots else tuple(self._outcomes.facts(graph)), None
         if self._tally and self._shares:
-            table = self._tally.table(graph, facts, self._shares, only_for_loss=only_for_loss)
+            table = self._tally.table(graph, faults, self._shares, only_for_loss=only_for_loss)
+            table = dataclasses.replace(table, choices=self._outcomes.choices.for_table(graph))
         return Recording(
-            facts,
+            faults,
+            outcomes,
             table,
             graph.gaps.share_shadowed(graph.leads_to_loss),
-            tuple(self._limits),
+            (*self._limits, *self._gaps(graph)),
             self._device_type,
             self._weight_dtype,
+            self._outcomes.results.has_exact_zeros(graph) or any(map(_is_near_miss, outcomes)),
         )
 
+    def _gaps(self, graph: ErrorGraph) -> Iterator[str]:
+        gradients = [node.index for node in self._tally.gradient_makers if node] if self._tally else []
+        relevant = graph.leads_to_loss | set(walk(gradients, graph.parents))
+        yield from graph.gaps.describe(relevant, for_figures=self._tally is not None)
+        if self._tally and self.shadow.ops and not all(self._tally.gradient_makers):
+            yield "some gradients are sparse, or come from code that was not traced"
+        for node in (graph.nodes[at] for at in graph.unsure[:1]):
+            where = f"{users_name(node.name)} at {node.site.line}"
+            yield f"{where} loses its digits in eager code; whether it does compiled is not known"
+
     def before_write(self, op: Op) -> None:
+        self._safely(self._outcomes.before_write, op)
         self._safely(self.shadow.before_write, op)
         if self._shares:
             self._safely(self._shares.before_write, op)
@@ -119,7 +133,10 @@ class Recorder(Listener):
             self._device_type = op.outputs[0].device.type
         elif self.shadow.budget is FULL and self._headroom.is_short(op.outputs[0], self.shadow.store.bytes):
             self.free_memory()
+        self._safely(self._outcomes.after_op, op)
         self._safely(self.shadow.after_op, op)
+        if not self._awaits_backward and op.trains and op.phase is Phase.FORWARD:
+            self._awaits_backward = any(tensor.requires_grad for tensor in op.inputs)
         if self._is_whole_script and op.trains and op.site.is_guarded and not self._trains:
             self._trains, self._shares = True, Shares(self.shadow)  # an evaluation before it does not count
         if self._shares and not self._is_loading:
@@ -131,10 +148,10 @@ class Recorder(Listener):
                 untracked(self._safely, self._note_output, self._tally, module, result)
 
     def read_back(self, tensor: torch.Tensor) -> None:
-        if (dense := plain(tensor)) is not None:
-            self._read_back += self.current.graph.writers([dense])
+        self._safely(self._outcomes.read_back, tensor)
 
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
+        self._awaits_backward &= not call.trains
         if self._tally is None:
             return
         if call.trains and not call.is_nested:
@@ -156,6 +173,7 @@ class Recorder(Listener):
             store, was_full = self.shadow.store, self.shadow.budget is FULL
             had_shadows = store.bytes > 0
             store.clear()
+            self._outcomes.tail.store.clear()
             self.shadow.budget, store.budget = LIGHT, LIGHT.bytes
             if was_full:
                 self._limits.append(
@@ -214,3 +232,7 @@ class Recorder(Listener):
         if self._tally:
             with hidden_from_modes():
                 untracked(self._safely, self._tally.add_gradient, gradient)
+
+
+def _is_near_miss(outcome: Outcome) -> bool:
+    return isinstance(outcome, ChangedChoice) and outcome.is_noise and not outcome.changed

@@ -27,6 +27,7 @@ class Budget(NamedTuple):
 
 
 LIGHT = Budget(bytes=10 << 20, activation=1 << 17, other=1 << 19, weight=1 << 14, sample=1 << 15)
+LIGHT_TAIL = LIGHT._replace(bytes=3 << 20)
 FULL = Budget(math.inf, math.inf, math.inf, math.inf, 0)
 
 

@@ -10,6 +10,7 @@ from ..compat.compiler import never_compile
 from ..policy.precision import HALF
 
 _MARKS = 61
+_SMALL = 1024  # values. These go last: a rollout's log-probabilities must outlast the training pass
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -34,6 +35,7 @@ class _Shadow:
     storage_bytes: int
     freed: list[int]
     is_borrowed: bool = False
+    shape: tuple[int, ...] = (-1,)
 
     def __del__(self) -> None:
         """A storage may die at any moment and on any thread, so this only leaves a note."""
@@ -115,6 +117,15 @@ class Store:
         """A weight stands for its cast. It is not the store's own, so it is copied before any write."""
         self._keep(tensor, 0, values.detach().view(-1), is_borrowed=True)
 
+    def latest(self, most: int) -> list[torch.Tensor]:
+        """The real values of the last tensors that have a shadow."""
+        found = []
+        for storage, shadow in list(self._shadows.items())[-most:]:
+            if storage.nbytes() == shadow.storage_bytes:
+                blank = shadow.values.new_empty(0, dtype=shadow.dtype)
+                found.append(blank.set_(storage, shadow.start, shadow.values.shape, (1,)).view(shadow.shape))
+        return found
+
     def forget(self, tensor: torch.Tensor) -> None:
         for table in (self._shadows, self._deferred):
             table.pop(tensor.untyped_storage(), None)
@@ -137,9 +148,13 @@ class Store:
         self._shadows.pop(storage := tensor.untyped_storage(), None)
         self._bytes += values.nbytes * (not is_borrowed)
         while self.bytes > self.budget and self._shadows:
-            del self._shadows[next(iter(self._shadows))]
+            large = (key for key, shadow in self._shadows.items() if shadow.values.numel() > _SMALL)
+            del self._shadows[next(large, next(iter(self._shadows)))]
         marks = _marks(tensor, start, values.numel()).clone()
-        self._shadows[storage] = _Shadow(values, start, tensor.dtype, marks, storage.nbytes(), self._freed, is_borrowed)
+        shape = tensor.shape if tensor.numel() == values.numel() and tensor.is_contiguous() else (-1,)
+        self._shadows[storage] = _Shadow(
+            values, start, tensor.dtype, marks, storage.nbytes(), self._freed, is_borrowed, shape
+        )
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -22,14 +22,13 @@ from ..facts import Key
 from ..policy.precision import HALF
 from ..trace.graph import OpGraph
 from ..trace.op import Op, tensors_in
-from ..trace.op_table import Kind
+from ..trace.op_table import MOVES, Kind
 from .rerun import READ_THEIR_RESULT, follows_real_run
 from .sampling import FULL
 from .second_call import SecondCall, is_weight_cast
 from .store import Store, can_shadow, wide
 
-_MOVES = frozenset({"clone", "cat", "stack", "neg"})  # they round nothing
-_LINEAR = _MOVES | {"add", "sub", "mean", "sum", "_to_copy"}  # their gradient needs no values
+_LINEAR = frozenset({"clone", "cat", "stack", "neg", "add", "sub", "mean", "sum", "_to_copy"})  # they need no values
 
 
 @dataclass(eq=False)
@@ -238,4 +237,4 @@ class Tape:
 
 
 def _rounds(op: Op, results: list[torch.Tensor]) -> bool:
-    return op.name not in _MOVES and (op.info.is_composed or any(result.dtype in HALF for result in results))
+    return op.name not in MOVES and (op.info.is_composed or any(result.dtype in HALF for result in results))

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from ..policy.precision import HALF
 from .graph import OpGraph, walk
 from .op import Node
-from .op_table import Kind
+from .op_table import MOVES, Kind
 
 _LARGE = 0.02  # an error in an output that ordinary rounding does not explain
 _NEVER_FUSED = (Kind.MATMUL, Kind.ATTENTION, Kind.FOREIGN, Kind.COLLECTIVE, Kind.COMPILED)
-_MOVES = frozenset({"_to_copy", "to", "clone", "copy", "cat", "stack", "gather", "index", "neg"})
+_MOVES = MOVES | {"_to_copy", "to", "copy"}
 
 
 def is_suffered(graph: OpGraph, node: Node, roundings: Iterable[int]) -> bool | None:

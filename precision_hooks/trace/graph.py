@@ -47,7 +47,9 @@ class OpGraph:
         if not op.info.written and op.info.kind is not Kind.COLLECTIVE and storage_id(first) in map(storage_id, inputs):
             return None  # it has returned its argument
         parents, kind = self._sources(inputs, op), kind_in(op.info, op.args)
+        updates_input = op.info.is_in_place and self.writer(first) is None
         node = self._add(op.name, kind, op.site, op.phase, outputs, parents)
+        node.updates_input = updates_input
         if kind is Kind.BLANK:  # a kernel that shows no op may fill it, from the tensors that its launcher has
             launcher, values = users_locals()
             self._launchers[node.index] = launcher, self.writers(_dense(tensors_in(values)))

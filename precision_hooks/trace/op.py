@@ -45,6 +45,7 @@ class Node:
     is_activation: bool = False  # a layer lies upstream
     is_read: bool = False
     is_random: bool = False
+    updates_input: bool = False  # it writes in place to a tensor from before the pass
     replay: Replay | None = None
     extremes: slice | None = None  # where the graph's numbers hold its lowest and highest value
 

@@ -28,6 +28,7 @@ class Kind(Enum):
     OTHER = auto()
 
 
+LAYERS = (Kind.MATMUL, Kind.ATTENTION)
 AMPLIFYING = (Kind.AMPLIFIER, Kind.ATTENTION)
 
 
@@ -36,6 +37,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 STATISTICS = ("running_mean", "running_var")  # batch norm writes to them without saying so
+MOVES = _names("clone cat stack neg gather index index_select embedding")  # they round nothing
 READS = _names("_local_scalar_dense item")
 WAIT = "_c10d_functional::wait_tensor"
 RNNS = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps lstm gru rnn_tanh rnn_relu")

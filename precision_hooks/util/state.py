@@ -1,5 +1,6 @@
 """torch's state that a second run of some code must neither change nor differ in."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -41,8 +42,9 @@ class RunState(NamedTuple):
 
 
 def autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    """Both calls are made from C, so that no Ctrl-C can come between them."""
+    up_and_down = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    return min(map(operator.methodcaller("__call__"), up_and_down))  # type: ignore[no-any-return]
 
 
 @contextmanager

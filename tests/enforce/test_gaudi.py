@@ -27,7 +27,9 @@ def first_gaudi(monkeypatch):
 
 def guard_on_hpu(precision=BF16_MIXED, **options):
     settings = Settings(Device("hpu", 0), (Request("the Trainer", precision),), casts_model=True, runs_loop=True)
-    guard = Guard(parse_options(options, rules=RULES), Stub(settings=lambda: settings, log=lambda *_: None))
+    guard = Guard(
+        parse_options(options, rules=RULES), Stub(sharded=None, settings=lambda: settings, log=lambda *_: None)
+    )
     guard.on_start()
     return guard
 

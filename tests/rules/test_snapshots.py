@@ -41,6 +41,25 @@ CASES = {
         [(f.BackwardAutocast([SITE], FP16, float("inf")), HALF), (f.BackwardAutocast([SITE], BF16, 0.4), MIXED)],
         (f.BackwardAutocast([SITE], BF16, 0.01), MIXED),
     ),
+    "decision-rounded": (
+        [
+            (f.ChangedChoice(COS._replace(name="topk"), "top-2 picks", 60, 128, 128, False, (LINEAR,), ()), MIXED),
+            (f.ChangedChoice(CLAMP, "clips", 1, 1, 8, True, (CAST,), ()), MIXED),
+        ],
+        (f.ChangedChoice(COS._replace(name="topk"), "top-2 picks", 6, 128, 128, False, (LINEAR,), ()), MIXED),
+    ),
+    "result-rounded": (
+        [
+            (f.RoundedResult(CAST, CAST, 101_000.0, 0.4, 0, ()), MIXED),
+            (f.RoundedResult(CAST, CAST, 256.0, 0.5, 1000, ()), MIXED),
+            (f.RunningSum(CAST, 500), MIXED),
+        ],
+        (f.RoundedResult(CAST, CAST, 101_000.0, 0.01, 0, ()), MIXED),
+    ),
+    "frozen-weights-drift": (
+        [(f.FrozenChange([FROZEN], 100, 0.02, 800, 1000), MIXED)],
+        (f.FrozenChange([FROZEN], 100, 0.02, 260, 1000), MIXED),
+    ),
     "emulated-precision": (
         [(f.DeviceSupport(BF16_MIXED, Support("emulated", "compute capability 7.0"), ()), MIXED)],
         (f.DeviceSupport(BF16_MIXED, Support("native", "has it"), ()), MIXED),
@@ -91,6 +110,7 @@ CASES = {
     ),
     "lost-updates": (
         [
+            (f.LostMerge([FROZEN], 0.989), MIXED),
             (f.Updates("AdamW", [(NORM, 1.0, 1e-3), (WEIGHT, 0.1, 1e-3)]), TRUE),
             (f.Updates("AdamW", [(NORM, 1.0, 2e-4), (WEIGHT, 0.4, 2e-4)]), TRUE),
             (f.UpdatesSoFar("AdamW", 200, 0.42, [(NORM, 1.0), (WEIGHT, 0.4)]), TRUE),

@@ -106,6 +106,8 @@ class Probe(Listener):
     outlasts: ClassVar[bool] = False  # it goes on after the watched steps, until it is `done`
     is_light: ClassVar[bool] = False  # it belongs to the later light checks
     evaluates: ClassVar[bool] = False  # it also watches evaluation: a new one for each pass
+    looks_at_close: ClassVar[bool] = False  # it gets one more check if the guard closes after training has ended
+    depends_on_length: ClassVar[bool] = False  # a new one watches a batch that is much longer
     gap: ClassVar[Gap | None] = None
     always_runs: ClassVar[bool] = False  # it is needed even if its rules are off
 

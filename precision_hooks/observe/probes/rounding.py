@@ -100,7 +100,7 @@ class _OpProbe(Probe):
 
 class RangeProbe(_OpProbe):
     facts = (RangeCast,)
-    evaluates = True
+    evaluates = depends_on_length = True
     ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
 
     def after_op(self, op: Op) -> None:

@@ -1,0 +1,46 @@
+"""Shares and a recommendation, in float32 forward passes of a small Llama; and their peak memory."""
+
+import functools
+import statistics
+
+import torch
+
+from precision_hooks import compare_to_float32, recommend_precision, verify_bf16_support
+
+from .shadow import peak_bytes
+from .timing import Rows, interleave, ratio, timed
+
+
+def run(device: str) -> Rows:
+    if not verify_bf16_support(device):
+        yield "bf16 is emulated", "so the 16-bit passes themselves take most of the time"
+    for layers in (4, 8):
+        yield from measure(device, layers)
+
+
+def measure(device: str, layers: int) -> Rows:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": layers, "num_attention_heads": 8}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, use_cache=False, **sizes)).to(device)
+    ids = torch.randint(4096, (2, 128), device=device)
+
+    @torch.no_grad()
+    def forward() -> None:
+        model(ids)
+
+    def shares() -> None:
+        with compare_to_float32(model), torch.autocast(device, torch.bfloat16):
+            forward()
+
+    def step() -> None:
+        model(ids, labels=ids).loss.backward()
+        model.zero_grad()
+
+    tools = {"forward": forward, "shares": shares, "recommendation": lambda: recommend_precision(model, forward)}
+    times = interleave({name: functools.partial(timed, tool) for name, tool in tools.items()}, rounds=3)
+    yield f"{layers} layers: a float32 forward pass", f"{statistics.median(times['forward']) * 1e3:.0f} ms"
+    base = peak_bytes(step, device)
+    for name in ("shares", "recommendation"):
+        memory = f"{peak_bytes(tools[name], device) / base:.2f} of a float32 forward and backward pass's memory"
+        yield f"  {name}", f"{ratio(times[name], times['forward']):.1f}x, and {memory}"

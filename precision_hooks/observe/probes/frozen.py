@@ -1,0 +1,99 @@
+"""16-bit weights that nothing trains, and that change all the same."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...compat.tensors import WeakTensor, plain
+from ...facts import FrozenChange, LostMerge, TensorInfo
+from ...policy.precision import HALF
+from ..model.tensors import LiveTensor
+from ..samples import as_sample, spread
+from .base import Gap, Probe, ProbeContext
+
+_MOST_TENSORS = 64
+_SIDE = 64  # of the block that is sampled
+_FEWEST = 16  # changed values
+
+
+class _Followed(NamedTuple):
+    fact: TensorInfo
+    tensor: WeakTensor
+    first: torch.Tensor
+
+
+class FrozenProbe(Probe):
+    """A real update moves nearly every value that could hold it. Adding and subtracting gives many back exactly."""
+
+    facts = (FrozenChange, LostMerge)
+    is_light = looks_at_close = True
+    gap = Gap(lambda traits: traits.flattens_weights, "the weights are flattened, so frozen ones are not followed")
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._followed: list[_Followed] | None = None
+
+    def tick(self) -> None:
+        if self._followed is None:
+            frozen = [] if self.gap.under(self.context.run.traits) else spread(self._frozen(), _MOST_TENSORS)
+            blocks = ((fact, tensor, _block(tensor)) for fact, tensor in frozen)
+            self._followed = [_Followed(fact, WeakTensor(t), block) for fact, t, block in blocks if block is not None]
+            self.done = not frozen and not self._frozen()
+
+    def verdict(self, blind_spots: Sequence[str]) -> None:
+        if self.gap.under(self.context.run.traits) and self._frozen():
+            self.cannot(self.gap.reason)
+
+    def check(self, final: bool) -> None:
+        moved = []
+        for fact, tensor, first in self._followed or ():
+            now = _block(tensor())
+            if now is None or (now.shape, now.dtype) != (first.shape, first.dtype) or torch.equal(now.to(first), first):
+                continue
+            before, after = first.cpu().float(), now.cpu().float()
+            before = before.where(after != 0, 0)  # those were pruned
+            change = after - before
+            if change.any() and change.isfinite().all() and not self._follows_trained(fact, after):
+                moved.append((fact, before, change))
+        if moved:
+            self._judge(*map(list, zip(*moved, strict=True)))
+
+    def _judge(self, facts: list[TensorInfo], befores: list[torch.Tensor], changes: list[torch.Tensor]) -> None:
+        before, change = (torch.cat([each.flatten() for each in part]) for part in (befores, changes))
+        if (changed := int(change.count_nonzero())) < _FEWEST:
+            return
+        unchanged, smallest = 1 - changed / len(change), change[before.abs().argsort()[: max(4, changed // 8)]].abs()
+        if unchanged > 0.75 and (smallest > 0).float().mean() > 0.7 and change.abs().mean() < smallest.mean() / 3:
+            self.context.tell(LostMerge(facts, unchanged))
+        else:
+            steps = torch.cat(list(map(_in_steps, befores, changes, (fact.dtype for fact in facts))))
+            counts = int((steps == 0).sum()), int(((steps > 0) & (steps < 2.5)).sum())
+            self.context.tell(FrozenChange(facts, self.context.steps, float(change.norm() / before.norm()), *counts))
+
+    def _frozen(self) -> list[LiveTensor]:
+        narrow = (
+            live for live in self.context.inventory.parameters() if live.fact.dtype in HALF and live.fact.is_float
+        )
+        return [live for live in narrow if not live.fact.trained and len(live.fact.shape or ()) > 1]
+
+    def _follows_trained(self, fact: TensorInfo, values: torch.Tensor) -> bool:
+        alike = (
+            live for live in self.context.inventory.parameters() if live.fact.trained and live.fact.shape == fact.shape
+        )
+        blocks = (block for live in alike if (block := _block(live.tensor)) is not None and block.shape == values.shape)
+        return any(
+            torch.cosine_similarity(block.cpu().float().flatten(), values.flatten(), 0) > 0.9 for block in blocks
+        )
+
+
+def _block(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if (dense := plain(tensor)) is None or dense.dim() < 2 or not dense.untyped_storage().size():
+        return None
+    return as_sample(dense.detach()[:_SIDE, :_SIDE].flatten(1)[:, :_SIDE].clone())
+
+
+def _in_steps(before: torch.Tensor, change: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Changes in units of the spacing, where that is below the usual change in the value's row and column."""
+    sizes, spacing = change.abs(), torch.finfo(dtype).eps * 2 ** before.abs().log2().floor()
+    return (sizes / spacing)[(before != 0) & (spacing < sizes.mean(1, keepdim=True) * sizes.mean(0) / sizes.mean())]
