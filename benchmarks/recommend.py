@@ -35,6 +35,7 @@ def measure(device: str, layers: int) -> Rows:
 
     def step() -> None:
         model(ids, labels=ids).loss.backward()
+        torch.optim.AdamW(model.parameters()).step()
         model.zero_grad()
 
     tools = {"forward": forward, "shares": shares, "recommendation": lambda: recommend_precision(model, forward)}
@@ -42,5 +43,5 @@ def measure(device: str, layers: int) -> Rows:
     yield f"{layers} layers: a float32 forward pass", f"{statistics.median(times['forward']) * 1e3:.0f} ms"
     base = peak_bytes(step, device)
     for name in ("shares", "recommendation"):
-        memory = f"{peak_bytes(tools[name], device) / base:.2f} of a float32 forward and backward pass's memory"
+        memory = f"{peak_bytes(tools[name], device) / base:.2f} of the memory of a float32 step of AdamW"
         yield f"  {name}", f"{ratio(times[name], times['forward']):.1f}x, and {memory}"

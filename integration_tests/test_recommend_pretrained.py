@@ -16,7 +16,7 @@ from tests.support import FP32
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore")]
 TEXTS = (
     "The quick brown fox jumps over the lazy dog, and then it goes home to sleep in the sun for the whole afternoon.",
-    "After the storm had passed, the people of the village came out to see what was left of the bridge and the old mill.",
+    "After the storm had passed, the people of the town came out to see what was left of the bridge and the old mill.",
 )
 
 

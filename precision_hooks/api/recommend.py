@@ -20,8 +20,10 @@ from .compare import checked_tolerance
 from .trials import Trial, Trials
 
 _MOST_CURES = 6  # rounds
-_SMALL_SHARE = 0.01
-_FREE = 0.002  # of the FLOPs: what a module without any is taken to cost
+_SMALL_SHARE, _LARGE_SHARE = 0.01, 0.25
+# What a module without FLOPs is taken to cost. It gains little alone: its input has been rounded, and the next layer
+# rounds its result again.
+_WITHOUT_FLOPS = 0.2
 _SIZES = (1, 2, 4, 8, 64)  # how many kinds of module the plans take
 _DRAWS = "The model draws random numbers, which may differ between dtypes; model.eval() gives surer figures."
 
@@ -77,13 +79,10 @@ def recommend(
         except RuntimeError as error:  # float32 has run, so it is an op that refuses the dtype
             notes.append(f"The model does not run in {precision}: {str(error).partition(chr(10))[0][:200]}")
     plans = [*sorted(plans, key=lambda plan: plan.float32_flops), Plan(str(FP32), [], 0.0, 1.0)]
-    best = cheapest(plans, tolerance)
+    best = next(plan for plan in plans if plan.suffices(tolerance))
+    if (best.largest or 0) > FLOAT16_LIMIT / 2:
+        notes.append("Its largest value is near float16's limit, so another batch may overflow.")
     return Recommendation(plans, best, trials.unit, tolerance, spell(best), tuple(notes))
-
-
-def cheapest(plans: list[Plan], tolerance: float | None) -> Plan:
-    """The plans are in order of cost, and the last is float32."""
-    return next(plan for plan in plans if plan.suffices(tolerance))
 
 
 class _Search:
@@ -111,6 +110,8 @@ class _Search:
             if self._tolerance and error <= self._tolerance and size > 1:
                 return
             plan = self._run(names.union(*(group for group, _ in ranked[:size])), compares=False).plan
+            if plan.float32_flops == 1 and trial.plan.float32_flops < 1:  # that is 32-true
+                return
             if plan.error < 0.9 * error or (
                 plan.suffices(self._tolerance) and not error <= (self._tolerance or math.inf)
             ):
@@ -145,24 +146,23 @@ class _Search:
         """Equal layers, by the error that they remove for each FLOP. Each comes with the share that it adds."""
         shares = {row.name: row.share for row in table.rows if row.share and row.model == table.rows[-1].model}
         flops, total = self._trials.flops, max(1, self._trials.flops.total())
-        kinds: dict[str, list[str]] = {}
-        for name in filter(None, shares):
-            kinds.setdefault(_kind(name), []).append(name)
-        # A module's result is rounded again by the 16-bit layer that takes it. So one without FLOPs gains little alone.
+        kinds: dict[object, list[str]] = {}
+        for row in (row for row in table.rows if row.name and row.name in shares):
+            stands_out = shares[row.name] > _LARGE_SHARE
+            kinds.setdefault(row.name if stands_out else (re.sub(r"\d+", "#", row.name), row.kind), []).append(row.name)
         groups = [(names, _inside(names, (*shares, *flops))) for names in kinds.values()]
         covered, ranked = _inside(taken, (*shares, *flops)), []
-        while groups:
-            gains = [math.fsum(shares.get(name, 0) for name in inside - covered) for _, inside in groups]
-            costs = [sum(flops[name] for name in inside - covered) / total for _, inside in groups]
-            worth = [
-                gain * (1 if cost else 0.1) / (cost + _FREE * 10 * (not cost) + _FREE)
-                for gain, cost in zip(gains, costs, strict=True)
-            ]
-            at = max(range(len(groups)), key=lambda at: worth[at] * (gains[at] >= _SMALL_SHARE))
-            if gains[at] < _SMALL_SHARE:
-                break
-            names, inside = groups.pop(at)
-            ranked.append((names, gains[at]))
+
+        def gain(inside: set[str]) -> float:
+            return math.fsum(shares.get(name, 0) for name in inside - covered)
+
+        def worth(group: tuple[list[str], set[str]]) -> float:
+            cost = sum(flops[name] for name in group[1] - covered) / total
+            return gain(group[1]) / (cost or _WITHOUT_FLOPS)
+
+        while groups := [group for group in groups if gain(group[1]) >= _SMALL_SHARE]:
+            names, inside = max(groups, key=worth)
+            ranked.append((names, gain(inside)))
             covered |= inside
         return ranked
 
@@ -173,10 +173,6 @@ class _Search:
             first = next((size for size in range(1, len(shares)) if sum(shares[:size]) >= wanted), len(shares))
             sizes = (first - 1, first, first + 1, 2 * first + 2, 64)
         return sorted({min(size, len(shares)) for size in sizes} - {0, -1})
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\d+", "#", name, count=1)
 
 
 def _layer_of(name: str) -> str:

@@ -123,7 +123,7 @@ class EvaluationWatcher:
         thread = self._thread
         if thread.depth:
             return proceed(*args, **kwargs)
-        trains = self._before_call(module, (args, kwargs))
+        trains = self._before_call(module, (*args, *kwargs.values()))
         try:
             thread.depth = 1
             result = proceed(*args, **kwargs)
@@ -186,14 +186,14 @@ class EvaluationWatcher:
 
     @outside_dynamo
     def _note_outputs(self, module: nn.Module | None, result: object) -> None:
-        if self._flags is None or is_capturing() or in_cuda_graph():
+        if self._flags is None or in_cuda_graph():
             return
         try:
             if self._trace and self._trace.current and threading.get_ident() == self._home:
                 self._trace.run_hidden(self._look_closely, self._trace, module, first_outputs(result))
             else:
-                self._flags.add((self.passes, id(module)), first_outputs(result))
-                self._read_flags(wait=self._context.run.options.stop_on_non_finite)
+                if self._flags.add((self.passes, id(module)), first_outputs(result)):
+                    self._read_flags(wait=self._context.run.options.stop_on_non_finite)
         except Exception as error:
             self._flags = None
             self._sink.failed([BadOutput], error)

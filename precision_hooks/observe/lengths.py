@@ -1,6 +1,7 @@
 """Whether a batch is so much longer than the watched ones that it could show a fault which they could not."""
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class Lengths:
 
     def is_longer(self, inputs: Any, *, is_watched: bool) -> bool:
         """If it is, it counts as watched from now on. This runs at every call of the model."""
-        if (shapes := tuple(_shapes(inputs, 3))) in self._known:
+        if (shapes := tuple(_shapes(inputs, 2))) in self._known:
             return False
         if len(self._known) < _MOST_SHAPES:
             self._known.add(shapes)
@@ -33,10 +34,13 @@ def _is_far_beyond(size: int, watched: int) -> bool:
     return size >= 2 * max(watched, 1) or any(watched <= limit + 1 < size for limit in _EXACT_UP_TO)
 
 
-def _shapes(value: Any, depth: int) -> Iterator[torch.Size]:
-    for item in value.values() if isinstance(value, Mapping) else value[:16]:
-        if isinstance(item, torch.Tensor):
-            if not item.is_nested:
-                yield item.shape
-        elif depth and isinstance(item, list | tuple | Mapping):
-            yield from _shapes(item, depth - 1)
+def _shapes(values: Iterable[Any], depth: int) -> list[torch.Size]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found += [] if value.is_nested else [value.shape]
+        elif depth and isinstance(value, list | tuple):
+            found += _shapes(value[:16], depth - 1)
+        elif depth and isinstance(value, dict | UserDict):
+            found += _shapes(value.values(), depth - 1)
+    return found

@@ -18,9 +18,12 @@ class OutputFlags:
     def __init__(self) -> None:
         self._flags: deque[tuple[Any, Readback]] = deque()
 
-    def add(self, label: Any, tensors: list[torch.Tensor]) -> None:
-        """A mask's minus infinity passes."""
-        self._flags.append((label, Readback(*[tensor.detach().amax() for tensor in tensors])))
+    def add(self, label: Any, tensors: list[torch.Tensor]) -> bool:
+        """A mask's minus infinity passes. Returns whether there is anything to read."""
+        largest = [(tensor.detach() if tensor.requires_grad else tensor).amax() for tensor in tensors]
+        if not all(value.is_cpu and value.item() < math.inf for value in largest):
+            self._flags.append((label, Readback(*largest)))
+        return bool(self._flags)
 
     def first_bad(self, *, wait: bool) -> Any:
         """Its label, or None."""

@@ -96,4 +96,6 @@ class Recommendation:
 
 
 def _name(plan: Plan) -> str:
-    return plan.precision + f" with {' '.join(plan.fp32_modules)} in float32" * bool(plan.fp32_modules)
+    modules = " ".join(plan.fp32_modules)
+    part = modules if len(modules) <= _WIDTH else f"{percent(plan.float32_flops)} of the FLOPs"
+    return plan.precision + f" with {part} in float32" * bool(modules)

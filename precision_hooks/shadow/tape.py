@@ -31,9 +31,9 @@ from .store import Store, can_shadow, wide
 _LINEAR = frozenset({"clone", "cat", "stack", "neg", "add", "sub", "mean", "sum", "_to_copy"})  # they need no values
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Values:
-    """What a storage held. It is copied before an op writes to it."""
+    """What a storage held. An op's result is copied at once, so its shadow can go; anything else before a write."""
 
     storage: torch.UntypedStorage
     nbytes: int
@@ -116,7 +116,7 @@ class Tape:
     def __init__(self, graph: OpGraph) -> None:
         self.is_whole = True  # or else there are no shares
         self._graph, self._entries = graph, list[_Entry]()
-        self._values: weakref.WeakValueDictionary[torch.UntypedStorage, _Values] = weakref.WeakValueDictionary()
+        self._values: weakref.WeakKeyDictionary[torch.UntypedStorage, _Values] = weakref.WeakKeyDictionary()
         self._gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, _Gradient] = weakref.WeakKeyDictionary()
         # The cast of a weight is not taped. Its rounding counts to the op that reads it, which saves a matmul.
         self._weights: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
@@ -127,6 +127,8 @@ class Tape:
 
     def drop(self) -> None:
         self.is_whole, self._entries, self._before_write = False, [], None
+        self._values.clear()
+        self._weights.clear()
 
     def save(self, tensor: Any, *, with_values: bool = True) -> Any:
         if not isinstance(tensor, torch.Tensor) or not tensor.numel():
@@ -137,7 +139,8 @@ class Tape:
             tensor = weight.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() + weight.storage_offset())
         storage, values = tensor.untyped_storage(), None
         if with_values and (values := self._values.get(storage)) is None:
-            values = self._values[storage] = _Values(storage, storage.nbytes())
+            is_result = (node := self._graph.writer(tensor)) and node.kind is not Kind.INPUT
+            values = self._values[storage] = _Values(storage.clone() if is_result else storage, storage.nbytes())
         layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         gradient = self._gradients.get(storage) if can_shadow(tensor) else None
         if gradient and gradient.size * tensor.itemsize != storage.nbytes():  # as for a complex view of real values
@@ -151,7 +154,7 @@ class Tape:
             if dense is not None and self._weights.pop(dense.untyped_storage(), None) is not None:
                 self.drop()
             if dense is not None and (values := self._values.pop(dense.untyped_storage(), None)):
-                values.storage = values.storage.clone()
+                values.storage = values.storage.clone() if values.storage is dense.untyped_storage() else values.storage
 
     def after_op(self, op: Op) -> None:
         early, self._before_write = self._before_write, None

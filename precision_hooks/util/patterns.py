@@ -101,17 +101,33 @@ def suggest_modules(names: Collection[str], everything: Iterable[str]) -> list[s
     outermost = [name for name in names if not name.startswith(inside)]
     if is_plain(found := suggest(outermost, others)):
         return found or []
-    kinds: dict[tuple[str, str], list[str]] = {}
+    kinds: dict[str, list[str]] = {}
     for name in outermost:
-        before, _, after = (*re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1), "", "")[:3]
-        kinds.setdefault((before, after), []).append(name)
+        kinds.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
     found = []
-    for (before, after), equals in kinds.items():
-        numbers = "|".join(name.removeprefix(before).removesuffix(after) for name in equals)
-        regex = f"re:^{re.escape(before)}{f'({numbers})' * bool(numbers)}{re.escape(after)}$"
-        ways = (suggest(equals, others), equals * (len(equals) < 4), [f"{before}*{after}"] * bool(numbers))
-        found += next((way for way in ways if way and is_exact(way) and not way[0].startswith("re:")), [regex])
+    for glob, equals in kinds.items():
+        ways = [way for way in (suggest(equals, others), equals, [glob]) if way and is_exact(way)]
+        found += min(
+            [*ways, [_exact_regex(equals)]], key=lambda way: len(" ".join(way)) + 24 * way[0].startswith("re:")
+        )
+    found = list(dict.fromkeys(found))
+    for pattern in sorted(found, key=len, reverse=True):
+        rest = Patterns([other for other in found if other != pattern])
+        if all(rest.match_module([name]) for name in outermost):
+            found.remove(pattern)
     return found
+
+
+def _exact_regex(names: list[str]) -> str:
+    """For names that differ only in their numbers."""
+    columns = [dict.fromkeys(map(re.escape, parts)) for parts in zip(*(name.split(".") for name in names), strict=True)]
+    if sum(len(column) > 1 for column in columns) > 1:
+        return f"re:^({'|'.join(map(re.escape, names))})$"
+    return (
+        "re:^"
+        + r"\.".join(f"({'|'.join(column)})" if len(column) > 1 else next(iter(column)) for column in columns)
+        + "$"
+    )
 
 
 def _words(name: str) -> set[str]:
