@@ -222,8 +222,8 @@ def test_no_rule_is_listed_twice():
 
 def test_a_fault_behind_fused_attention_with_dropout_is_found():
     def attend(y):
-        shifted = heads(y) + 40
-        return torch.ops.aten._scaled_dot_product_flash_attention(shifted, shifted.flip(2), heads(y), 0.1)[0]
+        keys = heads(y) / 10 + 20
+        return torch.ops.aten._scaled_dot_product_flash_attention(40 * heads(y), keys, heads(y), 0.1)[0]
 
     with stand_ins.flash_attention(), compare_to_float32(net := Around(attend)) as comparison, torch.autocast("cpu"):
         net(torch.randn(40, 2, 16))

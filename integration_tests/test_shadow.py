@@ -85,9 +85,10 @@ def test_one_pass_is_shadowed(steps, passes):
     assert len(passes) == 2
 
 
-@pytest.mark.parametrize(
-    "options", [{"compare": "off"}, {"severity": {"amplified-rounding": "off", "hidden-overflow": "off"}}]
-)
+SHADOW_RULES = ("amplified-rounding", "hidden-overflow", "decision-rounded", "result-rounded")
+
+
+@pytest.mark.parametrize("options", [{"compare": "off"}, {"severity": dict.fromkeys(SHADOW_RULES, "off")}])
 def test_it_can_be_turned_off(options, passes):
     assert rules(loop(stack_of(1, Moments), points(3), "bf16", options=options).report) == passes == []
 
@@ -184,7 +185,7 @@ def test_the_full_comparison_is_in_the_report_and_changes_nothing():
     assert full.losses == run(False).losses and full.report.not_checked == []
     table = Report.from_dict(json.loads(Path("report.json").read_text())).comparison
     assert table == full.report.comparison and table.loss == full.losses[0] and table.gradient_cosine > 0.99
-    assert "modules that add the most error" in str(full.report) and run({}).report.comparison is None
+    assert "by their share of the error" in str(full.report) and run({}).report.comparison is None
 
 
 def test_the_full_comparison_under_a_loss_scaler():

@@ -46,7 +46,7 @@ def test_each_module_has_its_dtype_its_error_and_its_largest_value(mode):
         error = (real[name].float() - exact[name]).norm() / exact[name].norm()
         assert (measured.dtype, measured.largest) == (real[name].dtype, real[name].abs().max().item())
         assert measured.error == pytest.approx(error.item(), rel=1e-3)
-    assert comparison.check() is None and comparison.findings == []
+    assert comparison.check() is None and comparison.findings == [] and abs(comparison.table.unexplained) < 0.05
 
 
 @pytest.mark.parametrize("backward", [True, False])
@@ -68,7 +68,7 @@ def test_an_overflow_that_reaches_the_output_fails_the_check():
 def test_the_table_of_a_deep_model_fits_a_screen():
     lines = str(compare(stack_of(40, lambda: nn.LayerNorm(8), 0))).splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 120 and any("layers.{0..39}.mix" in line for line in lines)
-    assert [line.split()[0] for line in lines[:4]] == ["bfloat16", "loss", "gradients", "largest"]
+    assert [line.split()[0] for line in lines[:5]] == ["bfloat16", "output", "loss", "gradients", "largest"]
     assert re.fullmatch(r"No [^.]*(\.\d[^.]*)?\.", lines[-1])
 
 

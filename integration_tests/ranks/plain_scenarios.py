@@ -162,6 +162,7 @@ def scenario_compare_measures_a_dtensor_and_adds_no_collective(style):
     exact, output, collectives, comparison = run(compare_to_float32)
     _, alone, expected, _ = run(lambda net: torch.autocast("cpu", enabled=False))
     assert collectives == expected and torch.equal(output, alone)
+    assert comparison.output_error == pytest.approx(comparison.modules[""].error, rel=0.01)
     if style == "rowwise":
         whole = ((output - exact[1]).norm() / exact[1].norm()).item()
         assert whole / 3 < comparison.modules[""].error <= whole * 1.1 and "this rank's part" in str(comparison)

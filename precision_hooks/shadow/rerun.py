@@ -31,13 +31,13 @@ def follows_real_run(info: OpInfo) -> bool:
 
 def rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
     """`args` and `kwargs` hold shadows, and `outputs` are the real results. None means that the real ones stand."""
-    with nullcontext() if op.info.is_pointwise else _without_tf32(op, outputs[0].device):
+    with nullcontext() if op.info.is_pointwise else without_tf32(op, outputs[0].device):
         if any(tensor.is_complex() for tensor in (*op.inputs, outputs[0])):
             return with_lazy_conjugation(lambda: _rerun(op, args, kwargs, outputs))
         return _rerun(op, args, kwargs, outputs)
 
 
-def _without_tf32(op: Op, device: torch.device) -> AbstractContextManager[None]:
+def without_tf32(op: Op, device: torch.device) -> AbstractContextManager[None]:
     uses_cudnn = device.type != "cpu" and op.name.startswith(_THROUGH_CUDNN)
     is_true = not uses_cudnn and current_level(device.type) == "highest"
     return nullcontext() if is_true else set_float32_matmul_precision("highest")
@@ -47,7 +47,7 @@ def _rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.
     info, function = op.info, op.func
     if counterpart := counterpart_of(info):
         return counterpart(op.name, op.named(args, kwargs))
-    if info.kind in (Kind.RANDOM, Kind.FOREIGN) or not _OPAQUE_ARGUMENTS.isdisjoint(info.arguments):
+    if info.kind in (Kind.RANDOM, Kind.FOREIGN, Kind.COLLECTIVE) or not _OPAQUE_ARGUMENTS.isdisjoint(info.arguments):
         raise CannotCheck("cannot be run twice")
     if info.name in _SPECIAL and not info.written:
         return _SPECIAL[info.name](function, op.named(args, kwargs), outputs)

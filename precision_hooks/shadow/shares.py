@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..compat.dispatch import with_autograd
 from ..facts import Key
 from ..report.table import NATS
 from ..trace.graph import walk
@@ -37,7 +38,8 @@ class Shares:
         if self._nodes is None and not self.outputs.is_full and not real.is_complex():
             shadow = self._shadow.store.read(real)
             exact = real.detach().to(torch.promote_types(real.dtype, torch.float32)) if shadow is None else shadow
-            self.outputs.add(module, result, real, (len(self.tape), self.tape.save(real), exact.clone()))
+            kept = with_autograd(exact.detach().clone)  # it is written to later, outside any inference mode
+            self.outputs.add(module, result, real, (len(self.tape), self.tape.save(real), kept))
 
     def measure(self, losses: list[int]) -> None:
         """Before the weights can change. With `losses`, only outputs that lead to them count."""

@@ -6,6 +6,7 @@ calls each op again on its way back. So it needs no graph of the user's, and hol
 """
 
 import dataclasses
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from ..policy.precision import HALF
 from ..trace.graph import OpGraph
 from ..trace.op import Op, tensors_in
 from ..trace.op_table import MOVES, Kind
-from .rerun import READ_THEIR_RESULT, follows_real_run
+from .rerun import READ_THEIR_RESULT, follows_real_run, without_tf32
 from .sampling import FULL
 from .second_call import SecondCall, is_weight_cast
 from .store import Store, can_shadow, wide
@@ -158,6 +159,9 @@ class Tape:
 
     def after_op(self, op: Op) -> None:
         early, self._before_write = self._before_write, None
+        if op.info.kind is Kind.COLLECTIVE:  # it may write without saying so, and at any time
+            for dense in filter(torch.is_tensor, map(plain, op.outputs)):
+                self._values.pop(dense.untyped_storage(), None)
         if is_weight_cast(op, self._graph):
             self._weights[op.result.untyped_storage()] = op.args[0].detach()
             return
@@ -178,7 +182,7 @@ class Tape:
                     found[module.key if (module := entry.op.site.module) else None].append(share)
 
         self._try(lambda: with_autograd(go_back))
-        return {key: torch.stack(parts).sum().item() for key, parts in found.items()} if self.is_whole else None
+        return {key: math.fsum(map(float, parts)) for key, parts in found.items()} if self.is_whole else None
 
     def _try(self, work: Callable[[], Any]) -> Any:
         try:
@@ -194,6 +198,7 @@ class Tape:
 
     def _arguments(self, op: Op, results: list[torch.Tensor]) -> Any:
         with_values = op.info.reads_values and (op.name not in _LINEAR or _rounds(op, results))
+        with_values &= op.info.kind is not Kind.COLLECTIVE
         return map_tensors(lambda value: self.save(value, with_values=with_values), (op.args, op.kwargs))
 
     def _add(self, op: Op, arguments: Any) -> None:
@@ -221,14 +226,16 @@ class Tape:
                 whole.values = None
         if not seeds:
             return None
+        if op.info.kind is Kind.COLLECTIVE:
+            raise CannotCheck("the way back leads through other ranks")
         if op.info.kind is Kind.COMPILED:  # from the real output to the replay's
             return op.args[0].add_gradient(*seeds.values())  # type: ignore[no-any-return]
         restored = dataclasses.replace(op, args=args, kwargs=kwargs, result=result, outputs=outputs)
         pairs = [pair for pair in SecondCall(restored, leaves, self._graph).run(FULL).pairs() if id(pair[0]) in seeds]
         if followed := [(shadow, seeds[id(real)]) for real, shadow in pairs if shadow.requires_grad]:
-            found = gradients(
-                [each for each, _ in followed], [leaf for _, leaf in leaves.given], [g for _, g in followed]
-            )
+            shadows, weights = zip(*followed, strict=True)
+            with without_tf32(op, shadows[0].device):
+                found = gradients(shadows, [leaf for _, leaf in leaves.given], weights)
             for (saved, _), gradient in zip(leaves.given, found, strict=True):
                 if gradient is not None:
                     saved.add_gradient(gradient)
@@ -236,8 +243,10 @@ class Tape:
             (real - shadow.detach()).nan_to_num_(0, 0, 0).mul_(seeds[id(real)]).sum()
             for real, shadow in pairs * entry.rounds
         ]
-        return torch.stack(own).sum().cpu() if own else None
+        return torch.stack(own).sum() if own else None
 
 
 def _rounds(op: Op, results: list[torch.Tensor]) -> bool:
-    return op.name not in MOVES and (op.info.is_composed or any(result.dtype in HALF for result in results))
+    if op.name in MOVES or op.info.kind is Kind.COLLECTIVE:
+        return False
+    return op.info.is_composed or any(result.dtype in HALF for result in results)

@@ -43,6 +43,7 @@ def test_the_lists_join_the_defaults_and_leave_the_other_list():
     low, wide = listed(gaudi.LOWER_VARIABLE), listed(gaudi.FP32_VARIABLE)
     assert {"linear", "cross_entropy_loss", "div"} <= low and {"softmax", "exp"} <= wide and not low & wide
     assert guard.report.op_casts == {} and "Gaudi's autocast" in guard.report.changes[-1]
+    guard.abort()
 
 
 def test_too_late_is_said_and_our_own_casts_take_over(monkeypatch):

@@ -177,8 +177,8 @@ def gradient_penalty(dtype):
 
 
 @sound
-def far_off_and_only_logged(dtype):
-    waves((1000 * torch.rand(64)).to(dtype)).mean().item()
+def far_off_and_never_used(dtype):
+    waves((1000 * torch.rand(64)).to(dtype)).mean()
     return head(features())
 
 

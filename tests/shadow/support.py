@@ -27,4 +27,4 @@ def record(step, dtype=BF16, *, full=False, model=None, device="cpu"):
 
 
 def found(recording):
-    return [(type(fact).__name__, fact.op.name) for fact in recording.facts]
+    return [(type(fact).__name__, fact.op.name) for fact in recording.faults]

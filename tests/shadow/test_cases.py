@@ -41,4 +41,4 @@ def test_a_fault_is_found_once_and_at_its_op(case, device):
         torch.manual_seed(1)
         recording, _ = record(lambda: step(dtype), dtype, full=full, device=device)
         assert found(recording) == [(FACTS[rule], op)]
-        assert "cases.py:" in recording.facts[0].op.site.line
+        assert "cases.py:" in recording.faults[0].op.site.line

@@ -106,7 +106,7 @@ def test_a_float32_run_computes_nothing(monkeypatch):
     monkeypatch.setattr(second_call, "rerun", None)
     with recording() as recorder:
         loss = squared_error(Net(), points(1)[0])
-    assert recorder.finish([loss]).facts == () and recorder.shadow.measured == {}
+    assert recorder.finish([loss]).faults == () and recorder.shadow.measured == {}
 
 
 class Sizes:
@@ -201,9 +201,10 @@ def test_a_lack_of_memory_ends_in_a_lighter_comparison(who, monkeypatch):
         monkeypatch.setattr(memory, "_ASK_EVERY", 1)
         monkeypatch.setattr(memory, "free_host_memory", lambda: 0)
     comparison, got = compare_net()
-    assert torch.equal(got, expected) and comparison.gradient_cosine is None and comparison.findings == []
     head = comparison.modules["head"]
-    assert "memory ran short" in str(comparison) and head.error is None and 0 < head.error_at_least < 0.05
+    assert torch.equal(got, expected) and comparison.findings == [] and "memory ran short" in str(comparison)
+    assert head.share is None and 0 < head.error_at_least < 0.05
+    assert (head.error is None) == (comparison.gradient_cosine is None) == (who != "the real op")  # the shares go first
 
 
 def test_the_free_memory_is_a_number_of_bytes():
@@ -219,7 +220,11 @@ def test_a_bug_in_the_shadow_does_not_reach_the_run(monkeypatch):
 
 
 def test_an_op_that_refuses_float32_is_taken_afresh_and_named(monkeypatch):
-    refuse = failing_once(second_call.rerun, RuntimeError("only bfloat16"), lambda op, *rest: op.name == "gelu")
+    def refuse(op, *rest, rerun=second_call.rerun):
+        if op.name == "gelu":
+            raise RuntimeError("only bfloat16")
+        return rerun(op, *rest)
+
     monkeypatch.setattr(second_call, "rerun", refuse)
     assert compare_net()[0].not_checked == ["the float32 shadow is lost where gelu would not run in float32 (in Net)"]
 
@@ -234,6 +239,8 @@ def test_a_gpu_is_not_waited_for_until_the_end(full):
             with torch.autocast("cuda", FP16), torch.device("cuda"):
                 loss = squared_error(net, batch) + head(features() + waves((4000 * torch.rand(64)).half()))
             if full:
+                torch.cuda.set_sync_debug_mode("default")  # the output is measured as the backward pass begins
+                loss.register_hook(lambda gradient: torch.cuda.set_sync_debug_mode("error"))
                 loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
