@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from integration_tests.support import RUN, Task, loader
+from integration_tests.test_pretrained import load
 from tests.support import ROOT, Net, free_port, points, python, reset_accelerate
 
 DOCS = ROOT / "docs"
@@ -30,13 +31,24 @@ def test_the_demo_and_the_message_in_the_readme(capsys):
     assert blocks(ROOT / "README.md", "text")[0].split("\n\n")[1] in out and "No op blew up the rounding" in out
 
 
-@pytest.mark.parametrize("name", ["my-loss-is-nan.md", "is-bf16-hurting.md"])
-def test_a_worked_example_prints_what_its_page_shows(name):
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        ("my-loss-is-nan.md", "nan.py"),
+        ("is-bf16-hurting.md", "faulty.py"),
+        pytest.param("is-bf16-hurting.md", "distilgpt2.py", marks=pytest.mark.hub),
+    ],
+)
+def test_a_worked_example_prints_what_its_page_shows(name, script):
     def rough(text):
         """Measured figures differ a little from one CPU to the next."""
-        return re.sub(r"\d+\.\d+%?|\d+%", "N", text.replace(f"{DOCS / 'examples'}/", ""))
+        return re.sub(" +", " ", re.sub(r"\d+\.\d+%?|\d+%", "N", text.replace(f"{DOCS / 'examples'}/", "")))
 
-    steps = list(zip(blocks(DOCS / name, "sh"), blocks(DOCS / name, "text"), strict=True))
+    if script == "distilgpt2.py":
+        load("AutoModelForCausalLM", "distilbert/distilgpt2")
+        assert blocks(ROOT / "README.md", "text")[1] in (DOCS / name).read_text()
+    pairs = zip(blocks(DOCS / name, "sh"), blocks(DOCS / name, "text"), strict=True)
+    steps = [(command, shown) for command, shown in pairs if script in command]
     assert len(steps) == 2
     for command, shown in steps:
         result = python("-m", "precision_hooks", *shlex.split(command)[1:], cwd=DOCS / "examples")
@@ -96,11 +108,12 @@ def test_commands_in_the_manual_are_valid(capsys):
         for line in lines
         if (found := re.search(r"precision[-_]hooks (\w.*)", line))
     ]
-    assert {command[0] for command in commands} == {"run", "compare", "doctor", "explain"}
+    assert {command[0] for command in commands} == {"run", "compare", "recommend", "doctor", "explain"}
     for command in commands:
-        if command[0] in ("run", "compare"):
+        if command[0] in ("run", "compare", "recommend"):
             flags, (script, *_) = cli.run._split(command[1:])
-            assert cli.run._checked_layers({name: flags[name] for name in flags if name != "html"}) is not None
+            own = {"run": (), "compare": ("html",), "recommend": ("html", "tolerance", "precisions", "write")}
+            assert cli.run._checked_layers({key: flags[key] for key in flags if key not in own[command[0]]}) is not None
             assert command[0] == "run" or (DOCS / "examples" / script).exists()
         else:
             assert cli.main(command) == 0 and capsys.readouterr().out

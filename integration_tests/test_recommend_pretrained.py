@@ -72,6 +72,13 @@ def test_the_best_plan_holds(name):
     assert first / 3 < second < 3 * first and ("t5" in name) == math.isinf(found.plans[0].error)
 
 
+def test_an_overflow_that_tanh_swallows_is_called_harmless():
+    net = load("AutoModelForCausalLM", name := "distilbert/distilgpt2", dtype=FP32).eval()
+    batch = words(name, 0)
+    found = recommend_precision(net, lambda: net(**batch), tolerance=0.03, precisions=["16-mixed"])
+    assert found.best.fp32_modules == [] and "harmless overflow" in str(found) and "on another batch" in str(found)
+
+
 def test_distilgpt2s_head_brings_in_most_of_its_error():
     net = load("AutoModelForCausalLM", name := "distilbert/distilgpt2", dtype=FP32).eval()
     with compare_to_float32(net) as comparison, torch.no_grad(), torch.autocast("cpu"):

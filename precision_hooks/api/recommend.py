@@ -81,7 +81,7 @@ def recommend(
     plans = [*sorted(plans, key=lambda plan: plan.float32_flops), Plan(str(FP32), [], 0.0, 1.0)]
     best = next(plan for plan in plans if plan.suffices(tolerance))
     if (best.largest or 0) > FLOAT16_LIMIT / 2:
-        notes.append("Its largest value is near float16's limit, so another batch may overflow.")
+        notes.append("It uses over half of float16's range, so an overflow may do harm on another batch.")
     return Recommendation(plans, best, trials.unit, tolerance, spell(best), tuple(notes))
 
 

@@ -68,7 +68,7 @@ class Recommendation:
     def _rows(self) -> list[tuple[str, ...]]:
         def row(plan: Plan) -> tuple[str, ...]:
             error = amount(plan.error, self.unit) + " !" * bool(plan.findings and math.isfinite(plan.error))
-            used = "" if plan.largest is None else "overflows"
+            used = "" if plan.largest is None else "harmless overflow" if plan.suffices(None) else "overflows"
             if plan.largest is not None and plan.largest <= FLOAT16_LIMIT:
                 used = f"{number(plan.largest)} ({percent(plan.largest / FLOAT16_LIMIT)})"
             return plan.precision, " ".join(plan.fp32_modules) or "-", error, percent(plan.float32_flops), used
@@ -90,7 +90,7 @@ class Recommendation:
             return f"The cheapest plan within {amount(self.tolerance, self.unit)} is {_name(best)}."
         others = [plan for plan in self.plans if plan.error < best.error / 1.2 and plan.float32_flops < 1]
         sound = (plan for plan in others if plan.suffices(None))
-        gain = min(sound, key=lambda plan: (plan.float32_flops > 0.5, plan.error), default=None)
+        gain = min(sound, key=lambda plan: (plan.error > best.error / 2, plan.float32_flops), default=None)
         offer = gain and f"; {_name(gain)} would cut its error to {amount(gain.error, self.unit)}"
         return f"The cheapest sound plan is {_name(best)}{offer or ''}."
 

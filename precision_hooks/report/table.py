@@ -99,9 +99,9 @@ class Table:
 
     @property
     def notes(self) -> list[str]:
-        rest = (
-            [f"unexplained: {signed(self.unexplained)}"] if self.unexplained and abs(self.unexplained) >= 0.05 else []
-        )
+        share = self.unexplained or 0
+        why = "; shares hold only while errors are small" * (abs(share) > 0.5)
+        rest = [f"unexplained: {signed(share)}{why}"] * (abs(share) >= 0.05)
         return rest + [_REPLAYED] * any(row.is_replayed for row in self.rows)
 
     @property

@@ -14,7 +14,7 @@ from .wording import ask_for, describe, dtypes, either, in_float32, inside
 AMPLIFIED_ROUNDING = Rule(
     "amplified-rounding",
     "An op turns 16-bit rounding into a large error.",
-    what="An op turned ordinary 16-bit rounding into a large error, and it reaches the loss.",
+    what="An op turned ordinary 16-bit rounding into a large error, and it reaches the loss or a result.",
     why="""bfloat16 keeps under three digits. That is enough for a matmul, but the cosine of 1,000 needs more, and so
         does a divisor that is the difference of two large numbers. The loss stays finite and looks normal. The guard
         runs each op again on float32 shadows, and looks for a result that is over 10% off, and over 8 times as far off
@@ -23,7 +23,7 @@ AMPLIFIED_ROUNDING = Rule(
     fix="""Keep the value in float32 from where the rounding came in up to the op. Where both lie in one module, name
         it in `fp32_modules`.""",
     limits="""Differences and means are far off in sound runs too, so they count only if the result goes on into a
-        division, a logarithm or another op that needs its digits. Errors that build up slowly, compiled code and other
+        division, a logarithm or another op that needs its digits. Errors that build up slowly and other
         libraries' kernels are not judged. By default one forward pass is shadowed, and large tensors only in their last
         rows; see [Comparing with float32](compare.md).""",
     applies=lambda run: run.uses_16_bits,
@@ -33,13 +33,13 @@ HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
     "An overflow is turned into wrong finite values.",
     what="""A 16-bit op made inf or NaN from finite values, where float32 would not have, and a later op turned them
-        into wrong finite values that reach the loss.""",
+        into wrong finite values that reach the loss or a result.""",
     why="""`nan_to_num`, a clamp or a division hides the overflow from the loss and from the loss scaler. The model then
         trains on zeros or on clipped values.""",
     example="latents = vae.half().encode(images.half()).nan_to_num(0.0)",
     fix="Run that part in float32, or in bfloat16, which has float32's range.",
-    limits="""A mask that overflows to `-inf` does not count, nor an inf that does no harm, as in `tanh(inf)`. Compiled
-        code is not seen. By default one forward pass is shadowed, so an overflow that starts later is not.""",
+    limits="""A mask that overflows to `-inf` does not count, nor an inf that does no harm, as in `tanh(inf)`.
+        By default one forward pass is shadowed, so an overflow that starts later is not.""",
     applies=lambda run: run.uses_16_bits,
 )
 

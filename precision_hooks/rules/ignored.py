@@ -24,7 +24,7 @@ IGNORED = Rule(
     """,
     fix="""Change the setting that the finding names as the winner. Under Accelerate, call other methods than
         `forward` inside `with accelerator.autocast():`.""",
-    limits="""One op in the compute dtype is enough, so float32 islands pass. Where ops may be hidden (compiled code,
+    limits="""One op in the compute dtype is enough, so float32 islands pass. Where ops may be hidden (a failed replay,
         other threads as under `nn.DataParallel`, custom kernels, training under `no_grad`), and for cuDNN's RNNs, which
         autocast always runs in float16, the finding is a warning. On a CPU, Lightning turns 16-mixed into bf16-mixed
         before any callback can see the request; pass it as the guard's `precision` too.""",

@@ -17,7 +17,8 @@ DECISION = Rule(
     "Rounding after the last layer changes a choice.",
     what="""16-bit rounding after the last layer changed over a fifth of one line's choices: an order, a top-k, an
         index, a threshold, a clip or a bucket. The guard makes each choice again from a shadow that starts afresh at
-        every layer, so the layers' own noise does not count.""",
+        every layer, so the layers' own noise does not count. Where float32's values are all but equal, as in a policy
+        ratio of 1, one changed choice is enough.""",
     why="""A choice has no small errors. A bfloat16 sigmoid gives all logits above 6.3 the same score, so a ranking
         loses its best candidates; a policy ratio that should be exactly 1 gets clipped.
         FIGURES_CHOICE""",

@@ -54,8 +54,8 @@ INTEGERS_ROUNDED = Rule(
     why="In bfloat16, 4,096 positions become 769, so neighbouring tokens get the same position.",
     example="angles = torch.arange(4096.0)[:, None] @ frequencies[None]  # autocast lowers the matmul",
     fix="Do that math in float32, inside `torch.autocast(device, enabled=False)`, and cast only its result.",
-    limits="""Only evenly spaced values count as a range, and only lengths that occur in the watched steps. Tables built
-        before the step, and compiled code, are not seen.""",
+    limits="""Only evenly spaced values count as a range. Tables built before the step are not seen. A length that first
+        comes after the watched steps gets [a watched pass of its own](whole-run.md#longer-inputs).""",
     applies=lambda run: run.uses_16_bits,
 )
 
@@ -68,7 +68,7 @@ LOSS = Rule(
     example="loss = F.cross_entropy(logits, labels)  # under bf16-true",
     fix='Call the loss on `logits.float()`, or pass `fp32_ops=["cross_entropy"]`.',
     limits="""Under a GPU's autocast the rule is silent: there torch's own `cross_entropy` takes its log-softmax in 16
-        bits, and every mixed run would be flagged. Fused kernels and compiled code are not seen.""",
+        bits, and every mixed run would be flagged. Other libraries' fused kernels are not seen.""",
     applies=lambda run: run.uses_16_bits,
 )
 

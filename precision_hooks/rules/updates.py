@@ -20,7 +20,8 @@ LOST_UPDATES = Rule(
         steps 1, 2, 4, 8, ..., and ever more rarely after that, a float32 copy of your optimizer repeats the
         real step on samples of the weights, gradients and state. Or the steps survive, but the weight decay does not,
         and it has added up to 0.5% of the weights. A 16-bit copy shows whether the optimizer makes up for rounding, by
-        Kahan summation, stochastic rounding or masters of its own.""",
+        Kahan summation, stochastic rounding or masters of its own. It also tells of a merge into frozen 16-bit
+        weights that left most of them as they were, if a guard is still open.""",
     why="""bfloat16 cannot hold a change below 1/512 to 1/256 of a value. A norm weight near 1 ignores every update
         below 0.002, so it never moves, while the loss still falls. On noisy gradients, Adam's later steps are about a
         quarter of its first.""",
