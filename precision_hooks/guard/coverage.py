@@ -30,8 +30,8 @@ def coverage(name: str, column: str) -> tuple[str, str]:
         return "-", ""
     if reason := next(filter(None, (probe.obstacle(unmet_needs(run)) for probe in probes)), None):
         return "no", reason
-    if gap := next((probe.gap for probe in probes if probe.gap and probe.gap.under(run.traits)), None):
-        return "partly", gap.reason
+    if gaps := [probe.gap.reason for probe in probes if probe.gap and probe.gap.under(run.traits)]:
+        return "partly", "; ".join(gaps)
     if column == "tensor parallel" and any(Need.OPS in probe.needs for probe in probes):
         return "partly", f"{PAST_A_COLLECTIVE}, and a compiled graph is seen only up to {AT_A_COLLECTIVE}"
     return "yes", ""

@@ -21,7 +21,8 @@ DECISION = Rule(
         ratio of 1, one changed choice is enough.""",
     why="""A choice has no small errors. A bfloat16 sigmoid gives all logits above 6.3 the same score, so a ranking
         loses its best candidates; a policy ratio that should be exactly 1 gets clipped.
-        FIGURES_CHOICE""",
+        Faulty runs that were rebuilt from public reports changed 56% and 88% of
+        their choices. In the sound runs of `make sweep`, no line with 20 or more choices changed over 11%.""",
     example="order = model(candidates).sigmoid().argsort(descending=True)  # under bf16-true",
     fix="Call `.float()` on the layer's result, and keep it in float32 up to the choice.",
     limits="""A few choices must differ by more than chance would explain. A threshold's flips count against its rarer
@@ -38,7 +39,8 @@ RESULT = Rule(
         own spread. Or it is a 16-bit sum of 32 or more terms that is over 7% off, or a 16-bit total that 128 or more
         evaluation passes have added to (1,024 in float16).""",
     why="""A pressure of 101,000 ± 1,300 is within 0.3% in bfloat16, and moves in steps of 512. Near -600, the sum of a
-        sequence's log-probabilities moves in steps of 4, so a DPO margin stays at 0. FIGURES_RESULT""",
+        sequence's log-probabilities moves in steps of 4, so a DPO margin stays at 0. Faulty runs like the
+        pressure's were off by 11% to 42% of their spread, and a sound rollout's cast to bfloat16 by 0.7%.""",
     example="pressure = (model(x) * 1300 + 101_000).float()",
     fix="Call `.float()` before the arithmetic, not after it. Make a total with `dtype=torch.float32`.",
     limits="""The rounded values must lie beyond 4, or beyond 16 after a logarithm, so an untrained classifier passes.

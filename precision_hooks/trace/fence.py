@@ -12,7 +12,17 @@ from .op_table import STATISTICS, WAIT, Kind, OpInfo
 
 AT_A_COLLECTIVE = "a collective"
 # Libraries whose kernels only compute. Any other may have state of its own, or talk to other ranks.
-_PURE = ("flash_attn", "xformers", "liger", "bitsandbytes", "torchao", "torchvision", "higher_order::triton", "prims")
+_PURE = (
+    "flash_attn",
+    "xformers",
+    "liger",
+    "bitsandbytes",
+    "torchao",
+    "torchvision",
+    "transformers::",
+    "prims",
+    "higher_order::triton",
+)
 
 
 class Fence:
