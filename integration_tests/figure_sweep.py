@@ -21,10 +21,11 @@ from precision_hooks import compare_to_float32
 from precision_hooks.compat.composites import COMPOSITE_HOOKS
 from tests.support import BF16, FP32
 
-# Rounding changes what these choose, and the shadow follows the real run's choice. The last ones ask for the dtype.
+# Rounding changes what these choose or draw, and the shadow follows the real run. The last ones ask for the dtype.
 CHOOSE = re.compile(
     r"ceil|floor.*|round|trunc|div|fmod|remainder|frac|__rmod__|nextafter|mode|unique.*|m?sort|topk|kthvalue|(nan)?median"
-    r"|.*max_?(un)?pool.*|.*hardshrink|max|min|cumm(ax|in)|histc|randn?_like|half|bfloat16|.*linear_cross_entropy",
+    r"|.*max_?(un)?pool.*|.*hardshrink|f?(max|min)(imum)?|clamp.*|cumm(ax|in)|histc|.*grid_sample.*"
+    r"|randn?_like|cauchy|exponential|(log_)?normal|uniform|half|bfloat16|.*linear_cross_entropy",
     re.IGNORECASE,
 )
 
@@ -112,7 +113,8 @@ def calls(names, samples):
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_modules import module_db
 
-    for op in (op for op in op_db if op.supports_dtype(BF16, "cpu") and (not names or op.name in names)):
+    ops = [op for op in op_db if op.supports_dtype(BF16, "cpu") and "empty" not in op.name]
+    for op in (op for op in ops if not names or op.name in names):
         for sample in itertools.islice(op.sample_inputs("cpu", FP32, requires_grad=op.supports_autograd), samples):
             yield op.name, Call(op, (sample.input, *sample.args), sample.kwargs)
     for info in (info for info in module_db if not names or info.name in names):

@@ -80,6 +80,11 @@ class Both(nn.Bilinear):
         return super().forward(x, x)
 
 
+def nearest(y):
+    grid = torch.tensor([-1.0, 1.0], dtype=y.dtype, device=y.device).repeat(1, 4, 4, 1)
+    return F.grid_sample(y[None], grid, "nearest", align_corners=True)
+
+
 TARGETS, LENGTHS = torch.randint(1, 16, (2, 9)), torch.tensor([[40, 40], [9, 9]])
 TRUE = {
     "attention": lambda: Around(lambda y: F.scaled_dot_product_attention(heads(y) + 9, heads(y).flip(2) + 9, heads(y))),
@@ -88,6 +93,7 @@ TRUE = {
     "bilinear": lambda: Around(lambda y: y, Both(16, 16, 8)),
     "out=": lambda: Around(lambda y: function(lambda c, x: torch.add(x, 50, out=torch.empty_like(x)))(y).softmax(-1)),
     "normalize": lambda: Around(lambda y: F.normalize(y + 3, dim=-1)),
+    "nearest pixel": lambda: Around(nearest),
     "batch norm": lambda: Around(nn.BatchNorm1d(2)),
 }
 

@@ -20,6 +20,7 @@ _NOTHING_TO_ROUND = frozenset({"zero", "ones", "ones_like", "new_ones", "eye"})
 _DRAWS = ("bernoulli", "poisson", "binomial")  # from their input, by a comparison
 # These hold one kernel's private state, laid out for the dtype that it ran in.
 _OPAQUE_ARGUMENTS = frozenset({"reserve", "reserveSpace", "weight_buf", "dropout_state"})
+_NEAREST = 1
 _THROUGH_CUDNN = ("conv", "_conv", "_cudnn", "lstm", "gru", "rnn_")
 
 
@@ -51,6 +52,9 @@ def _rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.
         raise CannotCheck("cannot be run twice")
     if info.name in _SPECIAL and not info.written:
         return _SPECIAL[info.name](function, op.named(args, kwargs), outputs)
+    if info.name.startswith("grid_sampler") and (given := op.named(args, kwargs))["interpolation_mode"] == _NEAREST:
+        real_grid = op.named(op.args, op.kwargs)["grid"].detach().to(given["grid"].dtype)  # it picks the same pixels
+        return function(**given | {"grid": real_grid})
     if "half_to_float" in info.arguments:
         return function(*{**op.named(args, {}), "half_to_float": False}.values(), **kwargs)
     if kwargs.get("rounding_mode"):
@@ -85,11 +89,6 @@ def _remainder(function: Any, given: dict[str, Any], outputs: list[torch.Tensor]
     return own + period * ((outputs[0].to(wide(outputs[0].dtype)) - own) / period).round().detach()
 
 
-def _grid_sample(function: Any, given: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
-    """The nearest neighbour is a step."""
-    return None if given["interpolation_mode"] == 1 else function(*given.values())
-
-
 _SPECIAL: dict[str, Callable[[Any, dict[str, Any], list[torch.Tensor]], Any]] = {
     "native_dropout": _dropout,
     "binary_cross_entropy": _cross_entropy,
@@ -98,7 +97,5 @@ _SPECIAL: dict[str, Callable[[Any, dict[str, Any], list[torch.Tensor]], Any]] = 
     "frac": _remainder,
     "copysign": lambda function, given, outputs: given["self"].copysign(outputs[0].detach()),
     "hardshrink": lambda function, given, outputs: given["self"] * (outputs[0] != 0),
-    "grid_sampler_2d": _grid_sample,
-    "grid_sampler_3d": _grid_sample,
 }
 READ_THEIR_RESULT = frozenset(_SPECIAL)
