@@ -93,6 +93,7 @@ TRUE = {
     "bilinear": lambda: Around(lambda y: y, Both(16, 16, 8)),
     "out=": lambda: Around(lambda y: function(lambda c, x: torch.add(x, 50, out=torch.empty_like(x)))(y).softmax(-1)),
     "normalize": lambda: Around(lambda y: F.normalize(y + 3, dim=-1)),
+    "instance norm": lambda: Around(lambda y: F.instance_norm(y, *(y.new_ones(2) / 3 for _ in "mv"))),
     "nearest pixel": lambda: Around(nearest),
     "batch norm": lambda: Around(nn.BatchNorm1d(2)),
 }

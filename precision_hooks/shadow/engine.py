@@ -53,9 +53,8 @@ class Shadow:
     def __init__(self, graph: OpGraph, budget: Budget) -> None:
         self.graph, self.budget, self.store = graph, budget, Store(budget.bytes, self._note_overwritten)
         self.measured: dict[int, Measured] = {}
-        self.overwritten: list[
-            tuple[int, slice]
-        ] = []  # an op, and whether a kernel that shows none wrote to its result
+        # An op, and whether a kernel that shows none wrote to its result.
+        self.overwritten: list[tuple[int, slice]] = []
         self.unknown_from: tuple[int, Site, str] | None = None  # the op from which nothing is certain, and why
         self.ops = 0  # since the first 16-bit result
         self._early: dict[int, SecondCall | Measured | None] = {}  # by thread, for an op that has yet to run
@@ -73,6 +72,8 @@ class Shadow:
             return self._take_over(op.args[0], op.outputs[0], op.node, **op.kwargs)
         if op.node is not None and self.budget is FULL and op.node.size > _SAMPLE and is_weight_cast(op, self.graph):
             return self._borrow(op.args[0], op.result, op.node)
+        if STATISTICS[0] in op.info.arguments:
+            self._forget_statistics(op)
         is_early = op.info.written and _overwrites_its_input(op)
         call = self._early.pop(threading.get_ident(), None) if is_early else self._call_again(op, op.outputs)
         if op.node is None:
@@ -83,15 +84,19 @@ class Shadow:
         measured = self._keep(call, op.node) if isinstance(call, SecondCall) else call
         if measured is not None:
             self.measured[op.node.index] = measured
-        if STATISTICS[0] in op.info.arguments:
-            for statistics in tensors_in(map(op.named(op.args, op.kwargs).get, STATISTICS)):
-                self.store.forget(statistics)
         if op.info.kind is Kind.COLLECTIVE:
             carry_error(op, self.store, self.budget)
         elif op.info.written and not (isinstance(call, SecondCall) and call.pairs()):
             for output in map(plain, op.written):
                 if output is not None:
                     self.store.forget(output)
+
+    def _forget_statistics(self, op: Op) -> None:
+        """In training, a norm has just written to them without saying so."""
+        given = op.named(op.args, op.kwargs)
+        if any(map(given.get, ("training", "use_input_stats", "train"))) or "stats" in op.name:
+            for statistics in tensors_in(map(given.get, STATISTICS)):
+                self.store.forget(statistics)
 
     def _keep(self, call: SecondCall, node: Node) -> Measured | None:
         measured, numbers = Measured(mixes_lost_shadows=call.met_shadow and call.missed_shadow), self.graph.numbers
