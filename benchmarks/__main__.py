@@ -5,6 +5,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from . import compiled, evaluation, later, many, recommend, shadow, sharded, start, validate, watched
+from .matmuls import speed_up_emulated
 from .timing import settle_down
 
 BENCHMARKS = {
@@ -29,6 +30,8 @@ if unknown := set(arguments.names) - set(BENCHMARKS):
 
 settle_down()
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {arguments.device}, one thread")
+if arguments.device == "cpu" and speed_up_emulated():
+    print("bf16 is emulated here, so 16-bit matmuls and attention compute in float32 and round their results")
 for name in arguments.names or BENCHMARKS:
     print(f"\n{name}")
     AcceleratorState._reset_state(True)  # it would hold on to the precision of the benchmark before

@@ -5,15 +5,13 @@ import statistics
 
 import torch
 
-from precision_hooks import compare_to_float32, recommend_precision, verify_bf16_support
+from precision_hooks import compare_to_float32, recommend_precision
 
 from .shadow import peak_bytes
 from .timing import Rows, interleave, ratio, timed
 
 
 def run(device: str) -> Rows:
-    if not verify_bf16_support(device):
-        yield "bf16 is emulated", "so the 16-bit passes themselves take most of the time"
     for layers in (4, 8):
         yield from measure(device, layers)
 

@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from torch.profiler import ProfilerActivity, profile
 
-from precision_hooks import compare_to_float32, guard_accelerator, verify_bf16_support
+from precision_hooks import compare_to_float32, guard_accelerator
 
 from .timing import Rows, interleave, ratio, timed
 
@@ -21,7 +21,6 @@ TOOLS = ("unguarded", "unguarded again", 'compare="off"', 'compare="light"', "co
 def run(device: str) -> Rows:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    is_native = verify_bf16_support(device)
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
     config = LlamaConfig(vocab_size=4096, **sizes)
 
@@ -45,14 +44,9 @@ def run(device: str) -> Rows:
 
             return gauge(train)
 
-    size, kind = (
-        LlamaForCausalLM(config).num_parameters(),
-        "native" if is_native else "emulated, which hides some of our cost",
-    )
-    yield f"bf16 is {kind}", f"{size / 1e6:.1f}M parameters"
     for tokens in (128, 1280):
         variants = {tool: functools.partial(measure, tool, tokens) for tool in TOOLS}
-        times = interleave(variants, rounds=9 if is_native and tokens == 128 else 5)
+        times = interleave(variants, rounds=9 if tokens == 128 else 5)
         yield (
             f"three steps on 2 x {tokens:,} tokens, unguarded",
             f"{statistics.median(times['unguarded']) * 1e3:.0f} ms",

@@ -8,6 +8,7 @@ import socket
 import statistics
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stderr
 
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 from precision_hooks import fsdp_policy, guard_model, shard_fp32_modules
 
+from .matmuls import speed_up_emulated
 from .shadow import peak_bytes
 from .timing import Rows, interleave, ratio, settle_down, timed
 
@@ -29,7 +31,9 @@ def run(device: str) -> Rows:
         address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, "-m", __name__]
     settings = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=1800, check=True)
+    done = subprocess.run(
+        command, env=os.environ | settings, stdout=subprocess.PIPE, text=True, timeout=1800, check=True
+    )
     yield from json.loads(done.stdout.splitlines()[-1])
 
 
@@ -54,16 +58,14 @@ def build(patterns: list[str], tokens: int = 128) -> tuple[torch.nn.Module, Call
 
 
 def on_each_rank() -> Rows:
-    from torch.distributed.tensor.debug import CommDebugMode
-
     steps = {name: build(patterns)[1] for name, patterns in PATTERNS.items()}
     times = interleave({name: functools.partial(timed, step) for name, step in steps.items()}, rounds=9)
     yield "a step with no option", f"{statistics.median(times['no option']) * 1e3:.0f} ms"
     for name, step in steps.items():
-        with CommDebugMode() as collectives:
+        with torch.profiler.profile() as profiler:
             step()
-        gathers = sum(number for op, number in collectives.get_comm_counts().items() if "gather" in str(op))
-        counts = f"{gathers} all-gathers, {collectives.get_total_counts() - gathers} reduce-scatters"
+        collectives = Counter(event.name for event in profiler.events() if event.name.startswith("c10d::"))
+        counts = ", ".join(f"{number} {op.removeprefix('c10d::').strip('_')}" for op, number in collectives.items())
         yield f"  {name}", f"{ratio(times[name], times['no option']):.2f}x, {counts}"
     peaks = []
     for guarded in (False, True):
@@ -75,6 +77,7 @@ def on_each_rank() -> Rows:
 
 if __name__ == "__main__":
     settle_down()
+    speed_up_emulated()
     dist.init_process_group("gloo")
     rows = list(on_each_rank())
     if dist.get_rank() == 0:
