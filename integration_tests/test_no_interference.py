@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -90,6 +91,27 @@ def test_an_activation_dies_when_it_would_without_the_guard():
     finally:
         gc.enable()
     assert died == [True] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"compare": "full"}, {"fp32_modules": ["norm"]}, {"fp32_ops": ["gelu"]}])
+def test_no_tensor_waits_for_the_garbage_collector(options):
+    """The batch is large, so that the light shadow takes only its last rows."""
+    net, x = nn.Sequential(OrderedDict(up=nn.Linear(8, 64), norm=nn.LayerNorm(64), act=nn.GELU())), torch.randn(4096, 8)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with guard_model(net, optimizer, **options):
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            for _ in range(4):
+                with torch.autocast("cpu", BF16):
+                    loss = net(x).float().square().mean()
+                loss.backward()
+                optimizer.step()
+            gc.collect()
+            assert [each.shape for each in gc.garbage if type(each) is torch.Tensor] == []
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
 
 
 def test_the_op_of_a_freed_tensor_is_not_blamed():

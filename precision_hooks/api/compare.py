@@ -95,7 +95,7 @@ class Comparison:
         self._session.close()
         self._session.listeners.keep([])
         self._session.modules.strangers.clear()
-        self._model = self._recorder = None
+        self._model, self._recorder, self._listener = None, None, Listener()
 
     @property
     def table(self) -> Table:

@@ -107,6 +107,13 @@ def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     return pytree.tree_map(function, tree)
 
 
+def map_in_lists(function: Callable[[Any], Any], value: Any) -> Any:
+    """For an op's arguments. A closure that called itself would keep their tensors alive until a garbage collection."""
+    if type(value) in (list, tuple):
+        return type(value)([map_in_lists(function, item) for item in value])
+    return function(value)
+
+
 def norms(tensors: list[torch.Tensor]) -> Any:
     """Of tensors with one device and dtype, in one fused call. float16 could not hold its own."""
     return torch._foreach_norm(tensors, 2, dtype=torch.float32 if tensors[0].dtype == torch.float16 else None)

@@ -41,32 +41,35 @@ class CastArguments:
             _write_back(original, cast)
         done = _Memo()
 
-        def returned(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                original = self._originals.get(value)
-                if original is not None and original.dtype == dtype:
-                    return original
-                if dtype is None or value.dtype not in CASTABLE or not value.dim():
-                    return value
-            elif not _is_container(value) or any(_is(value, given) for given in self._containers):
-                return value
-            if (new := done.get(value)) is None:
-                done.put(value, value)  # in case it holds itself
-                new = value.to(dtype) if isinstance(value, torch.Tensor) else _map(returned, value, in_place=False)
-                done.put(value, new)
-            return new
-
         def stored(value: Any) -> Any:
             original = None if isinstance(value, _SCALARS) else self._originals.get(value)
-            return returned(value) if original is None else original
+            return self._returned(value, dtype, done) if original is None else original
 
         for container in self._containers:
             _map(stored, container, in_place=True)
-        return returned(result)
+        return self._returned(result, dtype, done)
 
     def came_in(self) -> torch.dtype | None:
         """The dtype of the first tensor that had to be cast."""
         return self._copies[0][0].dtype if self._copies else None
+
+    def _returned(self, value: Any, dtype: torch.dtype | None, done: "_Memo") -> Any:
+        if isinstance(value, torch.Tensor):
+            original = self._originals.get(value)
+            if original is not None and original.dtype == dtype:
+                return original
+            if dtype is None or value.dtype not in CASTABLE or not value.dim():
+                return value
+        elif not _is_container(value) or any(_is(value, given) for given in self._containers):
+            return value
+        if (new := done.get(value)) is None:
+            done.put(value, value)  # in case it holds itself
+            if isinstance(value, torch.Tensor):
+                new = value.to(dtype)
+            else:
+                new = _map(lambda item: self._returned(item, dtype, done), value, in_place=False)
+            done.put(value, new)
+        return new
 
     def _cast(self, value: Any) -> Any:
         is_tensor = isinstance(value, torch.Tensor)

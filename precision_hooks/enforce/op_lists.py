@@ -15,6 +15,7 @@ from ..compat.dispatch import place_mode
 from ..compat.events import BACKWARD, STEPS, BackwardCall
 from ..compat.frames import is_recomputing
 from ..compat.patching import Lifetime
+from ..compat.tensors import map_in_lists
 from ..policy.ops import canonical
 from ..policy.precision import HALF
 
@@ -169,8 +170,6 @@ def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], d
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def cast(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)([cast(item) for item in value])
         if not isinstance(value, torch.Tensor) or value.dtype == dtype or value.dtype not in _CASTABLE:
             return value
         if any(value is other for other in spared):
@@ -178,7 +177,7 @@ def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], d
         copies.append((value, value.to(dtype)))
         return copies[-1][1]
 
-    result = func(*cast(args), **{key: cast(value) for key, value in kwargs.items()})
+    result = func(*map_in_lists(cast, args), **{key: map_in_lists(cast, value) for key, value in kwargs.items()})
     for original, copy in copies if statistics else ():  # no kernel takes 16-bit statistics with a float32 input
         if any(original is statistic for statistic in statistics):
             original.data.copy_(copy)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from ..compat.compiler import flex_attention_in_pieces
 from ..compat.dispatch import with_autograd
 from ..compat.graph import gradients
+from ..compat.tensors import map_in_lists
 from ..errors import CannotCheck
 from ..trace.op import flat
 from ..trace.op_table import FLEX, Kind, OpInfo
@@ -115,12 +116,10 @@ def _backward(forward: Counterpart, inputs: str, seeds: str, name: str, given: G
         return next((key for key in names.split("|") if key in given), "")
 
     def leaf(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [leaf(item) for item in value]
         return value.detach().requires_grad_() if torch.is_tensor(value) and value.is_floating_point() else value
 
     def run() -> Any:
-        leaves = {key: leaf(given[key]) for key in map(key_of, inputs.split()) if key}
+        leaves = {key: map_in_lists(leaf, given[key]) for key in map(key_of, inputs.split()) if key}
         given_seeds = (given[key_of(names)] for names in seeds.split())
         pairs = [
             pair for pair in zip(flat(forward(name, given | leaves)), given_seeds, strict=False) if pair[1] is not None

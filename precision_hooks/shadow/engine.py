@@ -1,5 +1,6 @@
 """Runs each op again on shadows, and notes how far its result is from float32's, or why that is not known."""
 
+import functools
 import threading
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -51,10 +52,11 @@ class Shadow:
     """It does nothing until an op has a 16-bit result. It never writes to a real tensor, and keeps none alive."""
 
     def __init__(self, graph: OpGraph, budget: Budget) -> None:
-        self.graph, self.budget, self.store = graph, budget, Store(budget.bytes, self._note_overwritten)
+        self.graph, self.budget = graph, budget
         self.measured: dict[int, Measured] = {}
         # An op, and whether a kernel that shows none wrote to its result.
         self.overwritten: list[tuple[int, slice]] = []
+        self.store = Store(budget.bytes, functools.partial(_note_overwritten, graph, self.overwritten))
         self.unknown_from: tuple[int, Site, str] | None = None  # the op from which nothing is certain, and why
         self.ops = 0  # since the first 16-bit result
         self._early: dict[int, SecondCall | Measured | None] = {}  # by thread, for an op that has yet to run
@@ -200,9 +202,10 @@ class Shadow:
         )
         return is_unknown and may_have_error and not counterpart_of(op.info)
 
-    def _note_overwritten(self, tensor: torch.Tensor, is_overwritten: torch.Tensor) -> None:
-        if not self.graph.is_weight(tensor) and (node := self.graph.writer(tensor)):
-            self.overwritten.append((node.index, self.graph.numbers.add(is_overwritten)))
+
+def _note_overwritten(graph: OpGraph, notes: list[tuple[int, slice]], tensor: torch.Tensor, flag: torch.Tensor) -> None:
+    if not graph.is_weight(tensor) and (node := graph.writer(tensor)):
+        notes.append((node.index, graph.numbers.add(flag)))
 
 
 def _lost(reason: str) -> Measured:

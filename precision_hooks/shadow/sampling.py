@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..compat.tensors import map_in_lists
 from ..trace.op import tensors_in
 from ..trace.op_table import SOFTMAXES, OpInfo
 
@@ -48,15 +49,13 @@ def last_rows(
             size *= kept[dim]
 
     def cut(value: Any, spare: int = 0) -> Any:
-        if isinstance(value, list | tuple):
-            return [cut(item) for item in value]
         for dim, rows in kept.items() if isinstance(value, torch.Tensor) else ():
             if dim != spare and value.dim() >= -dim and value.size(dim) == result.size(dim):
                 value = value.narrow(dim, value.size(dim) - rows, rows)
         return value
 
     right = len(args) - 1 if info.name in _MATMULS else None
-    smaller = tuple(cut(value, -2 if at == right else 0) for at, value in enumerate(args))
+    smaller = tuple(cut(value, -2) if at == right else map_in_lists(cut, value) for at, value in enumerate(args))
     fits = size <= budget.activation and all(tensor.numel() <= budget.other for tensor in tensors_in(smaller))
     return (smaller, cut(result)) if fits else None
 
