@@ -14,6 +14,7 @@ from .timing import Rows, interleave, ratio, timed
 
 
 def run(device: str) -> Rows:
+    from torch._inductor.utils import fresh_cache
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -40,10 +41,16 @@ def run(device: str) -> Rows:
             train(before)
             return gauge(lambda: train(4 if gauge is timed else 1))
 
-    for row, before in (("to the fourth step, with Inductor's cache warm", 0), ("four later steps", 4)):
-        times = interleave(
-            {name: functools.partial(measure, name == "guard", before=before) for name in ("none", "guard")}, 3
-        )
+    def from_scratch(guarded: bool) -> float:
+        with fresh_cache():
+            return measure(guarded)
+
+    for row, variant in (
+        ("to the fourth step", from_scratch),
+        ("to the fourth step, with Inductor's cache warm", measure),
+        ("four later steps", functools.partial(measure, before=4)),
+    ):
+        times = interleave({name: functools.partial(variant, name == "guard") for name in ("none", "guard")}, 3)
         yield f"{row}, unguarded", f"{statistics.median(times['none']):.2f} s"
         yield "  guard", f"{ratio(times['guard'], times['none']):.2f}x"
     for is_whole in (False, True):
