@@ -84,8 +84,12 @@ def never_compile(*functions: Any) -> None:
 
 def outside_dynamo(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
     """Like `torch.compiler.disable`, for a function that dynamo never inlines. It costs nothing in eager code."""
-    disabled = torch.compiler.disable(function)
-    callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+    disabled: Callable[_P, _Result] = torch.compiler.disable(function)
+    callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    if (
+        callback is None or torch.__version__ < "2.9"
+    ):  # torch 2.6's drops a reference at each call, until Python crashes
+        return disabled
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
