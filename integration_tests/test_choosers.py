@@ -65,6 +65,7 @@ class Policy(nn.Module):
         with torch.no_grad():
             logs = self.actor(x).log_softmax(-1)
             before = logs.gather(1, actions := logs.float().exp().multinomial(1))
+        torch.clear_autocast_cache()  # torch 2.6 would reuse the casts that have no gradient
         ratio = (self.actor(x).log_softmax(-1).gather(1, actions) - before).exp()
         self.clipped = ((ratio - 1).abs() > 0.2).float().mean().item()
         return -torch.min(x[:, :1] * ratio, x[:, :1] * ratio.clamp(0.8, 1.2)).mean()

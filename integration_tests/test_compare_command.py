@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from precision_hooks.cli import main
+from precision_hooks.compat.calls import SUITS_COMPILE
 from tests.support import ROOT, free_port, python
 
 COMPARE = ("-m", "precision_hooks", "compare")
@@ -39,7 +40,8 @@ def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_stays_compi
     done = python(*COMPARE, "--html", "out/page.html", "--report-path", "report.json", train, "--html", "theirs")
     assert done.returncode == 0 and "went on" not in done.stdout and "Warning" not in done.stderr, done.stderr
     assert "arguments ['--html', 'theirs']" in done.stdout and "ran compiled" in done.stdout
-    assert re.search(r"gradients +cosine", done.stdout) and re.search(r"\n  up ~ +bfloat16", done.stdout)
+    assert re.search(r"gradients +cosine", done.stdout)
+    assert re.search(r"\n  up ~ +bfloat16" if SUITS_COMPILE else "torch 2.13 can", done.stdout)
     assert done.stdout.splitlines()[-1].startswith("No op blew up") and "Conv1d" not in done.stdout
     assert "<svg" in Path("out/page.html").read_text() and json.loads(Path("report.json").read_text())["comparison"]
 

@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from integration_tests.planted import FAULTS, Planted, line_of, words
 from integration_tests.support import RUN, Task, hf_trainer, loader, our_lines, plain_loop, trainer_with, write
 from precision_hooks import PrecisionError, PrecisionGuard, guard_model
+from precision_hooks.compat.calls import SUITS_COMPILE
 from tests.support import (
     BF16,
     Moments,
@@ -180,7 +181,8 @@ def test_compiled_evaluation_is_watched_and_compiles_no_more(how):
         return (results, dict(counters["stats"]), dict(counters["graph_break"])), guard and guard.report
 
     outcome, report = run(True)
-    assert outcome == run(False)[0] and rules(report) == ["amplified-rounding"]
+    assert outcome == run(False)[0] and rules(report) == ["amplified-rounding"] * SUITS_COMPILE
+    assert SUITS_COMPILE or "torch 2.13" in str(report.not_checked)
 
 
 def test_run_guards_a_script_that_only_infers():

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import precision_hooks.api.compare
 from precision_hooks import Finding, PrecisionError, Report, compare_to_float32
+from precision_hooks.compat.calls import SUITS_COMPILE
 from tests.support import BF16, FP16, FP32, Moments, Net, points, python, squared_error, stack_of
 
 X, Y = points(1)[0]
@@ -127,6 +128,7 @@ def test_beside_other_dispatch_modes_and_transforms():
     assert comparison.not_checked == [] and comparison.gradient_cosine > 0.99
 
 
+@pytest.mark.skipif(not SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
 def test_compiled_code_stays_compiled_and_is_compared():
     graphs, net = [], Net()
     net.norm.forward = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from integration_tests.ranks import accelerate_scenarios, lightning_scenarios
 from integration_tests.ranks.plain_scenarios import deepspeed_engine, policy, train
 from integration_tests.ranks.worker import variants
-from integration_tests.support import hf_trainer
+from integration_tests.support import Task, hf_trainer, loader, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, guard_model, shard_fp32_modules
 from precision_hooks.compat.distributed import param_groups
 from tests.support import BF16, FP16, FP32, Net, finding, language_loss, llama, points, rules, sentences, squared_error
@@ -31,7 +31,7 @@ KINDS = ("fsdp1", "fsdp1-flat", "fsdp2")
 def shard(net, kind, blocks=(), **settings):
     if kind == "fsdp2":
         for part in (*blocks, net):
-            fully_shard(part, mp_policy=policy(BF16), **settings)
+            fully_shard(part, **{"mp_policy": policy(BF16), **settings})
         return net
     settings |= {"auto_wrap_policy": ModuleWrapPolicy({type(block) for block in blocks})} if blocks else {}
     settings |= {"device_id": torch.device("cpu"), "use_orig_params": kind == "fsdp1"}
@@ -133,7 +133,7 @@ def scenario_it_works_beside(variant):
     assert rules(report) == [] and losses != alone and losses == pytest.approx(alone, rel=0.01)
 
 
-def scenario_meta_initialisation_accumulation_clipping_and_the_parents_settings():
+def scenario_meta_initialisation_accumulation_clipping_and_the_parents_settings_under_fsdp2():
     with torch.device("meta"):
         net = Net()
     shard_fp32_modules(net, "norm")
@@ -187,11 +187,17 @@ def scenario_hard_shapes(kind):
     assert net.seen == {FP32} and losses[-1] < losses[0] and rules(guard.report) == []
 
 
-def scenario_a_unit_of_the_users_is_left_as_it_is():
+def scenario_an_fsdp2_unit_of_the_users_is_left_as_it_is():
     with guard_model(net := Net(), fp32_modules="head") as guard:
-        fully_shard(net.head, mp_policy=policy(BF16).__class__(FP32, FP32))
+        fully_shard(net.head, mp_policy=MixedPrecisionPolicy(FP32, FP32))
         train(shard(net, "fsdp2"), points(4), squared_error, guarded=False)
     assert rules(guard.report) == [] and len(param_groups(net.head)) == 1
+
+
+def scenario_a_cast_of_a_model_that_came_sharded_is_told_under_fsdp2():
+    task = Task(shard(Net(), "fsdp2", mp_policy=MixedPrecisionPolicy()))
+    with pytest.raises(PrecisionError, match=r"keep_fp32 cannot be honoured(.|\n)*shard_fp32_modules"):
+        trainer_with(PrecisionGuard(keep_fp32="norm"), precision="bf16-true").fit(task, loader(points(3)))
 
 
 def scenario_bad_input_to_shard_fp32_modules():
@@ -214,7 +220,8 @@ def faulty():
 def under_lightning(kind, **options):
     settings = {"policy": policy(BF16, version=int(kind[4]))} if "true" not in kind else {}
     precision = "bf16-true" if "true" in kind else "bf16-mixed"
-    lightning_scenarios.train(kind[:5], guard := PrecisionGuard(**options), faulty, precision=precision, **settings)
+    net = (lambda: faulty().to(BF16)) if kind == "fsdp1+true" else faulty  # Lightning 2.4 does not cast under FSDP1
+    lightning_scenarios.train(kind[:5], guard := PrecisionGuard(**options), net, precision=precision, **settings)
     return guard.report
 
 

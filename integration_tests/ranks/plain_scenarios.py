@@ -222,7 +222,7 @@ def scenario_deepspeeds_skipped_steps_count_and_a_fixed_scale_that_overflows_is_
 
 
 def scenario_deepspeeds_optimizer_may_be_stale():
-    optimizer = torch.optim.AdamW((net := Net().bfloat16()).parameters())
+    optimizer = torch.optim.AdamW((net := Net()).parameters())
     net.head = nn.Linear(32, 1)
-    report = train(deepspeed_engine(net, 0, BF16, optimizer), points(3, BF16), squared_error)[1]
+    report = train(deepspeed_engine(net, 0, BF16, optimizer, bf16={"enabled": False}), points(3), squared_error)[1]
     assert finding(report, "stale-optimizer").names == ("head.weight", "head.bias")

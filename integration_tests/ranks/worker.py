@@ -4,6 +4,7 @@ import importlib
 import json
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -22,7 +23,14 @@ def scenarios_of(module):
         if name.startswith("scenario_"):
             for variant in getattr(function, "variants", [None]):
                 label = name.removeprefix("scenario_") + (f"[{variant}]" if variant else "")
-                yield label, function, [variant] if variant else []
+                if torch.__version__ >= least_torch(f"{module.__name__} {label}"):
+                    yield label, function, [variant] if variant else []
+
+
+def least_torch(label):
+    if re.search("(plain|fp32)_scenarios.*(compile|replay)|fp32_scenarios.*fsdp2", label):
+        return "2.13"
+    return "2.7" if re.search("plain_scenarios.*fsdp2", label) else "2.6"  # a nested unit's backward fails on a CPU
 
 
 def variants(*names):

@@ -25,6 +25,7 @@ class Shard(NamedTuple):
     shape: tuple[int, ...]
     gathered_as: torch.dtype
     is_kept: bool  # in a float32 group of ours
+    group: int  # its parameters must all have one dtype
 
 
 def fsdp_classes() -> tuple[type, ...]:
@@ -60,7 +61,7 @@ def shards(modules: list[nn.Module]) -> Iterator[Shard]:
             info, stored = param._module_info, param.sharded_param
             modules_and_keys = zip(info.shared_modules, info.shared_param_names, strict=True)
             for module, key in ((info.module, info.param_name), *modules_and_keys):
-                how = group.mp_policy.param_dtype or stored.dtype, KEPT in vars(group)
+                how = group.mp_policy.param_dtype or stored.dtype, KEPT in vars(group), id(group)
                 yield Shard(module, key, id(stored), stored, stored.dtype, tuple(stored.shape), *how)
 
 
@@ -124,7 +125,7 @@ def default_store() -> Any:
 def _flat_shards(unit: Any) -> Iterator[Shard]:
     flat = unit._handle.flat_param
     dtype = getattr(flat, "_local_shard", flat).dtype  # between forward and backward, `flat` is the cast copy
-    how = unit.mixed_precision.param_dtype or dtype, KEPT in vars(unit)
+    how = unit.mixed_precision.param_dtype or dtype, KEPT in vars(unit), id(unit)
     first: dict[tuple[int, str], Shard] = {}
     for at, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
         tensor = flat._params[at] if flat._params else flat

@@ -16,6 +16,7 @@ from torch import nn
 from .distributed import FLAT_PARAMETER, KEPT, has_parameters, param_groups, units
 from .patching import Lifetime, Shared
 
+FSDP2_HAS_GROUPS = torch.__version__ >= "2.13"
 _FSDP = "torch.distributed.fsdp"
 _AS_THE_PARENT = ("sharding_strategy", "cpu_offload", "backward_prefetch", "forward_prefetch", "limit_all_gathers")
 _FLOAT32 = {"param_dtype": torch.float32, "reduce_dtype": torch.float32}
@@ -37,6 +38,9 @@ class Chooser(Protocol):
 
     def sharded(self, module: nn.Module) -> None:
         """It has become one. Under FSDP1, this is the wrapper."""
+
+    def missed(self, module: nn.Module) -> None:
+        """It is about to become one, and this torch cannot give it a second group."""
 
 
 def _choose(modules: tuple[nn.Module, ...], params: list[nn.Parameter], policy: Any) -> tuple[Choice, list[Any]]:
@@ -92,6 +96,12 @@ def _after_fully_shard(proceed: Callable[..., None], modules: Any, *args: Any, *
         chooser.sharded(modules[0])
 
 
+def _before_old_fully_shard(proceed: Callable[..., Any], modules: Any, *args: Any, **kwargs: Any) -> Any:
+    for chooser in CHOOSERS.listeners:
+        chooser.missed(modules[0])
+    return proceed(modules, *args, **kwargs)
+
+
 def _init_handle(proceed: Callable[..., None], unit: Any, params: list[nn.Parameter], module: nn.Module) -> None:
     if KEPT not in vars(unit):
         choice, params = _choose((module,), params, unit.mixed_precision)
@@ -144,7 +154,9 @@ def _patch(lifetime: Lifetime) -> None:
         lifetime.intercept(package.FullyShardedDataParallel, "__init__", _construct)
         lifetime.intercept(package._init_utils, "_init_param_handle_from_params", _init_handle)
         fsdp2 = sys.modules[f"{_FSDP}._fully_shard._fully_shard"]
-        if hasattr(fsdp2, "_init_param_group") and hasattr(fsdp2.FSDPState(), "_fsdp_param_groups"):
+        if not FSDP2_HAS_GROUPS:
+            lifetime.intercept(fsdp2, "_get_managed_modules", _before_old_fully_shard)
+        elif hasattr(fsdp2, "_init_param_group") and hasattr(fsdp2.FSDPState(), "_fsdp_param_groups"):
             lifetime.intercept(fsdp2, "_init_param_group", _init_groups)
             lifetime.intercept(fsdp2, "_apply_to_module", _after_fully_shard)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..compat.distributed import has_fsdp
 from ..compat.patching import Lifetime, Shared
-from ..compat.units import CHOOSERS, change_policies, kept_groups
+from ..compat.units import CHOOSERS, FSDP2_HAS_GROUPS, change_policies, kept_groups
 from ..compat.walk import Entry, entries, places, wrappers
 from ..errors import PrecisionValueError
 from ..facts import Engine, PatternUse, Run, Traits
@@ -111,6 +111,7 @@ class Enforcer:
         """Around a framework's cast."""
         self.widen(model, engine=engine)
         kept = self._kept(model, engine)
+        kept = kept and keep_fp32.in_own_groups(model, kept)
         stash = keep_fp32.Stash(kept)
         wrap_root_early(model, self._options.fp32_modules)
         yield
@@ -169,7 +170,8 @@ class Enforcer:
             return []
         if has_fsdp(place.module for place in places(model)):
             return keep_fp32.in_force(model, self._options)
-        return keep_fp32.matching(model, self._options, buffers_only=engine.owns_weights and not engine.fsdp_version)
+        has_units = engine.fsdp_version == 1 or (engine.fsdp_version == 2 and FSDP2_HAS_GROUPS)
+        return keep_fp32.matching(model, self._options, buffers_only=engine.owns_weights and not has_units)
 
     def _narrow_dtype(self, model: nn.Module) -> torch.dtype | None:
         """The 16-bit dtype of the batches that the framework will cast, or of the model's tensors, if there is one."""

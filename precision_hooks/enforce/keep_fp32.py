@@ -39,6 +39,14 @@ def in_force(model: nn.Module, options: Options) -> list[Entry]:
     return [*others, *(entry for key, entry in sharded.items() if key in ours or _matches(entry, options))]
 
 
+def in_own_groups(model: nn.Module, kept: list[Entry]) -> list[Entry]:
+    """Less the parameters that FSDP holds together with others, and so cannot spare from a cast."""
+    slots = {(id(module), key) for entry in kept for module, key in entry.slots}
+    groups = {(id(shard.module), shard.key): shard.group for shard in shards(list(model.modules()))}
+    mixed = {group for slot, group in groups.items() if slot not in slots}
+    return [entry for entry in kept if mixed.isdisjoint(groups.get((id(module), key)) for module, key in entry.slots)]
+
+
 def _matches(entry: Entry, options: Options) -> bool:
     in_fp32_module = options.fp32_modules.match_owner(entry.names, entry.classes)
     return in_fp32_module or options.keep_fp32.match_within(entry.names, entry.classes)

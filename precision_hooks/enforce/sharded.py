@@ -47,6 +47,11 @@ class UnitChooser:
     def sharded(self, module: nn.Module) -> None:
         self._on_sharded(module)
 
+    def missed(self, module: nn.Module) -> None:
+        """A guard has a finding for this. `shard_fp32_modules` has nobody to tell it."""
+        if not self.searches and any(_holds(root, module) for root in self.models):
+            raise PrecisionValueError(f"shard_fp32_modules needs torch 2.13 under FSDP2; this is {torch.__version__}")
+
 
 def gathering(model: nn.Module) -> tuple[torch.dtype | None, Casting]:
     """The 16-bit dtype that FSDP gives the other parameters, if any, and whether it stores them in float32."""

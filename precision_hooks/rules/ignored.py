@@ -7,7 +7,7 @@ from ..policy.precision import FP8, HALF
 from ..util.names import count
 from ..util.patterns import as_text
 from .base import Findings, Rule
-from .wording import ask_for, dtypes, either, name_of, shard_first, use_torch_autocast
+from .wording import ask_for, dtypes, either, name_of, needs_newer_torch, shard_first, use_torch_autocast
 
 IGNORED = Rule(
     "precision-ignored",
@@ -134,7 +134,7 @@ def not_kept(model: Model, run: Run) -> Findings:
         patterns = [*map(as_text, run.options.fp32_modules)] if used == ["fp32_modules"] else owners
         why = "their dtype is fixed once they are sharded"
         fix = either(shard_first(patterns), "make the guard before you shard")
-        if torch.__version__ < "2.13" and model.engine.traits.fsdp_version == 2:
+        if needs_newer_torch(model.engine.traits):
             fix = 'use torch 2.13; or make their modules FSDP units of their own, with fsdp_policy("32-true")'
     yield IGNORED.finding(
         f"{option} cannot be honoured for {count(len(affected), 'parameter')}: {engine} "

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..facts import Named, OpCall, Run
+from ..compat import units
+from ..facts import Named, OpCall, Run, Traits
 from ..policy.precision import FP32, HALF, Precision, dtype_name, precision_of
 from ..util.patterns import as_text, suggest
 
@@ -66,8 +67,15 @@ def shard_first(patterns: list[str]) -> str:
     return f"call precision_hooks.shard_fp32_modules(model, {patterns!r}) before you shard the model"
 
 
+def needs_newer_torch(traits: Traits) -> bool:
+    """To keep some of a unit's parameters in float32."""
+    return traits.fsdp_version == 2 and not units.FSDP2_HAS_GROUPS
+
+
 def in_float32(patterns: list[str], run: Run) -> str:
     """The way to `fp32_modules` that this run's engine allows."""
+    if needs_newer_torch(run.traits):
+        return f'make {patterns!r} FSDP units of their own, with fsdp_policy("32-true")'
     if run.settings.came_sharded:
         return shard_first(patterns)
     option = pass_option("fp32_modules", patterns, run)
@@ -91,7 +99,8 @@ def mixed(dtype: torch.dtype, run: Run) -> str:
 
 def keep_in_float32(tensors: Iterable[Named], run: Run) -> str | None:
     """`keep_fp32` for these parameters, where it can take effect."""
-    return None if run.traits.has_json_config or run.settings.came_sharded else pass_patterns("keep_fp32", tensors, run)
+    is_too_late = run.traits.has_json_config or run.settings.came_sharded or needs_newer_torch(run.traits)
+    return None if is_too_late else pass_patterns("keep_fp32", tensors, run)
 
 
 def either(*ways: str | None) -> str:

@@ -233,7 +233,8 @@ def texts(rule, fact, run):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_findings(rule, snapshot):
+def test_findings(rule, snapshot, monkeypatch):
+    monkeypatch.setattr("precision_hooks.compat.units.FSDP2_HAS_GROUPS", True)
     faulty, sound = CASES[rule]
     found = [texts(rule, *case) for case in faulty]
     assert all(found) and (sound is None or texts(rule, *sound) == [])
