@@ -73,6 +73,16 @@ def test_other_16_bit_copies_stay_quiet(write):
     assert (rules(report), report.not_checked) == ([], [])
 
 
+@pytest.mark.parametrize("freed", range(2))
+def test_an_old_snapshot_does_not_succeed_one_that_is_freed(freed, monkeypatch):
+    monkeypatch.setattr("precision_hooks.observe.probes.averages._MOST_COPIES", 1)
+    net = torch.nn.Sequential(torch.nn.Linear(8, 37), torch.nn.Linear(37, 1, bias=False))
+    snapshots = [net[0].weight.detach().to(BF16) for _ in range(2)]
+    snapshots[1] = snapshots[1].where(torch.arange(8) > 0, snapshots[1] * 1.01)
+    free = lambda step, _: step == 25 and snapshots.pop(freed)  # noqa: E731
+    assert rules(train_under("accelerate", net, points(40), optimizer=adamw(2e-3), each_step=free)) == []
+
+
 def test_a_run_without_an_average_searches_once(monkeypatch):
     """The guard's own samples of small tensors look like copies that come and go, and must not set off more."""
     searches, search = [], gc.get_referrers

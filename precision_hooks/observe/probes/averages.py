@@ -2,6 +2,7 @@
 
 import gc
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -35,6 +36,7 @@ class _Copy(NamedTuple):
     shape: tuple[int, ...]
     version: int
     values: torch.Tensor
+    is_new: bool  # no earlier search has met it
 
 
 class _Look(NamedTuple):
@@ -55,6 +57,7 @@ class AverageProbe(Probe):
         super().__init__(context)
         self._looks: list[_Look] = []
         self._loose: list[WeakTensor] = []
+        self._met: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()  # at this step
         self._next_search, self._extra_searches = _FIRST_SEARCH, _EXTRA_SEARCHES
 
     def tick(self) -> None:
@@ -86,7 +89,7 @@ class AverageProbe(Probe):
         named = [live for live in named if live.fact.shape in shapes and _may_be_average(live.tensor)]
         loose = [(None, tensor) for ref in self._loose if (tensor := ref()) is not None and _may_be_average(tensor)]
         copies = [
-            _Copy(WeakTensor(tensor), fact, tuple(tensor.shape), version(tensor), values)
+            _Copy(WeakTensor(tensor), fact, tuple(tensor.shape), version(tensor), values, self._is_new(tensor))
             for fact, tensor in (*spread(named, _MOST_COPIES), *loose)
             if (values := sample(tensor, _SIZE)) is not None
         ]
@@ -97,6 +100,9 @@ class AverageProbe(Probe):
             if (values := sample(tensor, _SIZE)) is not None
         }
         return _Look(self.context.steps, copies, weights, {h.fact.key: (h.fact, version(h.tensor)) for h in named})
+
+    def _is_new(self, tensor: torch.Tensor) -> bool:
+        return self._met.get(_whole_storage(tensor), self.context.steps) == self.context.steps
 
     def _named(self) -> list[LiveTensor]:
         """The untrained 16-bit tensors of the guarded models, and of the modules that callbacks hold."""
@@ -125,6 +131,8 @@ class AverageProbe(Probe):
         known += [value for state in states if isinstance(state, dict) for value in state.values()]
         taken = set(map(_storage, known))
         found = [tensor for tensor in found if _storage(tensor) not in taken and not is_sample(local(tensor))]
+        for tensor in found:
+            self._met.setdefault(_whole_storage(tensor), self.context.steps)
         written, unwritten = ([t for t in found if bool(version(t)) == is_written] for is_written in (True, False))
         return [*spread(written, _MOST_COPIES), *spread(unwritten, _MOST_COPIES)]  # so that batches crowd nothing out
 
@@ -139,6 +147,11 @@ def _may_be_average(tensor: torch.Tensor) -> bool:
 
 def _storage(tensor: object) -> int | None:
     return None if (dense := plain(tensor)) is None else storage_id(dense)
+
+
+def _whole_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    dense = plain(tensor)
+    return (tensor if dense is None else dense).untyped_storage()
 
 
 def _pairs(look: _Look) -> Iterator[tuple[_Copy, Key]]:
@@ -167,7 +180,7 @@ def _successor(copy: _Copy, before: _Look, now: _Look) -> _Copy | None:
         return next((other for other in now.copies if other.tensor() is tensor), None)
     old = {id(other.tensor()) for other in before.copies}
     new = [c for c in now.copies if (c.shape, len(c.values)) == (copy.shape, len(copy.values))]
-    new = [other for other in new if id(other.tensor()) not in old]
+    new = [other for other in new if other.is_new and id(other.tensor()) not in old]
     (at,) = _closest([copy.values], [other.values for other in new])
     return None if at is None else new[at]
 
