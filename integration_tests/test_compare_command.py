@@ -20,6 +20,7 @@ def script(text):
     return "train.py"
 
 
+@pytest.mark.skipif(not SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
 def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_stays_compiled():
     train = script("""
         def backend(graph, inputs):
@@ -40,8 +41,7 @@ def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_stays_compi
     done = python(*COMPARE, "--html", "out/page.html", "--report-path", "report.json", train, "--html", "theirs")
     assert done.returncode == 0 and "went on" not in done.stdout and "Warning" not in done.stderr, done.stderr
     assert "arguments ['--html', 'theirs']" in done.stdout and "ran compiled" in done.stdout
-    assert re.search(r"gradients +cosine", done.stdout)
-    assert re.search(r"\n  up ~ +bfloat16" if SUITS_COMPILE else "torch 2.13 can", done.stdout)
+    assert re.search(r"gradients +cosine", done.stdout) and re.search(r"\n  up ~ +bfloat16", done.stdout)
     assert done.stdout.splitlines()[-1].startswith("No op blew up") and "Conv1d" not in done.stdout
     assert "<svg" in Path("out/page.html").read_text() and json.loads(Path("report.json").read_text())["comparison"]
 

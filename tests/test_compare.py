@@ -128,12 +128,17 @@ def test_beside_other_dispatch_modes_and_transforms():
     assert comparison.not_checked == [] and comparison.gradient_cosine > 0.99
 
 
-@pytest.mark.skipif(not SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
 def test_compiled_code_stays_compiled_and_is_compared():
     graphs, net = [], Net()
     net.norm.forward = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)
     comparison = compare(net)
-    assert len(graphs) == 1 and comparison.modules["norm"].error > 0 and not comparison.not_checked
+    assert len(graphs) == 1
+    if SUITS_COMPILE:
+        assert comparison.modules["norm"].error > 0 and not comparison.not_checked
+    else:
+        assert comparison.output_error is comparison.gradient_cosine is None
+        with pytest.raises(PrecisionError, match=r"torch 2\.13 can(.|\n)*could not be compared"):
+            comparison.check()
 
 
 def test_misuse_is_refused_in_plain_words():

@@ -19,7 +19,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from integration_tests.by_hand import Spy, cast_by_hand
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
 from integration_tests.support import Task, loader, trainer_with
-from precision_hooks import PrecisionError, PrecisionGuard, fsdp_policy, shard_fp32_modules, validate_param_dtypes
+from precision_hooks import PrecisionError, PrecisionGuard, fsdp_policy, validate_param_dtypes
 from tests.support import BF16, FP32, Net, Waves, adamw, finding, own_faults, points, rules, squared_error
 
 NAMES = {f"net.{name}" for name, _ in Net().named_parameters()}
@@ -222,9 +222,6 @@ def scenario_kept_parameters_stay_exact_under_a_true_precision(kind):
     if kind == "fsdp2" and torch.__version__ < "2.13":
         with pytest.raises(PrecisionError, match=r"keep_fp32 cannot be honoured(.|\n)*fix: use torch 2\.13"):
             train(kind, PrecisionGuard(keep_fp32="norm"), net, precision="bf16-true")
-        shard_fp32_modules(made := net(), "norm")
-        with pytest.raises(PrecisionError, match=r"needs torch 2\.13"):
-            fully_shard(made)
         return
     weight = train(kind, PrecisionGuard(keep_fp32="norm"), net, precision="bf16-true", lr=0.0).net.norm.weight
     assert weight.dtype == FP32 and set(getattr(weight, "_local_tensor", weight).tolist()) <= {1 + 2**-12}

@@ -25,7 +25,7 @@ from ..shadow.recorder import Recorder
 from ..trace.listeners import Listener, Listeners, PassKind
 from ..trace.modules import ModuleIndex
 from ..trace.op import Op, Phase
-from ..trace.session import TraceSession
+from ..trace.session import OLD_TORCH, TraceSession
 from ..util.names import printable
 
 _PROGRESS_EVERY = 5.0  # seconds
@@ -166,7 +166,7 @@ class Comparison:
     def __str__(self) -> str:
         notes = "\n".join(f"not checked: {printable(entry)}" for entry in self.not_checked)
         if self.report.comparison is None:
-            return f"{notes}\n\nThe run could not be compared with float32."
+            return "\n\n".join([*map(str, self.findings), notes, "The run could not be compared with float32."])
         blocks = [self.table.render(), *map(str, self.findings), notes, self.table.verdict()]
         return "\n\n".join(filter(None, blocks))
 
@@ -197,7 +197,8 @@ class Comparison:
         findings, not_checked = queue.peek()
         not_checked += [*self._session.blind_spots, *recording.limits]
         table = dataclasses.replace(recording.table or Table(), faults=len(findings))
-        self._report = Report(findings=findings, not_checked=not_checked, comparison=table)
+        is_blind = OLD_TORCH in self._session.blind_spots
+        self._report = Report(findings=findings, not_checked=not_checked, comparison=None if is_blind else table)
 
     def _note_failure(self, listeners: Sequence[Listener], error: Exception) -> None:
         self._failure = self._failure or error

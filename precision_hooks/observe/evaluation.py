@@ -22,6 +22,7 @@ from ..compat.walk import Place, wrappers
 from ..errors import PrecisionWarning
 from ..facts import BadOutput, Matmuls, MatmulWork, RunningSum, ShadowedShare, Unchecked
 from ..trace.listeners import Listeners, PassKind
+from ..trace.session import OLD_TORCH
 from .finite import non_finite
 from .lengths import Lengths
 from .origins import forward_origin
@@ -73,7 +74,7 @@ class EvaluationWatcher:
             for paths in self._context.inventory.paths.values():
                 for module in _entrances(paths):
                     tap(self._taps, module, self._around_call)
-            if SUITS_COMPILE and not self._context.run.settings.runs_loop:
+            if not self._context.run.settings.runs_loop:
                 with suppress(AttributeError):  # a trace session will say so
                     self._until_training.listen(COMPILED_CALLS, self)
 
@@ -137,6 +138,11 @@ class EvaluationWatcher:
         """A compiled function may hold the model's call. In a run that trains, this would cost too much."""
         if self._training.has_trained:
             self._until_training.close()
+        elif not SUITS_COMPILE:
+            if not records_gradients():
+                self._sink.judge(Unchecked(("evaluation",), OLD_TORCH))
+                self.stop()
+                self._training.wake()
         elif not self._thread.depth and compiled_calls() <= own_frames and not self._before_call(None):
             self._thread.depth = _IN_COMPILED_CALL
 

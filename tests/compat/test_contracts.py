@@ -424,6 +424,19 @@ def test_the_private_names_of_engines_are_there():
     assert engine._take_model_step and engine._cast_inputs_half
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="only an older FSDP2 has one group in a unit")
+@relies_on("_get_managed_modules")
+def test_an_older_fully_shard(one_rank):
+    """It calls this before it takes the parameters."""
+    from torch.distributed.fsdp import fully_shard
+
+    from precision_hooks import PrecisionError, shard_fp32_modules
+
+    shard_fp32_modules(net := Net(), "norm")
+    with pytest.raises(PrecisionError, match=r"needs torch 2\.13"):
+        fully_shard(net)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 has several groups in a unit from torch 2.13 on")
 @relies_on(
     "_fully_shard, _init_param_group, _apply_to_module, _mp_policy, _get_mesh_info, _get_post_forward_mesh_info, "

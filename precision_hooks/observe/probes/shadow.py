@@ -12,6 +12,7 @@ from ...facts import Amplification, ChangedChoice, HiddenOverflow, RoundedResult
 from ...shadow.recorder import Recorder, Recording
 from ...trace.listeners import Pass, PassKind
 from ...trace.op import Op
+from ...trace.session import OLD_TORCH
 from .base import Need, Probe, ProbeContext
 
 
@@ -88,7 +89,7 @@ class ShadowProbe(Probe):
         for fact in (fact for each in reversed(self._recordings) for fact in (*each.faults, *each.outcomes)):
             if isinstance(fact, self.facts):  # a loss that is not finite has a probe of its own
                 self.context.tell(fact)
-        for recording in self._recordings[-1:]:
+        for recording in () if OLD_TORCH in blind_spots else self._recordings[-1:]:
             if recording.shadowed is not None:
                 self.context.tell(ShadowedShare(recording.shadowed))
             if recording.table is not None:
