@@ -72,6 +72,20 @@ def test_a_script_without_a_backward_pass_is_judged_by_its_outputs():
     assert done.returncode == 1 and "sub in layers.0.norm" in done.stdout and "no backward pass" in done.stderr
 
 
+def test_loading_and_the_guards_own_checks_leave_no_mark_on_the_table():
+    done = python(
+        *COMPARE,
+        script("""
+            torch.empty(4, dtype=BF16, device="meta").add_(1)
+            net = Net().bfloat16()
+            net.register_buffer("table", torch.rand(8))
+            with torch.no_grad():
+                print(net(points(1, BF16)[0][0]).mean().item())
+        """),
+    )
+    assert "\nbfloat16 against float32" in done.stdout and "by their share" in done.stdout, done.stdout + done.stderr
+
+
 def test_a_script_that_fails_keeps_its_status():
     done = python(*COMPARE, script("sys.exit(7)"))
     assert (done.returncode, done.stdout) == (7, "")

@@ -85,6 +85,8 @@ class Recommender:
             return precision == own or (own == FP32 and _framework_takes(precision, run))
 
         def spell(plan: Plan) -> str:
+            if SPELLINGS[plan.precision] == own and not (plan.fp32_modules or run.options.fp32_modules):
+                return "the script as it is"
             flags = [
                 "--precision",
                 plan.precision,

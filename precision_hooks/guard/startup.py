@@ -28,6 +28,7 @@ from ..observe.optimizer.simulator import groups_of
 from ..observe.optimizer.trials import Simulations
 from ..policy.precision import FP8, HALF
 from ..policy.resolve import support_for, supported_precisions
+from ..trace.tracer import Tracer
 from ..util.patterns import Patterns, describe
 from .queue import FindingQueue
 
@@ -55,7 +56,8 @@ class StartupChecks:
 
     def before_cast(self, model: nn.Module) -> None:
         with self._queue.protect(BufferCasts):
-            self._buffer_errors.setdefault(unwrap(model), {}).update(untracked(rounding_errors, model))
+            errors = Tracer.current().run_hidden(untracked, rounding_errors, model)  # a comparison may be open
+            self._buffer_errors.setdefault(unwrap(model), {}).update(errors)
 
     def check(self, models: list[Model]) -> None:
         run, queue = self._run(), self._queue

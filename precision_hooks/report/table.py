@@ -102,6 +102,7 @@ class Table:
         share = self.unexplained or 0
         why = "; shares hold only while errors are small" * (abs(share) > 0.5)
         rest = [f"unexplained: {signed(share)}{why}"] * (abs(share) >= 0.05)
+        rest += [f"shares: {NOT_MEASURED}"] * (self.unexplained is None and bool(self.output_error))
         return rest + [_REPLAYED] * any(row.is_replayed for row in self.rows)
 
     @property

@@ -120,7 +120,7 @@ class Recorder(Listener):
     def before_write(self, op: Op) -> None:
         self._safely(self._outcomes.before_write, op)
         self._safely(self.shadow.before_write, op)
-        if self._shares:
+        if self._shares and not self._is_loading:
             self._safely(self._shares.before_write, op)
 
     def after_op(self, op: Op) -> None:
