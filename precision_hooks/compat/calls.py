@@ -14,6 +14,7 @@ from .frames import compiled_calls, compiled_frame, local_values
 from .patching import Lifetime, Shared
 
 _TABLES: Any = nn.modules.module
+_SET_ONCE_BEGUN = "saved_dynamic_layer_stack_depth"  # a variable of each compiled call
 SUITS_COMPILE = torch.__version__ >= "2.13"  # before, a mode or a hook that comes and goes makes dynamo compile again
 
 
@@ -58,7 +59,7 @@ def compiled_result() -> Any:
 def _hook_compiled_calls(lifetime: Lifetime) -> None:
     def ending(proceed: Callable[[bool], bool], value: bool) -> bool:
         """A compiled call puts this flag back, then the dispatch keys, and last the frame evaluator."""
-        if (frame := compiled_frame()) and "saved_include_set" in local_values(frame) and not is_capturing():
+        if (frame := compiled_frame()) and _SET_ONCE_BEGUN in local_values(frame) and not is_capturing():
             once.intercept(_dynamo(), "_maybe_set_eval_frame", leave)
         return proceed(value)
 

@@ -63,7 +63,8 @@ def _hide_from_compilers(lifetime: Lifetime) -> None:
             _remove(weakref.ref(variable.value), found)
         return proceed(variable, translator, name)
 
-    lifetime.intercept(UnspecializedNNModuleVariable, "var_getattr", read)
+    method = "var_getattr" if torch.__version__ < "2.14" else "tp_getattro_impl"
+    lifetime.intercept(UnspecializedNNModuleVariable, method, read)
     names = torch.jit._recursive.ignored_attributes
     lifetime.on_close(setattr, torch.jit._recursive, "ignored_attributes", names)
     torch.jit._recursive.ignored_attributes = [*names, _SLOT]
