@@ -23,7 +23,7 @@ def train():
         optimizer.step()
     print("survived")
 
-threading.stack_size(2 << 20)
+threading.stack_size(4 << 20)
 threading.Thread(target=train).start()
 """
 

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import CannotCheck
 
-# Once Python has seen a node, freeing it recurses into the next: some tens of thousands in a row overflow the stack.
+# Once Python has seen a node, freeing it recurses into the next. This many fit a stack of 4 MB, half the usual.
 _MAX_DEPTH = 4096
 
 
