@@ -98,7 +98,8 @@ def test_memory_does_not_grow_with_the_model():
 
     def held(options):
         def measure(run):
-            storages = {t.untyped_storage() for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter)}
+            tensors = (t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter))
+            storages = {t.untyped_storage() for t in tensors if torch._C._has_storage(t)}  # other tests leave some
             peaks.append(sum(storage.nbytes() for storage in storages) + tracemalloc.get_traced_memory()[0])
 
         peaks = []
