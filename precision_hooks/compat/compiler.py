@@ -86,9 +86,8 @@ def outside_dynamo(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
     """Like `torch.compiler.disable`, for a function that dynamo never inlines. It costs nothing in eager code."""
     disabled: Callable[_P, _Result] = torch.compiler.disable(function)
     callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
-    if (
-        callback is None or torch.__version__ < "2.9"
-    ):  # torch 2.6's drops a reference at each call, until Python crashes
+    # In torch 2.6 that function drops a reference at each call, until Python crashes. In 2.9 it is sound.
+    if callback is None or torch.__version__ < "2.9":
         return disabled
 
     @functools.wraps(function)
