@@ -1,6 +1,6 @@
 """What was written against a release, or stored by it, still works.
 
-Version 0.1 wrote the files in tests/released/, and 0.2 those in tests/released/0.2.0/.
+Version 0.1 wrote the files in tests/released/, and each later release those in the folder with its number.
 """
 
 import inspect
@@ -23,38 +23,54 @@ RELEASED = ROOT / "tests/released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 SECOND = RELEASED / "0.2.0"
 SECOND_INTERFACE = json.loads((SECOND / "interface.json").read_text())
+THIRD = RELEASED / "0.3.0"
+THIRD_INTERFACE = json.loads((THIRD / "interface.json").read_text())
+LATER_INTERFACES = pytest.mark.parametrize("interface", [SECOND_INTERFACE, THIRD_INTERFACE], ids=["0.2", "0.3"])
+SIGNATURES = [*INTERFACE["parameters"].items(), *SECOND_INTERFACE["names"].items(), *THIRD_INTERFACE["names"].items()]
 
 
-@pytest.mark.parametrize(("name", "expected"), [*INTERFACE["parameters"].items(), *SECOND_INTERFACE["names"].items()])
+@pytest.mark.parametrize(("name", "expected"), SIGNATURES)
 def test_names_and_parameters(name, expected):
     exported = getattr(precision_hooks, name)
     assert name in precision_hooks.__all__
     assert not expected or list(inspect.signature(exported).parameters)[: len(expected)] == expected
 
 
-def test_rules_and_entry_points():
-    assert {*INTERFACE["rules"], *SECOND_INTERFACE["rules"]} <= set(RULES)
+@LATER_INTERFACES
+def test_rules_and_entry_points(interface):
+    assert {*INTERFACE["rules"], *interface["rules"]} <= set(RULES)
     points = {point.value: point.load() for point in distribution("precision-hooks").entry_points}
-    assert set(points) == set(SECOND_INTERFACE["entry_points"])
+    assert set(points) == set(interface["entry_points"])
 
 
-def test_commands_and_flags(capsys):
+@LATER_INTERFACES
+def test_commands_and_flags(interface, capsys):
     assert main(["run", "--help"]) == 0
     flags = capsys.readouterr().out.split()
-    assert all(f"--{name.replace('_', '-')}" in flags for name in SECOND_INTERFACE["options"])
+    assert all(f"--{name.replace('_', '-')}" in flags for name in interface["options"])
     with pytest.raises(SystemExit):
         main(["--help"])
-    assert set(SECOND_INTERFACE["commands"]) <= set(capsys.readouterr().out.split())
+    assert set(interface["commands"]) <= set(capsys.readouterr().out.split())
 
 
-def test_a_comparisons_attributes():
+@LATER_INTERFACES
+def test_a_comparisons_attributes(interface):
     with precision_hooks.compare_to_float32(net := nn.Linear(8, 1)) as comparison, torch.autocast("cpu"):
         net(points(1)[0][0]).sum().backward()
-    assert all(getattr(comparison, name) is not None for name in SECOND_INTERFACE["comparison"])
+    assert all(getattr(comparison, name) is not None for name in interface["comparison"])
     assert comparison.modules[""].dtype == BF16 and 0 < comparison.modules[""].error < comparison.modules[""].largest
+    assert all(getattr(comparison.modules[""], name) is not None for name in interface.get("module_comparison", ()))
 
 
-@pytest.mark.parametrize("folder", [RELEASED, SECOND], ids=["0.1", "0.2"])
+def test_a_recommendations_attributes():
+    net, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)), points(1)[0][0]
+    found = precision_hooks.recommend_precision(net, lambda: net(x), precisions=["bf16-mixed"], tolerance=0.5)
+    assert all(getattr(found, name) is not None for name in THIRD_INTERFACE["recommendation"])
+    assert all(hasattr(found.best, name) for name in THIRD_INTERFACE["plan"])
+    assert str(parse_options(found.best.options, rules=RULES).precision) == "bf16-mixed"
+
+
+@pytest.mark.parametrize("folder", [RELEASED, SECOND, THIRD], ids=["0.1", "0.2", "0.3"])
 def test_a_report(folder):
     stored = json.loads((folder / "report.json").read_text())
     opened = precision_hooks.Report.from_dict(stored)
@@ -91,3 +107,8 @@ def test_a_model_that_was_pickled_with_fp32_modules():
     stored = torch.load(SECOND / "fp32_modules_model.pt", weights_only=False)
     torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
     assert torch.float32 in {weight.dtype for weight in stored["model"].parameters()}
+
+
+def test_a_config_that_recommend_wrote_in_the_third_release():
+    options = parse_options(read_config(THIRD / "precision.yaml", lambda name, value: None), rules=RULES)
+    assert (str(options.precision), options.fp32_modules) == ("bf16-mixed", ("3.norm",))
