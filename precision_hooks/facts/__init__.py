@@ -1,6 +1,7 @@
 """What was asked and what was seen, as plain values. Observers make them, rules read them; none holds a tensor."""
 
 from .engine import *
+from .figures import *
 from .model import *
 from .run import *
 from .shadow import *

@@ -10,8 +10,10 @@ from .finding import Finding
 from .page import render_report
 from .table import Table
 
-# Version 2 adds `comparison`, and 3 adds keys to that. A report is written in the lowest version that holds it.
-FORMAT_VERSION = 3
+# Version 2 adds `comparison`, 3 adds keys to that, and 4 adds more of those, `flops` and `history`.
+# A report is written in the lowest version that holds it.
+FORMAT_VERSION = 4
+_SINCE_VERSION_4 = ("flops", "history")
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     comparison: Table | None = None
+    flops: dict[str, float] = field(default_factory=dict)  # each format's share of the forward matmul work
+    history: list[dict[str, float]] = field(default_factory=list)  # one row for each shadowed pass
 
     @property
     def headline(self) -> str:
@@ -75,14 +79,17 @@ class Report:
         plain = {"version": 1, **plain, "findings": [finding.to_dict() for finding in self.findings]}
         if self.comparison:
             plain |= {"version": self.comparison.format_version, "comparison": self.comparison.to_dict()}
-        return plain
+        if self.flops or self.history:
+            return plain | {"version": FORMAT_VERSION}
+        return {key: value for key, value in plain.items() if key not in _SINCE_VERSION_4}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Report":
         """The report that `to_dict` wrote, in this release or an earlier one."""
         values = dict(data)
-        if (version := values.pop("version", None)) not in ((2, FORMAT_VERSION) if "comparison" in values else (1,)):
-            known = f"this release reads 1, and 2 and {FORMAT_VERSION} with a comparison"
+        version = values.pop("version", None)
+        if version not in ((2, 3, 4) if "comparison" in values else (1, 4)):
+            known = f"this release reads 1 to {FORMAT_VERSION}, of which 2 and 3 hold a comparison"
             raise PrecisionValueError(f"the report has format version {version!r}; {known}")
         try:
             if "comparison" in values:
