@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 
-.PHONY: demo test test-quick sweep lint docs bench versions test-ops test-figures test-gpu
+.PHONY: demo test test-quick sweep lint docs bench versions test-ops test-figures test-sizes fuzz test-gpu
 
 demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
@@ -16,8 +16,15 @@ QUICK = tests $(addprefix integration_tests/test_,plain.py accelerate.py lightni
 test-quick: .venv/test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/shadow/test_cases.py -m "not gpu" $(QUICK) $(ARGS)
 
+SWEEP_TESTS = $(wildcard integration_tests/test_sweep*.py) $(addprefix integration_tests/test_,choosers.py trl.py recommend_pretrained.py)
 sweep: .venv/test
-	SWEEP=1 $(BIN)/python -m pytest $(addprefix integration_tests/test_,sweep.py choosers.py trl.py recommend_pretrained.py) $(ARGS)
+	SWEEP=1 $(BIN)/python -m pytest $(SWEEP_TESTS) $(ARGS)
+
+test-sizes: .venv/test
+	REAL_SIZE=1 $(BIN)/python -m pytest integration_tests/test_sizes.py $(ARGS)
+
+fuzz: .venv/test
+	$(BIN)/python -m integration_tests.fuzz $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

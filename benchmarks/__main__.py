@@ -1,25 +1,17 @@
 import argparse
 import platform
+from importlib import import_module
+from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState
 
-from . import compiled, evaluation, later, many, recommend, shadow, sharded, start, validate, watched
 from .matmuls import speed_up_emulated
 from .timing import settle_down
 
-BENCHMARKS = {
-    "watched": watched.run,
-    "shadow": shadow.run,
-    "later": later.run,
-    "compiled": compiled.run,
-    "evaluation": evaluation.run,
-    "sharded": sharded.run,
-    "recommend": recommend.run,
-    "validate": validate.run,
-    "start": start.run,
-    "many": many.run,
-}
+NAMES = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
+MODULES = {name: import_module(f"benchmarks.{name}") for name in NAMES}
+BENCHMARKS = {name: module.run for name, module in MODULES.items() if hasattr(module, "run")}
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(BENCHMARKS)}; all by default")
