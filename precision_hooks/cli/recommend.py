@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..api.compare import checked_tolerance
 from ..api.recommend import checked_precisions, recommend
 from ..compat.patching import Lifetime
 from ..compat.tensors import map_tensors
@@ -25,26 +24,29 @@ from ..guard.guard import GUARDS
 from ..policy.precision import FP16_MIXED, FP32, HALF, SPELLINGS, Precision, precision_of
 from ..policy.resolve import set_default_dtype
 from ..report.recommendation import Plan, Recommendation
-from ..util.files import check_writable, read_text
-from .compare import announce_to_guards, write_file
+from ..util.files import PAGE, PLAN, PLAN_HEADER
+from .compare import announce_to_guards
+from .output import write_file
 
-_HEADER = "# Written by `precision-hooks recommend`, for `precision-hooks run --config`."
 _USUAL_RUNS = 14
 
 
 class Recommender:
     """Make it before anything else patches the calls of modules, so that the guards hear of a call first."""
 
-    def __init__(self, flags: dict[str, list[str]], html: Path | None, target: list[str]) -> None:
-        """It takes its own flags out of `flags`."""
-        words = [word for value in flags.pop("precisions", ()) for word in value.split(",")]
+    def __init__(
+        self,
+        target: list[str],
+        precisions: list[str],
+        html: Path | None,
+        config: Path | None,
+        tolerance: float | None = None,
+    ) -> None:
+        words = [word for value in precisions for word in value.split(",")]
         self._precisions = checked_precisions(words) if words else None
-        self._tolerance = checked_tolerance(_number(flags.pop("tolerance")[-1])) if "tolerance" in flags else None
-        self._config = Path(flags.pop("write")[-1]).expanduser().absolute() if "write" in flags else None
+        self._tolerance, self._config = tolerance, config
         self._html, self._target = html, target
         self._status: int | None = None
-        if self._config and os.environ.get("RANK", "0") == "0":
-            _check_ours_to_write(self._config)
         self._hook = Lifetime()
         self._hook.intercept(nn.Module, "__call__", self._call)
 
@@ -109,7 +111,7 @@ class Recommender:
         if os.environ.get("RANK", "0") != "0":
             return 0
         print(found, flush=True)
-        write_file(self._html, found.to_html())
+        write_file(self._html, found.to_html(), PAGE)
         return self._write(found, [plan for plan in found.plans if applies(plan)]) if self._config else 0
 
     def _write(self, found: Recommendation, plans: list[Plan]) -> int:
@@ -119,7 +121,7 @@ class Recommender:
         if plan is not found.best:
             say(f"precision_hooks: without a change to the script, the best plan is {plan.options}")
         lines = [f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in plan.options.items()]
-        return 0 if write_file(self._config, "\n".join([_HEADER, *lines, ""])) else 2
+        return 0 if write_file(self._config, "\n".join([PLAN_HEADER, *lines, ""]), PLAN) else 2
 
 
 def _main_model(module: nn.Module) -> tuple[nn.Module, Run] | None:
@@ -149,24 +151,6 @@ def _framework_takes(precision: Precision, run: Run) -> bool:
         return False
     is_ignored = precision == FP16_MIXED and run.settings.device.type == "cpu"
     return run.settings.casts_model or (precision.accelerate is not None and not is_ignored)
-
-
-def _number(text: str) -> object:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def _check_ours_to_write(path: Path) -> None:
-    check_writable(path)
-    lines = read_text(path).strip().splitlines() if path.exists() else []
-    if not lines or (
-        lines[0] == _HEADER and all(line.startswith(("precision:", "fp32_modules:")) for line in lines[1:])
-    ):
-        return
-    if not (sys.stdin.isatty() and input(f"{path} has something else in it. Overwrite it? [y/N] ").lower() == "y"):
-        raise PrecisionValueError(f"{path} has something else in it; remove it, or name another file")
 
 
 def _show_progress(runs: int) -> None:

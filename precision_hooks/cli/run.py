@@ -1,7 +1,8 @@
-"""The commands. Exit 1 for findings, 2 for bad usage, else the script's own status."""
+"""The commands. Exit 1 for findings or a tolerance that is not met, 2 for bad usage, else the script's own status."""
 
 import argparse
 import json
+import math
 import os
 import re
 import sys
@@ -17,7 +18,7 @@ from ..compat.patching import PROCESS
 from ..enforce import gaudi
 from ..errors import PrecisionError, PrecisionValueError, unknown
 from ..policy.ops import read_ops
-from ..util.files import check_writable
+from ..util.files import PAGE, PLAN, REPORT, check_writable
 from ..util.names import printable
 from . import script
 from .config import read_config
@@ -31,6 +32,10 @@ _COMMANDS = {
 }
 _OP_LISTS = ("fp32_ops", "low_precision_ops")
 _REPEATABLE = ("exclude", "keep_fp32", "fp32_modules", "severity", *_OP_LISTS)
+_TOLERANCES = ("tolerance", "gradient_tolerance")
+_OUTPUTS = {"html": PAGE, "write": PLAN, "report_path": REPORT}
+# Each command's flags that are no options of the guard's.
+_OWN_FLAGS = {"run": (), "compare": ("html", *_TOLERANCES), "recommend": ("html", *_TOLERANCES, "precisions", "write")}
 _SWITCHES = ("stop_on_non_finite", "log_findings")
 
 
@@ -76,16 +81,20 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
         _hand_lists_to_gaudi(flags)
     if "help" in flags:
         return lambda: _print_help(command)
-    html = Path(flags.pop("html")[-1]).expanduser().absolute() if command != "run" and "html" in flags else None
-    if html and os.environ.get("RANK", "0") == "0":
-        check_writable(html)
+    own = {name: flags.pop(name) for name in _OWN_FLAGS[command] if name in flags}
+    outputs = {name: Path(own[name][-1]).expanduser().absolute() for name in _OUTPUTS if name in own}
+    tolerances = {name: _tolerance(name, own[name][-1]) for name in _TOLERANCES if name in own}
     if command == "recommend":
         from .recommend import Recommender
 
-        recommender = Recommender(flags, html, target)
-    layers = _checked_layers(flags)
+        recommender = Recommender(
+            target, own.get("precisions", []), outputs.get("html"), outputs.get("write"), **tolerances
+        )
+    layers = _checked_layers(flags, command)
     is_module = target[:1] == ["-m"]
-    if not (target := target[is_module:]):
+    if is_module:
+        target = target[1:]
+    if not target:
         raise PrecisionValueError(
             f"{command} needs a script, or -m and a module; see `precision-hooks {command} --help`"
         )
@@ -97,19 +106,45 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
     from ..rules import RULES
     from ..trace.replay import NEW_GRAPHS
 
+    options = parse_options(*layers, rules=RULES)
+    _check_outputs((outputs | {"report_path": options.report_path}) if options.report_path else outputs)
     run_script = script.prepare(target[0], target[1:], is_module=is_module)
     guard_every_accelerator()
     PROCESS.listen(NEW_GRAPHS, PROCESS)  # a script may warm its model up before any guard exists
     loops = LoopFinder()
-    if (options := parse_options(*layers, rules=RULES)).keep_fp32 or options.fp32_modules:
+    if options.keep_fp32 or options.fp32_modules:
         launched.until_claimed.listen(CHOOSERS, UnitChooser(options))  # a plain script shards before it has a guard
     if command == "recommend":
         return lambda: recommender.run(run_script, layers)
     if command == "compare":
         from .compare import compare_script
 
-        return lambda: compare_script(run_script, layers, html)
+        return lambda: compare_script(run_script, layers, outputs.get("html"), **tolerances)
     return lambda: _run(run_script, layers) or int(loops.has_failed())
+
+
+def _tolerance(name: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise PrecisionValueError(f"{_flag(name)} must be a number above 0, such as 0.05, not {text!r:.60}")
+    return value
+
+
+def _check_outputs(outputs: dict[str, Path]) -> None:
+    """Before the script runs. Only rank 0 writes them."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    taken: dict[str, str] = {}
+    for name, path in outputs.items():
+        check_writable(path, _OUTPUTS[name])
+        first = taken.setdefault(os.path.realpath(path), name)
+        if first != name:
+            raise PrecisionValueError(
+                f"{_flag(first)} and {_flag(name)} both name {str(path)!r}; give each its own file"
+            )
 
 
 def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -126,12 +161,12 @@ def _split(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
         if not has_value and (not rest or rest[0].startswith("--")):
             raise PrecisionValueError(f"{flag} needs a value; the script's own flags go after its name")
         flags.setdefault(flag.lstrip("-").replace("-", "_"), []).append(value if has_value else rest.pop(0))
-        while flag == "--precisions" and rest and re.fullmatch(r"(bf|fp)?\d\d(-\w+)?", rest[0]):
+        while flag == "--precisions" and rest and re.fullmatch(r"fp8|(bf|fp)?\d\d(-\w+)?", rest[0]):
             flags["precisions"].append(rest.pop(0))
-    return flags, rest[rest[:1] == ["--"] :]
+    return flags, rest[1:] if rest[:1] == ["--"] else rest
 
 
-def _checked_layers(flags: dict[str, list[str]]) -> list[dict[str, Any]]:
+def _checked_layers(flags: dict[str, list[str]], command: str) -> list[dict[str, Any]]:
     """The file's options, then the flags', in a form that still holds after the script changes its folder."""
     from ..guard.ranks.sync import timeout_seconds
     from ..options import OPTIONS, parse_option, parse_options
@@ -139,7 +174,7 @@ def _checked_layers(flags: dict[str, list[str]]) -> list[dict[str, Any]]:
 
     for name in flags:
         if name not in OPTIONS and name != "config":
-            raise unknown("flag", _flag(name), map(_flag, ("config", *OPTIONS)))
+            raise unknown("flag", _flag(name), map(_flag, ("config", *_OWN_FLAGS[command], *OPTIONS)))
     layers = [
         read_config(path, lambda name, value: parse_option(name, value, RULES)) for path in flags.get("config", ())
     ]
@@ -151,8 +186,6 @@ def _checked_layers(flags: dict[str, list[str]]) -> list[dict[str, Any]]:
         layers[-1]["severity"] = {rule: level for rule, _, level in pairs}
     options = parse_options(*layers, rules=RULES)
     timeout_seconds()
-    if options.report_path and os.environ.get("RANK", "0") == "0":
-        check_writable(options.report_path)
     resolved = {name: getattr(options, name) for name in _OP_LISTS} | {"report_path": str(options.report_path)}
     return [{name: resolved.get(name, value) for name, value in layer.items()} for layer in layers]
 
@@ -211,16 +244,24 @@ def _print_help(command: str) -> int:
         f"precision-hooks {command}", "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS]", _COMMANDS[command]
     )
     if command == "recommend":
-        parser.add_argument("--precisions", metavar="P", nargs="+", help="default: the script's, bf16-mixed, 16-mixed")
-        parser.add_argument("--tolerance", metavar="X", help="the largest error to allow: in nats, or else relative")
+        default = "default: the script's, bf16-mixed and 16-mixed"
+        parser.add_argument("--precisions", metavar="P", nargs="+", help=f"those to try, fp8 too; {default}")
         parser.add_argument("--write", metavar="FILE", help="save the best plan that `run --config` can apply")
     if command != "run":
+        largest = "the largest error to allow"
+        parser.add_argument("--tolerance", metavar="X", help=f"{largest} in the output: in nats, or else relative")
+        parser.add_argument("--gradient-tolerance", metavar="X", help=f"{largest} in the gradient: 0.05 is 5%%")
         parser.add_argument("--html", metavar="FILE", help="also write the result as one self-contained page")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags beat it")
     for name, option in OPTIONS.items():
-        notes = ["may be repeated"] * (name in _REPEATABLE) + ["changes the run"] * option["changes"]
+        notes = []
+        if name in _REPEATABLE:
+            notes.append("may be repeated")
+        if option["changes"]:
+            notes.append("changes the run")
+        if option["default"] not in (None, (), {}):
+            notes.append(f"default: {str(option['default']).lower()}")
         metavar = "RULE=LEVEL" if name == "severity" else "VALUE"
-        notes += [f"default: {str(option['default']).lower()}"] * (option["default"] not in (None, (), {}))
         how: Any = {"nargs": "?", "metavar": "true|false"} if name in _SWITCHES else {"metavar": metavar}
         parser.add_argument(_flag(name), **how, help="; ".join([option["help"], *notes]))
     parser.print_help()

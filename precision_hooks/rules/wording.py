@@ -7,7 +7,8 @@ import torch
 
 from ..compat import units
 from ..facts import Named, OpCall, Run, Traits
-from ..policy.precision import FP32, HALF, Precision, dtype_name, precision_of
+from ..policy.formats import is_16_bit
+from ..policy.precision import FP32, Precision, dtype_name, precision_of
 from ..util.patterns import as_text, suggest
 
 _Value = str | list[str] | Mapping[str, str]
@@ -19,7 +20,10 @@ def spell(option: str, value: _Value, run: Run) -> str:
         value = list(dict.fromkeys((*map(as_text, getattr(run.options, option)), *value)))
     if not run.settings.wording.has_flags:
         return f'{option}="{value}"' if isinstance(value, str) else f"{option}={value!r}"
-    words = map("=".join, value.items()) if isinstance(value, Mapping) else [value] if isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        words = [f"{key}={item}" for key, item in value.items()]
+    else:
+        words = [value] if isinstance(value, str) else value
     return " ".join(f"{name_of(option, run)} {shlex.quote(word)}" for word in words)
 
 
@@ -40,10 +44,13 @@ def pass_patterns(option: str, items: Iterable[Named], run: Run) -> str | None:
 def ask_for(precision: Precision, run: Run) -> str:
     """What asks for a precision: the framework's setting, and the guard's own option where that has a say."""
     is_engines = run.is_sharded and (run.settings.is_by_hand or any(each.is_engines for each in run.requests[-1:]))
-    if is_engines and precision.weight_dtype != precision.compute_dtype in HALF:
+    if is_engines and is_16_bit(precision.compute_dtype) and precision.weight_dtype != precision.compute_dtype:
         return _engine_setting(precision, run)
-    option = "the guard's " * (not run.settings.wording.has_flags) + spell("precision", str(precision), run)
-    if (setting := run.settings.wording.ask_for(precision)) is None or run.settings.applied not in (None, FP32):
+    option = spell("precision", str(precision), run)
+    if not run.settings.wording.has_flags:
+        option = f"the guard's {option}"
+    setting = run.settings.wording.ask_for(precision)
+    if setting is None or run.settings.applied not in (None, FP32):
         return option
     is_contradicted = isinstance(run.options.precision, Precision) and run.options.precision != precision
     return f"{setting} and {option}" if is_contradicted else setting
@@ -79,17 +86,18 @@ def in_float32(patterns: list[str], run: Run) -> str:
     if run.settings.came_sharded:
         return shard_first(patterns)
     option = pass_option("fp32_modules", patterns, run)
-    lacks_means = run.traits.has_json_config and not set(run.stored).isdisjoint(HALF)
+    lacks_means = run.traits.has_json_config and any(map(is_16_bit, run.stored))
     return f"{use_torch_autocast(run)}, and {option}" if lacks_means else option
 
 
 def mixed(dtype: torch.dtype, run: Run) -> str:
     """The way to float32 weights with 16-bit compute, less what the user has done already."""
     wanted = precision_of(torch.float32, dtype)
-    declared = [name_of("weight_dtype", run)] * (run.options.weight_dtype in HALF)
+    declared = [name_of("weight_dtype", run)] if is_16_bit(run.options.weight_dtype) else []
     if run.precision == wanted or any(request.precision == wanted for request in run.settings.requests[-1:]):
         fix = "keep the trained weights in float32"
-        declared += [name_of("precision", run)] * (run.precision != wanted and run.options.precision is not None)
+        if run.precision != wanted and run.options.precision is not None:
+            declared.append(name_of("precision", run))
     elif run.settings.is_by_hand and not run.is_sharded:  # the loop may have its autocast already
         fix = f"keep the weights in float32, and compute under {ask_for(wanted, run)}"
     else:
@@ -101,6 +109,17 @@ def keep_in_float32(tensors: Iterable[Named], run: Run) -> str | None:
     """`keep_fp32` for these parameters, where it can take effect."""
     is_too_late = run.traits.has_json_config or run.settings.came_sharded or needs_newer_torch(run.traits)
     return None if is_too_late else pass_patterns("keep_fp32", tensors, run)
+
+
+def autocast_off(run: Run) -> str:
+    """The block that switches autocast off. A tensor on the meta device computes nothing, so the CPU stands in."""
+    kind = run.settings.device.type
+    return f'`with torch.autocast("{"cpu" if kind == "meta" else kind}", enabled=False):`'
+
+
+def at(line: str) -> list[str]:
+    """The evidence that says where a finding is, which is shown with the code of that line."""
+    return [f"at {line}"] if line else []
 
 
 def either(*ways: str | None) -> str:
