@@ -6,7 +6,7 @@ Names load on first use, so importing the package imports neither torch nor a fr
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from .adapters.accelerate.accelerator import guard_accelerator as guard_accelerator

@@ -1,0 +1,97 @@
+"""The float32 run."""
+
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+from torch import nn
+
+from ..compat import reruns
+from ..compat.patching import Lifetime
+from ..errors import CannotCheck
+from ..policy.matmul import set_float32_matmul_precision
+from ..util.state import autocast_off_everywhere
+from .calls import Float32Calls
+from .copies import Float32Copies, is_narrow, widened
+from .draws import Draws
+from .ops import Float32Ops
+from .sandbox import Sandbox
+
+_Result = TypeVar("_Result")
+_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+class NoFloat32Run(CannotCheck):
+    """The code cannot run in float32, and the message says why. If it raised, that error is the `__cause__`."""
+
+
+@dataclass(frozen=True)
+class Float32Run(Generic[_Result]):
+    """What code gave in a run in which no op rounded to less than float32."""
+
+    output: _Result
+    gradients: dict[torch.Tensor, torch.Tensor]  # by the user's own parameters and other leaves, if it ran a backward
+    kernels: tuple[str, ...]  # Triton kernels and custom ops: they got float32 inputs, but what they do is not proved
+    casts: int  # how often the code itself, or an autocast of its own, asked for fewer bits
+
+
+def run_in_float32(
+    function: Callable[[], _Result],
+    *,
+    models: Iterable[nn.Module] = (),
+    values: Mapping[torch.Tensor, torch.Tensor] | None = None,
+    draws: Draws | None = None,
+) -> Float32Run[_Result]:
+    """Call `function` with every op in float32, TF32 off and compiled code run eagerly, or raise `NoFloat32Run`.
+
+    It starts from the present random state. Afterwards that state, torch's flags, all tensors from before, their
+    `.grad` and the modules' attributes are as they were. Run a backward pass inside `function`, never after it.
+
+    Args:
+        models: Modules that `function` uses without calling them. Those that it calls are found.
+        values: Other values for some of the user's tensors, such as a weight's from before it was rounded.
+        draws: Recorded from a real run, so that this one draws the same random numbers.
+    """
+    copies, values = Float32Copies(), values or {}
+
+    def values_for(tensor: torch.Tensor) -> torch.Tensor:
+        source = values.get(tensor, tensor)
+        source = copies.of(source) if is_narrow(source.dtype) else source.detach()
+        return source.to(tensor.device)
+
+    with Lifetime() as during:
+        sandbox = Sandbox(during, values_for)
+        ops = Float32Ops(sandbox, copies, draws.dtypes if draws else ())
+        during.enter_context(torch.compiler.set_stance("force_eager"))
+        during.enter_context(autocast_off_everywhere())
+        torch.set_autocast_cache_enabled(False)  # it may hold rounded weights, and must not be left with ours
+        torch.set_default_dtype(widened(torch.get_default_dtype()))
+        set_float32_matmul_precision("highest")
+        for tensor in values:
+            sandbox.stand_in(tensor)
+        for model in models:
+            sandbox.adopt(model)
+        during.enter_context(ops)
+        Float32Calls(ops, copies).start(during)
+        try:
+            output = function()
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise NoFloat32Run(f"in float32 it raises {describe(error)}") from error
+        if ops.rounded:
+            raise NoFloat32Run(next(iter(ops.rounded)))
+        with reruns.without_modes():
+            return Float32Run(output, sandbox.gradients(), tuple(ops.kernels), ops.casts)
+
+
+def describe(error: BaseException) -> str:
+    """An error in one line, with the place in the user's code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_USERS))]
+    message = str(error).strip().partition("\n")[0] or (theirs[-1].line if theirs else "")
+    place = f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {message}{place}"
