@@ -14,11 +14,11 @@ from importlib.util import find_spec
 
 import torch
 
-from . import loop, untouched
+from . import figures, loop, untouched
 from .faults import Unusable
 from .program import Program, generate
 
-CHECKS = {"untouched": untouched.check}
+CHECKS = {"untouched": untouched.check, "figures": figures.check}
 
 
 def parse_arguments():

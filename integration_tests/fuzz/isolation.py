@@ -3,11 +3,15 @@
 import faulthandler
 import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import tempfile
 import traceback
 from typing import Any, NamedTuple
+
+
+_FRAMES = 12  # of a traceback
 
 
 class Ended(NamedTuple):
@@ -28,7 +32,7 @@ def isolated(function, *args, seconds=120, **kwargs):
         theirs.close()
         try:
             if ours.poll(5 * seconds):
-                return ours.recv()
+                return pickle.loads(ours.recv_bytes())
             os.kill(process.pid, signal.SIGXCPU)
         except EOFError:
             pass
@@ -50,8 +54,9 @@ def _serve(pipe, output, seconds, function):
     faulthandler.enable(2)
     faulthandler.register(signal.SIGXCPU, 2, chain=True)
     try:
-        pipe.send(Ended(function()))
+        ended = Ended(function())
     except Exception as error:
         summary = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        pipe.send(Ended(problem=summary, details=traceback.format_exc()[-4000:]))
+        ended = Ended(problem=summary, details=traceback.format_exc(limit=-_FRAMES))
+    pipe.send_bytes(pickle.dumps(ended))  # `send` would share the memory of tensors, which ends with this process
     os._exit(0)

@@ -114,7 +114,7 @@ class HandRmsNorm(nn.Module):
 @part("stateful")
 class BatchNorm(nn.BatchNorm1d):
     def forward(self, x):
-        return super().forward(x.mT).mT
+        return super().forward(x.mT.contiguous()).mT.contiguous()
 
 
 @part()
