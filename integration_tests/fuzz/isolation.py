@@ -10,7 +10,6 @@ import tempfile
 import traceback
 from typing import Any, NamedTuple
 
-
 _FRAMES = 12  # of a traceback
 
 
