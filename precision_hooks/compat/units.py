@@ -4,6 +4,7 @@ So no collective depends on which of the unit's modules are called, and tied or 
 """
 
 import dataclasses
+import functools
 import inspect
 import sys
 import weakref
@@ -24,7 +25,7 @@ _FLOAT32 = {"param_dtype": torch.float32, "reduce_dtype": torch.float32}
 _waiting: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
-class Choice(NamedTuple):
+class KeptParameters(NamedTuple):
     parameters: list[nn.Parameter]  # by now in float32
     is_whole: bool  # the unit's modules compute in float32, so their inputs must not be cast down
     options: dict[str, Any]  # of `fully_shard`, where they are not the parent's
@@ -33,34 +34,30 @@ class Choice(NamedTuple):
 class Chooser(Protocol):
     later_dtype: torch.dtype  # that a framework will cast the sharded model to
 
-    def choose(self, modules: tuple[nn.Module, ...]) -> Choice:
+    def choose(self, modules: tuple[nn.Module, ...]) -> KeptParameters:
         """These are about to become a unit."""
 
     def sharded(self, module: nn.Module) -> None:
-        """It has become one. Under FSDP1, this is the wrapper."""
+        """This module has become a unit. Under FSDP1, it is the wrapper."""
 
     def missed(self, module: nn.Module) -> None:
-        """It is about to become one, and this torch cannot give it a second group."""
+        """This module is about to become a unit, and this torch cannot give it a second group."""
 
 
-def _choose(modules: tuple[nn.Module, ...], params: list[nn.Parameter], policy: Any) -> tuple[Choice, list[Any]]:
+def _choose(
+    modules: tuple[nn.Module, ...], params: list[nn.Parameter], policy: Any
+) -> tuple[KeptParameters, list[Any]]:
     """With the other parameters. Nothing is chosen where all is float32 anyway."""
     for chooser in CHOOSERS.listeners:
         choice = chooser.choose(modules)
         chosen = set(map(id, choice.parameters))
-        dtypes = (
-            policy.param_dtype,
-            policy.reduce_dtype,
-            chooser.later_dtype,
-            *(p.dtype for p in params if p.is_floating_point()),
-        )
-        is_needed = not policy.param_dtype == policy.reduce_dtype == torch.float32 and set(dtypes) - {
-            None,
-            torch.float32,
-        }
-        if (kept := [p for p in params if id(p) in chosen]) and (is_needed or len(kept) == len(params)):
+        kept = [p for p in params if id(p) in chosen]
+        stored = {p.dtype for p in params if p.is_floating_point()}
+        dtypes = {policy.param_dtype, policy.reduce_dtype, chooser.later_dtype, *stored} - {None}
+        is_all_float32 = dtypes == {torch.float32} or policy.param_dtype == policy.reduce_dtype == torch.float32
+        if kept and (len(kept) == len(params) or not is_all_float32):
             return choice._replace(parameters=kept), [p for p in params if id(p) not in chosen]
-    return Choice([], False, {}), params
+    return KeptParameters([], False, {}), params
 
 
 def _init_groups(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -75,6 +72,28 @@ def _init_groups(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> Non
             setattr(group, KEPT, True)
         if choice.is_whole:
             state._mp_policy = policy
+        if before == 1:
+            state.__class__ = _with_joined_groups(type(state))
+
+
+class _JoinedGroups:
+    """A unit's own group, which lists the float32 group's parameters too."""
+
+    def __init__(self, groups: list[Any]) -> None:
+        vars(self).update(_own=groups[0], fsdp_params=[each for group in groups for each in group.fsdp_params])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._own, name, value)
+
+
+@functools.cache
+def _with_joined_groups(state_class: type) -> type:
+    """`FSDPMemTracker` and other tools ask a unit's state for its one group, and torch raises if there are two."""
+    joined = property(lambda state: _JoinedGroups(state._fsdp_param_groups))
+    return type(state_class.__name__, (state_class,), {"_fsdp_param_group": joined})
 
 
 def _own_settings(given: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from ..compat.walk import add_shared_pre_hook, remove_forward_hooks, weight_hooks
+from ..facts.kept import BOUNDARY
 from .arguments import CastArguments
-from .edges import Edge
 from .own_tensors import OwnTensors, TensorRef
 from .promotion import Promotion
 
-_BOUNDARY, _INNER = "_precision_hooks_boundary", "_precision_hooks_forward"  # keys in a module's `__dict__`
+_INNER = "_precision_hooks_forward"  # the key of the wrapped `forward` in a module's `__dict__`
 _MODULE = "_precision_hooks_module"  # a keyword argument
 _DYNAMO_LOSES_OWNERS = torch.__version__ < "2.13"  # it cannot read from the object that a method is bound to
 _DEVICE_TYPES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps", "hpu", "xla")))
@@ -39,6 +39,7 @@ class Boundary:
     narrow: list[TensorRef] = field(default_factory=list)  # a float32 module's own 16-bit tensors
     stand_ins: bool = False  # for those
     without_autocast: bool = False  # one of `fp32_modules`
+    is_plain_linear: bool = False  # an fp8 layer among those, which computes as the `nn.Linear` that it was
     # For 16-bit code that a float32 module's results reach, where no autocast casts them:
     lowers_input: bool = False
     lowers_ops: bool = False
@@ -82,7 +83,7 @@ def wrap_forward(module: nn.Module) -> None:
 
 def attach(module: nn.Module, boundary: Boundary) -> None:
     wrap_forward(module)
-    vars(module)[_BOUNDARY] = boundary
+    vars(module)[BOUNDARY] = boundary
     for hook in weight_hooks(module):
         hook.compute_weight = functools.partial(_compute_weight, hook)
 
@@ -90,8 +91,7 @@ def attach(module: nn.Module, boundary: Boundary) -> None:
 def detach(module: nn.Module) -> None:
     """If something else has wrapped `forward` since, our wrapper stays as a plain pass-through."""
     state = vars(module)
-    remove_forward_hooks(module, lambda hook: isinstance(getattr(hook, "__self__", None), Edge))
-    if state.pop(_BOUNDARY, None) is None:
+    if state.pop(BOUNDARY, None) is None:
         return
     for hook in weight_hooks(module):
         vars(hook).pop("compute_weight", None)
@@ -103,7 +103,7 @@ def detach(module: nn.Module) -> None:
 
 
 def is_fp32_module(module: nn.Module) -> bool:
-    boundary = vars(module).get(_BOUNDARY)
+    boundary = vars(module).get(BOUNDARY)
     return boundary is not None and boundary.without_autocast and _dtype(boundary.inside) == torch.float32
 
 
@@ -112,9 +112,11 @@ def _forward(owner: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (module := kwargs.pop(_MODULE, None)) is None:
         module = owner.module if isinstance(owner, Wrapper) else owner
     forward = getattr(module, _INNER, None) or functools.partial(type(module).forward, module)
-    boundary = getattr(module, _BOUNDARY, None)
+    boundary = getattr(module, BOUNDARY, None)
     if boundary is None:
         return forward(*args, **kwargs)
+    if boundary.is_plain_linear:
+        forward = functools.partial(nn.Linear.forward, module)
     if not boundary.casts_arguments:
         if boundary.lowers_input:
             args, kwargs = _lower_first(args, kwargs, _dtype(boundary.inside))
@@ -182,7 +184,7 @@ def _pass_module(owner: nn.Module, module: nn.Module, args: Any, kwargs: Any) ->
 
 
 def _compute_weight(hook: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    with getattr(module, _BOUNDARY).promotion():
+    with getattr(module, BOUNDARY).promotion():
         return type(hook).compute_weight(hook, module, *args, **kwargs)
 
 

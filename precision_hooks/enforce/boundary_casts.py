@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..compat.distributed import FLAT_PARAMETER, shards
+from ..compat.tensors import local
 from ..compat.walk import Entry, is_quantized, places, registered, unwrap
 from ..errors import PrecisionValueError
 from ..policy.precision import HALF
@@ -160,6 +161,7 @@ class _Plan:
         self.boundaries[module] = Boundary(
             inside, outside, promotes=promotes, narrow=own, stand_ins=stand_ins, without_autocast=module in self.chosen
         )
+        self.boundaries[module].is_plain_linear = module in self.chosen and _can_leave_fp8(module)
         for part in _parts(module)[1:]:  # anybody may read a parametrized weight, and that computes it
             if isinstance(part, ParametrizationList) and own and self._first_kept(part.modules()):
                 self.boundaries[part] = Boundary(inside, casts_arguments=False, promotes=True, narrow=own)
@@ -200,6 +202,14 @@ class _Plan:
 def _computed_from(ref: TensorRef) -> str:
     """The attribute that a reparametrization makes of this tensor: `weight` for `weight_g` and `weight_orig`."""
     return "weight" if isinstance(ref.module, ParametrizationList) else ref.key.rpartition("_")[0]
+
+
+def _can_leave_fp8(module: nn.Module) -> bool:
+    """torchao's layer holds an ordinary weight, unless FSDP gathers that in 8 bits."""
+    if type(module).__name__ != "Float8Linear" or not isinstance(module, nn.Linear):
+        return False
+    shard = local(module.weight)
+    return shard is module.weight or not hasattr(shard, "fsdp_pre_all_gather")
 
 
 def _is_script(module: nn.Module) -> bool:

@@ -1,67 +1,85 @@
-"""The casts of version 0.1. Nothing makes them any more, but models that it pickled name and run these classes."""
+"""The classes that models pickled by version 0.1 name. They hold only data, and become `Boundary` casts as they load.
 
-from dataclasses import dataclass, field
+That version cast in two hooks on each module. A pickle builds a module's hooks before the module, and the module
+before those that it refers back to. So an `Edge` waits until `nn.Module.__setstate__` has been called for all of them.
+"""
+
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..compat.tensors import map_tensors
-from ..compat.walk import registry
-from ..policy.precision import HALF
+from ..compat.patching import Lifetime
+from ..compat.walk import PARAMETERS, registry, remove_forward_hooks
+from .boundary import Boundary, DtypeSource, attach
+from .own_tensors import TensorRef
+
+_waiting: "weakref.WeakSet[Edge]" = weakref.WeakSet()  # the unpickler holds them, and lets go if a load fails
+_while_loading = Lifetime()
 
 
-@dataclass(eq=False)
 class Slot:
     """Where a tensor is registered."""
 
     module: nn.Module
     key: str
 
-    def get(self) -> torch.Tensor:
-        return getattr(self.module, self.key)  # type: ignore[no-any-return]
 
-
-Like = Slot | torch.dtype
-
-
-@dataclass(eq=False)
 class Edge:
-    """`siblings` are the module's own 16-bit weights. For the length of a call, float32 copies stand in for them."""
+    """The casts of one module. `siblings` are that module's own 16-bit tensors."""
 
-    inside: Like
-    outside: Like | None
+    inside: Slot | torch.dtype
+    outside: Slot | torch.dtype | None
     siblings: list[Slot]
-    _covered: list[tuple[Slot, Any]] = field(default_factory=list)
+    owner: nn.Module | None = None
 
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        dtype = _dtype(self.inside)
-        for slot in self.siblings:
-            self._covered.append((slot, slot.module.__dict__.get(slot.key)))  # FSDP1 keeps its views there
-            slot.module.__dict__[slot.key] = slot.get().to(dtype)
-        return _cast((args, kwargs), dtype)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not _waiting:
+            _while_loading.close()
+            _while_loading.intercept(nn.Module, "__setstate__", _after_module_is_built)
+        _waiting.add(self)
 
-    def leave(self, module: nn.Module, args: Any, result: Any) -> Any:
-        while self._covered:
-            slot, view = self._covered.pop()
-            if slot.key in (buffers := registry(slot.module, True)):  # running statistics, which the call has updated
-                buffers[slot.key].data.copy_(slot.get())
-            if view is None:
-                del slot.module.__dict__[slot.key]
-            else:
-                slot.module.__dict__[slot.key] = view
-        return result if self.outside is None else _cast(result, _dtype(self.outside))
+    @property
+    def enter(self) -> "Edge":
+        """The pickle asks for its two hooks by these names. The edge itself marks their places."""
+        return self
+
+    leave = enter
 
 
-def _dtype(like: Like) -> torch.dtype:
-    return like if isinstance(like, torch.dtype) else like.get().dtype
+def _after_module_is_built(proceed: Callable[..., None], module: nn.Module, state: dict[str, Any]) -> None:
+    def claim(hook: object) -> bool:
+        if isinstance(hook, Edge):
+            hook.owner = module
+        return isinstance(hook, Edge)
+
+    proceed(module, state)
+    remove_forward_hooks(module, claim)
+    for edge in list(_waiting):
+        if edge.owner is not None and all(PARAMETERS in vars(slot.module) for slot in _slots(edge)):
+            _waiting.discard(edge)
+            attach(edge.owner, _boundary_of(edge))
+    if not _waiting:
+        _while_loading.close()
 
 
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    """Tensors without dimensions stay, so that a loss keeps its precision."""
+def _slots(edge: Edge) -> list[Slot]:
+    return [each for each in (edge.inside, edge.outside, *edge.siblings) if isinstance(each, Slot)]
 
-    def cast(leaf: Any) -> Any:
-        fits = isinstance(leaf, torch.Tensor) and leaf.dim() > 0 and leaf.dtype in (*HALF, torch.float32)
-        return leaf.to(dtype) if fits else leaf
 
-    return map_tensors(cast, tree)
+def _boundary_of(edge: Edge) -> Boundary:
+    narrow = [_reference(slot) for slot in edge.siblings]
+    outside = None if edge.outside is None else _source(edge.outside)
+    return Boundary(_source(edge.inside), outside, promotes=bool(narrow), narrow=narrow, stand_ins=bool(narrow))
+
+
+def _source(like: Slot | torch.dtype) -> DtypeSource:
+    return like if isinstance(like, torch.dtype) else _reference(like)
+
+
+def _reference(slot: Slot) -> TensorRef:
+    is_buffer = slot.key in registry(slot.module, True)
+    return TensorRef(slot.module, slot.key, is_buffer, getattr(slot.module, slot.key).dtype)

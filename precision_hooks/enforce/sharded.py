@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..compat.distributed import shards
-from ..compat.units import CHOOSERS, Choice
+from ..compat.units import CHOOSERS, KeptParameters
 from ..compat.walk import outermost_modules, places, unwrap
 from ..errors import PrecisionValueError, unknown
 from ..options import Options
@@ -29,7 +29,7 @@ class UnitChooser:
         self.searches = True  # for a model that it was not told of
         self._options, self._on_sharded = options, on_sharded
 
-    def choose(self, modules: tuple[nn.Module, ...]) -> Choice:
+    def choose(self, modules: tuple[nn.Module, ...]) -> KeptParameters:
         """A unit may also hold the whole of a known model."""
         roots = [root for root in self.models if _holds(root, modules[0]) or _holds(modules[0], root)]
         if not roots and self.searches:
@@ -42,7 +42,7 @@ class UnitChooser:
         keep_fp32.widen(kept)
         is_chosen = self._options.fp32_modules.match_module
         whole = {p.module for root in roots for p in places(root) if is_chosen([p.prefix[:-1]], p.classes)}
-        return Choice([entry.tensor for entry in kept], whole.issuperset(modules), self.settings)  # type: ignore[misc]
+        return KeptParameters([entry.tensor for entry in kept], whole.issuperset(modules), self.settings)  # type: ignore[misc]
 
     def sharded(self, module: nn.Module) -> None:
         self._on_sharded(module)
