@@ -82,6 +82,12 @@ class Stream:
     def __init__(self, device=None, priority=0):
         self.device = torch.device("cuda", torch.cuda._get_device_index(device, optional=True))
 
+    def __eq__(self, other):
+        return isinstance(other, Stream) and other.device == self.device  # each card has one
+
+    def __hash__(self):
+        return hash(self.device)
+
     def record_event(self, event=None):
         event = event or Event()
         event.record(self)

@@ -10,8 +10,8 @@ from torch import nn
 
 from .capture import RECORDINGS, is_capturing
 from .events import HOOK_KEY
-from .frames import compiled_calls, compiled_frame, local_values
-from .patching import Lifetime, Shared
+from .frames import compiled_calls, compiled_frame, local_values, threads_in_compiled_calls
+from .patching import LOCK, Lifetime, Shared
 
 _TABLES: Any = nn.modules.module
 _SET_ONCE_BEGUN = "saved_dynamic_layer_stack_depth"  # a variable of each compiled call
@@ -59,17 +59,26 @@ def compiled_result() -> Any:
 def _hook_compiled_calls(lifetime: Lifetime) -> None:
     def ending(proceed: Callable[[bool], bool], value: bool) -> bool:
         """A compiled call puts this flag back, then the dispatch keys, and last the frame evaluator."""
-        if (frame := compiled_frame()) and _SET_ONCE_BEGUN in local_values(frame) and not is_capturing():
-            once.intercept(_dynamo(), "_maybe_set_eval_frame", leave)
+        frame = compiled_frame()
+        if frame and _SET_ONCE_BEGUN in local_values(frame) and not is_capturing():
+            with LOCK:
+                if not ending_threads:
+                    while_ending.intercept(_dynamo(), "_maybe_set_eval_frame", leave)
+                ending_threads.add(threading.get_ident())
         return proceed(value)
 
     def leave(proceed: Callable[[Any], Any], callback: Any) -> Any:
-        once.close()
-        for listener in COMPILED_CALLS.listeners:
-            listener.after_compiled_call()
+        if threading.get_ident() in ending_threads:
+            with LOCK:
+                ending_threads.discard(threading.get_ident())
+                if not ending_threads:
+                    while_ending.close()
+            for listener in COMPILED_CALLS.listeners:
+                listener.after_compiled_call()
         return proceed(callback)
 
-    once = lifetime.child()
+    ending_threads: set[int] = set()
+    while_ending = lifetime.child()
     _on_compiled_call(lifetime, lambda own_frames: _announce(own_frames, ()))
     if SUITS_COMPILE:
         lifetime.intercept(_dynamo(), "set_skip_guard_eval_unsafe", ending)
@@ -80,12 +89,13 @@ class _ModuleHooks:
 
     def __init__(self, lifetime: Lifetime) -> None:
         self._hooks, self._is_open = lifetime.child(), True
-        self._blockers: set[object] = {threading.get_ident()} if compiled_calls() else set()
+        self._blockers: set[object] = {*threads_in_compiled_calls()}
         lifetime.on_close(setattr, self, "_is_open", False)
         lifetime.listen(COMPILED_CALLS, self)
         lifetime.listen(RECORDINGS, self._run_without)
         if hasattr(_TABLES, "_has_any_global_hook"):  # or torch would warn of ours at each compiled module
             lifetime.intercept(_TABLES, "_has_any_global_hook", lambda ask: self._run_without(ask))
+        self._blockers &= threads_in_compiled_calls()  # one may have left before its end could be heard
         self._update()
 
     def before_compiled_call(self, own_frames: int) -> None:
@@ -113,11 +123,13 @@ class _ModuleHooks:
             self._update()
 
     def _update(self) -> None:
-        self._hooks.close()
-        if self._is_open and not self._blockers:
-            self._hooks.insert(_TABLES._global_forward_pre_hooks, HOOK_KEY, _before_module)
-            self._hooks.insert(_TABLES._global_forward_hooks, HOOK_KEY, _after_module)
-            self._hooks.insert(_TABLES._global_forward_hooks_always_called, HOOK_KEY, True)
+        with LOCK:
+            if self._blockers or not self._is_open:
+                self._hooks.close()
+            elif HOOK_KEY not in _TABLES._global_forward_hooks_always_called:
+                self._hooks.insert(_TABLES._global_forward_pre_hooks, HOOK_KEY, _before_module)
+                self._hooks.insert(_TABLES._global_forward_hooks, HOOK_KEY, _after_module)
+                self._hooks.insert(_TABLES._global_forward_hooks_always_called, HOOK_KEY, True)
 
 
 def _compiled_in_place(own_frames: int) -> tuple[nn.Module | None, Any]:

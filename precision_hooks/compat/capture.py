@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from .patching import Lifetime, Shared
 
 _core: Any = torch._C
 _recording_threads: list[int] = []
+# A pipeline runs each stage once on uninitialised memory, to learn its shapes. The last name is that of older versions.
+_SHAPE_INFERENCE = ("_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference")
 
 
 def is_capturing() -> bool:
@@ -43,6 +46,12 @@ def _hook_recordings(lifetime: Lifetime) -> None:
         finally:
             _recording_threads.remove(threading.get_ident())
 
+    def hook_shape_inference(module: ModuleType) -> None:
+        for name in _SHAPE_INFERENCE:
+            if hasattr(module.PipelineStage, name):
+                lifetime.intercept(module.PipelineStage, name, record)
+
+    lifetime.when_imported("torch.distributed.pipelining.stage", hook_shape_inference)
     lifetime.intercept(torch.jit._trace, "_trace_impl", record)
     lifetime.intercept(torch.jit, "trace_module", record)
     lifetime.when_imported(  # which takes half a second to import
@@ -50,6 +59,6 @@ def _hook_recordings(lifetime: Lifetime) -> None:
     )
 
 
-# Around the two tools for which an idle hook is one too many. `jit.trace` takes its nodes' names and source lines from
+# Around the tools for which an idle hook is one too many. `jit.trace` takes its nodes' names and source lines from
 # the innermost frame, and strict `torch.export` fails if there is any global module hook.
 RECORDINGS: Shared[Callable[[Callable[[], Any]], Any]] = Shared(_hook_recordings)

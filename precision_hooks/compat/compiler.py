@@ -20,7 +20,6 @@ _Result = TypeVar("_Result")
 _EAGER_KERNELS = ("eager", "aot_eager", "cudagraphs")
 _KEPT = ("nn_module_stack", "stack_trace")
 _OURS = "_is_wrapped_by_precision_hooks"
-RUN_NODE = fx.Interpreter.run_node.__code__
 
 
 @dataclass(eq=False)

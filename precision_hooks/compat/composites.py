@@ -75,6 +75,10 @@ def callers_excluded_keys() -> Any:
         return _core._dispatch_tls_local_exclude_set()
 
 
+def in_hooked_call() -> bool:
+    return _calls.excluded is not None
+
+
 def arrived_whole(func: Any) -> bool:
     """From a mode's handler: whether autograd has yet to see this op."""
     return _calls.whole is func

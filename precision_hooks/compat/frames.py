@@ -1,5 +1,6 @@
 """What Python's stack tells of the calls that are under way."""
 
+import ctypes
 import inspect
 import sys
 from collections.abc import Iterator
@@ -12,9 +13,9 @@ MODULE_CALL = "_call_impl"  # the function whose `self` is the module that is be
 _COMPILED_CALL = "compile_wrapper"
 
 
-def frames() -> Iterator[FrameType]:
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
     """From the caller outwards."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -27,6 +28,7 @@ def local_values(frame: FrameType) -> dict[str, Any]:
     if is_ours_alone and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
         for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
             kept.pop(name, None)
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # or a trace function would get a new copy
     return values
 
 
@@ -39,8 +41,19 @@ def module_calls_under_way() -> int:
     return sum(frame.f_code.co_name == MODULE_CALL for frame in frames())
 
 
+def outermost_module() -> object:
+    """Of those whose call is under way on this thread."""
+    calls = [frame for frame in frames() if frame.f_code.co_name == MODULE_CALL]
+    return local_values(calls[-1]).get("self") if calls else None
+
+
 def compiled_calls() -> int:
     return sum(frame.f_code.co_name == _COMPILED_CALL for frame in frames())
+
+
+def threads_in_compiled_calls() -> set[int]:
+    stacks = {thread: frames(frame) for thread, frame in sys._current_frames().items()}
+    return {thread for thread, stack in stacks.items() if any(each.f_code.co_name == _COMPILED_CALL for each in stack)}
 
 
 def compiled_frame() -> FrameType | None:

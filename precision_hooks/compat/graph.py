@@ -58,6 +58,17 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def running_node_number() -> int | None:
+    """In a backward pass: that of the node whose results this thread is computing, or adding to earlier ones."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else node_number(node)
+
+
+def backward_call_number() -> int:
+    """Each run of the engine has its own, a nested one too."""
+    return torch._C._current_graph_task_id()
+
+
 def latest_node_number() -> int:
     """From a mode's handler, that of the op's own node, if it has one."""
     return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]

@@ -1,7 +1,9 @@
 """Temporary changes to other libraries, and who owns them. They come off in any order, and never pile up."""
 
 import functools
+import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +14,9 @@ from typing import Any, Generic, TypeVar
 
 _Listener = TypeVar("_Listener")
 _INHERITED = object()
+LOCK = threading.RLock()  # patches are the process's, and any thread may make or remove them
+if hasattr(os, "register_at_fork"):  # a child must not inherit it in the hands of a thread that it does not have
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 @dataclass
@@ -45,13 +50,14 @@ class Lifetime(ExitStack):
 
         If someone else wraps the attribute after us, our wrapper stays in place as a plain pass-through.
         """
-        wrapper = getattr(owner, name)
-        if name not in vars(owner) or wrapper not in _patches:
-            wrapper = _wrap(wrapper, _Patch(vars(owner).get(name, _INHERITED)))
-        patch, layer = _patches[wrapper], (around, None if only is None else weakref.ref(only))
-        self.on_close(_remove_layer, owner, name, patch, layer)
-        patch.layers += (layer,)
-        setattr(owner, name, wrapper)
+        with LOCK:
+            wrapper = getattr(owner, name)
+            if name not in vars(owner) or wrapper not in _patches:
+                wrapper = _wrap(wrapper, _Patch(vars(owner).get(name, _INHERITED)))
+            patch, layer = _patches[wrapper], (around, None if only is None else weakref.ref(only))
+            self.on_close(_remove_layer, owner, name, patch, layer)
+            patch.layers += (layer,)
+            setattr(owner, name, wrapper)
 
     def intercept_on(self, target: object, name: str, around: Callable[..., Any]) -> None:
         """The same for one object, with `proceed` bound. The patch is on its class, so that it still pickles."""
@@ -96,10 +102,13 @@ def _wrap(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
 
 
 def _remove_layer(owner: object, name: str, patch: _Patch, layer: object) -> None:
-    patch.layers = tuple(other for other in patch.layers if other is not layer)
-    while (top := vars(owner).get(name)) in _patches and not _patches[top].layers:
-        replaced = _patches[top].replaced
-        delattr(owner, name) if replaced is _INHERITED else setattr(owner, name, replaced)
+    with LOCK:
+        patch.layers = tuple(other for other in patch.layers if other is not layer)
+        while (top := vars(owner).get(name)) in _patches and not _patches[top].layers:
+            if _patches[top].replaced is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, _patches[top].replaced)
 
 
 class Shared(Generic[_Listener]):
@@ -110,18 +119,20 @@ class Shared(Generic[_Listener]):
         self._install, self._installed = install, Lifetime()
 
     def add(self, listener: _Listener) -> None:
-        if not self.listeners:
-            try:
-                self._install(self._installed)
-            except BaseException:
-                self._installed.close()
-                raise
-        self.listeners += (listener,)
+        with LOCK:
+            if not self.listeners:
+                try:
+                    self._install(self._installed)
+                except BaseException:
+                    self._installed.close()
+                    raise
+            self.listeners += (listener,)
 
     def remove(self, listener: _Listener) -> None:
-        self.listeners = tuple(other for other in self.listeners if other is not listener)
-        if not self.listeners:
-            self._installed.close()
+        with LOCK:
+            self.listeners = tuple(other for other in self.listeners if other is not listener)
+            if not self.listeners:
+                self._installed.close()
 
     def keep_for(self, owner: object, listener: object = None) -> Callable[[], object]:
         """Keep the change until `owner` is freed, or the result is called."""

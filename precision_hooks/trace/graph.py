@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..compat.graph import latest_node_number
+from ..compat.graph import backward_call_number, latest_node_number, running_node_number
 from ..compat.tensors import base_of, is_parameter, plain, storage_id
 from ..facts import Site
 from ..policy.precision import HALF
@@ -19,6 +19,7 @@ from .op_table import AMPLIFYING, WAIT, Kind, kind_in, sensitive_arguments
 _T = TypeVar("_T")
 UNTRACED = "a result of code that was not traced"
 _RECENT = 8  # ops
+_MOST_VIEWS = 8  # in a row, between two ops. Each has a node in autograd's graph, and none in ours
 _FLOATS = (*HALF, torch.float32, torch.float64)
 _SENSITIVE = (*AMPLIFYING, Kind.CHOICE)
 _NO_VALUES_YET = (Kind.BLANK, Kind.COLLECTIVE)
@@ -33,6 +34,7 @@ class OpGraph:
         self.replay: Replay | None = None  # the one that is under way
         self.numbers = Readback()  # for listeners' measurements too, so that one wait reads all
         self.by_autograd_node: dict[int, Node] = {}  # by that node's number
+        self._recomputed: dict[int, dict[int, Node]] = {}  # the same, by the backward call that ran them again
         self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, Node] = weakref.WeakKeyDictionary()
         self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._launchers: dict[int, tuple[str, tuple[int, ...]]] = {}
@@ -58,7 +60,23 @@ class OpGraph:
             node.sensitive = self.writers(_dense(tensors_in(sensitive_arguments(op.info, op.args))))
         if op.phase is Phase.FORWARD:
             self.by_autograd_node.setdefault(latest_node_number(), node)
+        elif op.phase is Phase.RECOMPUTE:
+            self._recomputed.setdefault(backward_call_number(), {}).setdefault(latest_node_number(), node)
         return node
+
+    def differentiated(self) -> Node | None:
+        """In a backward pass: the op whose gradient is being computed. A view's is put down to the op that read it."""
+        number = running_node_number()
+        if number is None:
+            return None
+        # Each thread numbers its nodes from 0, so a recomputed op counts only in a backward call that is nested deeper.
+        call = backward_call_number()
+        tables = [table for outer, table in self._recomputed.items() if outer < call]
+        for table in (*reversed(tables), self.by_autograd_node):
+            for later in range(number, number + _MOST_VIEWS):
+                if later in table:
+                    return table[later]
+        return None
 
     def add_unseen(
         self,

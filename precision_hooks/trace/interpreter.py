@@ -1,6 +1,7 @@
 """Runs a copy of a compiled graph eagerly, and knows each node's module and line."""
 
 import functools
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -19,12 +20,20 @@ _BODIES: dict[str, Callable[..., Any]] = {
 }
 
 
+class _Running(threading.local):
+    graph: "GraphRun | None" = None
+
+
+running = _Running()  # the compiled graph whose ops this thread is running
+
+
 class GraphRun(fx.Interpreter):
     """Unless it `is_real`, higher-order ops are opened, so that the ops inside them are seen."""
 
     def __init__(self, captured: CapturedGraph, *, is_real: bool = False) -> None:
         super().__init__(nn.Module(), graph=captured.graph)
         self.extra_traceback = False
+        self.node: fx.Node | None = None  # the one that is running
         self.on_node: Callable[[fx.Node, GraphRun], object] | None = None
         self.flex: Callable[..., Any] | None = None
         self._attributes, self._is_real = captured.attributes, is_real
@@ -48,8 +57,20 @@ class GraphRun(fx.Interpreter):
         self.env.clear()
         self.args_iter = iter(())
 
+    def run(self, *args: Any, **settings: Any) -> Any:
+        outer = running.graph
+        try:
+            running.graph = self
+            return super().run(*args, **settings)
+        finally:
+            running.graph = outer
+
     def run_node(self, node: fx.Node) -> Any:
-        self.env[node] = result = super().run_node(node)
+        outer, self.node = self.node, node
+        try:
+            self.env[node] = result = super().run_node(node)
+        finally:
+            self.node = outer
         if self.on_node:
             self.on_node(node, self)
         return result

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..compat.compiler import RUN_NODE, module_calls, source_lines
+from ..compat.compiler import module_calls, source_lines
 from ..compat.frames import MODULE_CALL, frames, local_values, method_owners, module_calls_under_way
 from ..compat.walk import Place, places, unwrap
 from ..facts import Named, Site
-from .interpreter import GraphRun
+from .interpreter import GraphRun, running
 
 NOWHERE = Site(None, "")
 _NOT_THE_USERS = frozenset(
@@ -33,7 +33,6 @@ class ModuleIndex:
         self.strangers: dict[str, nn.Module] = {}  # held, so that no other module takes their `id`
         self.calls_around = 0  # of modules, that were under way when it was made
         self._guarded = set(models)
-        self.graph_run: GraphRun | None = None  # of the compiled graph whose ops are running
         self._guesses = not models  # as for a whole script: a guard would get the models that train
         self._sites: dict[object, Site] = {}
         for label, paths in models.items():
@@ -45,23 +44,30 @@ class ModuleIndex:
         index.calls_around = module_calls_under_way()
         return index
 
+    @property
+    def graph_run(self) -> GraphRun | None:
+        """That of the compiled graph whose ops this thread is running."""
+        return running.graph
+
     def is_guarded(self, module: Named | None) -> bool:
         return module is not None and module.model in self._guarded
 
     def site(self) -> Site:
         """This runs for every op."""
-        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+        run = running.graph
+        return self._site_on_stack() if run is None or run.node is None else self._site_in_graph(run.node, run)
+
+    def _site_on_stack(self) -> Site:
+        frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
         module = user = stranger = None
         while frame is not None and (module is None or user is None):
-            if frame.f_code is RUN_NODE and self.graph_run:
-                return self._site_in_graph(frame.f_locals["n"], self.graph_run)
-            elif frame.f_code.co_name != MODULE_CALL:
+            if frame.f_code.co_name != MODULE_CALL:
                 user = user or (frame if is_users(frame) else None)
             elif module is None:
                 module = self.names.get(id(stranger := frame.f_locals.get("self")))
             frame = frame.f_back
         if module is None and stranger is not None and self._name_stranger(stranger):
-            return self.site()
+            return self._site_on_stack()
         key = (id(module), id(user.f_code), user.f_lineno) if user else (id(module), 0, 0)
         if (site := self._sites.get(key)) is None:
             line = f"{user.f_code.co_filename}:{user.f_lineno}" if user else ""
@@ -79,8 +85,7 @@ class ModuleIndex:
     def _site_in_graph(self, node: fx.Node, run: GraphRun) -> Site:
         if (site := self.site_of(node, run)).module is not None and site.line:
             return site
-        self.graph_run = None
-        around, self.graph_run = self.site(), run
+        around = self._site_on_stack()
         module, line = site.module or around.module, site.line or around.line
         return self._sites.setdefault((id(module), line), Site(module, line, self.is_guarded(module)))
 

@@ -10,7 +10,7 @@ from torch import fx, nn
 from ..compat.calls import SUITS_COMPILE
 from ..compat.capture import in_cuda_graph, is_capturing
 from ..compat.compiler import CapturedGraph, flex_attention_in_pieces, module_calls, on_compile
-from ..compat.dispatch import dispatch_modes, suspend_modes
+from ..compat.dispatch import suspend_modes
 from ..compat.distributed import once_arrived
 from ..compat.patching import Lifetime, Shared
 from ..compat.tensors import last_block, local, plain
@@ -35,7 +35,7 @@ _EARLIER = (
 
 def wrap_graph(captured: CapturedGraph | None, compiled: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        tracer = next((mode for mode in dispatch_modes() if isinstance(mode, Tracer)), None)
+        tracer = Tracer.on_stack()
         if tracer is None or is_capturing():
             return compiled(*args)
         return _GraphCall(tracer, captured, args).run(compiled)
@@ -46,7 +46,7 @@ def wrap_graph(captured: CapturedGraph | None, compiled: Callable[..., Any]) -> 
 class _GraphCall:
     def __init__(self, tracer: Tracer, captured: CapturedGraph | None, args: Sequence[Any]) -> None:
         self._tracer, self._captured, self._args = tracer, captured, args
-        self._sessions = [session for session in tracer.sessions if session.is_tracing and not in_cuda_graph()]
+        self._sessions = [session for session in tracer.sessions if session.wants_replay and not in_cuda_graph()]
         self._is_full = any(session.follows_backward for session in self._sessions)
 
     def run(self, compiled: Callable[..., Any]) -> Any:
@@ -107,9 +107,6 @@ class _GraphCall:
     def _interpret(self, run: GraphRun, inputs: Sequence[Any]) -> Any:
         with Lifetime() as during:
             during.on_close(run.let_go)
-            for session in self._sessions:
-                during.on_close(setattr, session.modules, "graph_run", session.modules.graph_run)
-                session.modules.graph_run = run
             run.on_node = self._note_module_outputs if self._is_full else None
             return run.run(*inputs)
 

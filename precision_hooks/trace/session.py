@@ -15,10 +15,11 @@ from ..compat.compiler import never_compile, wrap_earlier_graphs
 from ..compat.dispatch import dispatch_modes
 from ..compat.distributed import once_arrived
 from ..compat.events import BACKWARD, READ_BACKS, STEPS, BackwardCall
-from ..compat.frames import compiled_calls, is_recomputing, records_gradients
+from ..compat.frames import compiled_calls, is_recomputing, module_calls_under_way, outermost_module, records_gradients
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, same_rows, untracked, without_function_modes
 from ..compat.walk import is_replica
+from ..facts import Site
 from ..util.memory import is_out_of_memory
 from .graph import drawn_from
 from .listeners import CompiledCall, Listeners, Pass, PassKind
@@ -38,17 +39,22 @@ _open: "weakref.WeakSet[TraceSession]" = weakref.WeakSet()
 
 
 class TraceSession:
-    """A context manager. It traces this thread's ops during a pass, but never those of an optimizer."""
+    """A context manager that traces the ops of a pass, but never those of an optimizer.
+
+    It belongs to the thread that made it, and hears no other. Any thread may end its pass or close it.
+    """
 
     def __init__(self, modules: ModuleIndex, listeners: Listeners[Any]) -> None:
         self.modules, self.listeners = modules, listeners
         self.current: Pass | None = None
         self.blind_spots: list[str] = []  # why some ops were not seen
-        self._tracer, self._lifetime, self._thread = Tracer.current(), Lifetime(), threading.get_ident()
+        self._tracer, self._lifetime = Tracer.current(), Lifetime()
         self._lock = threading.RLock()  # each card has a thread for its backward pass
         self._outermost: tuple[int, bool] | None = None  # the guarded module that is being called, and if it trains
         self._is_paused = self._in_update = self._in_backward = False
         self._graph_began = 0  # at this node
+        self._called_here: set[int] = set()  # the ids of the outermost modules that this thread has called
+        self._called_elsewhere: set[int] = set()  # and of those that only other threads have
 
     def __enter__(self) -> "Self":
         try:
@@ -74,7 +80,9 @@ class TraceSession:
         self.close()
 
     def close(self) -> None:
-        self.current = None
+        """The mode leaves its thread at once or, from another thread or inside an op, after that thread's next op."""
+        with self._lock:
+            self.current = None
         self._lifetime.close()
         _open.discard(self)
 
@@ -85,12 +93,17 @@ class TraceSession:
         return not self._in_backward or self.follows_backward
 
     @property
+    def wants_replay(self) -> bool:
+        """Whether a compiled graph that is called now should run a second time, for its ops."""
+        return self.is_tracing
+
+    @property
     def follows_backward(self) -> bool:
         return any(listener.follows_backward for listener in self.listeners.all)
 
     @property
     def is_forward(self) -> bool:
-        return threading.get_ident() == self._thread and not self._in_backward
+        return self._tracer.is_own_thread and not self._in_backward
 
     def start_pass(self, kind: PassKind, *, saw_start: bool = True) -> Pass:
         self.end_pass()
@@ -101,8 +114,9 @@ class TraceSession:
         return current
 
     def end_pass(self, results: Sequence[torch.Tensor] = ()) -> None:
-        if self.current is not None:
-            self.current = None
+        with self._lock:
+            ended, self.current = self.current, None
+        if ended is not None:
             self._tracer.update()
             self.tell("pass_ended", results)
 
@@ -119,8 +133,15 @@ class TraceSession:
     def run_hidden(self, function: Callable[..., Any], *args: Any) -> Any:
         return self._tracer.run_hidden(function, *args)
 
+    def after_this_op(self, function: Callable[[], object]) -> None:
+        """From inside an op: call it once that has returned, or the backward pass or compiled call that it is in.
+
+        Its ops are not traced. It is not called while the thread has both a debugger and a profiler.
+        """
+        self._tracer.after_this_op(function)
+
     def _pause(self, is_paused: bool) -> None:
-        """The tracer follows at the next event, since this may be called inside an op."""
+        """The mode leaves the stack after this op or the next, and comes back at the next call of a module."""
         self._is_paused = is_paused
         if is_paused and self.current:
             self.current.has_gaps = True
@@ -137,7 +158,7 @@ class TraceSession:
             return None
         try:
             phase = Phase.FORWARD if not self._in_backward else Phase.RECOMPUTE if is_recomputing() else Phase.BACKWARD
-            site = self.modules.site() if phase is Phase.FORWARD else NOWHERE
+            site = self._backward_site() if phase is Phase.BACKWARD else self.modules.site()
             trains = self._outermost[1] if self._outermost else records_gradients()
             op = Op(info, func, args, kwargs, site, phase, trains, self.modules.graph_run is not None)
             if info.written:
@@ -149,9 +170,9 @@ class TraceSession:
             return None
 
     def op_ended(self, op: Op, result: Any) -> None:
-        if (current := self.current) is None:
-            return
         with self._lock, without_function_modes():
+            if (current := self.current) is None:
+                return
             try:
                 op.result, op.outputs = result, tensors_in(result if isinstance(result, tuple) else (result,))
                 if op.info.written:
@@ -167,6 +188,11 @@ class TraceSession:
     def op_failed(self, error: Exception) -> bool:
         with self._lock:
             return is_out_of_memory(error) and sum(each.free_memory() for each in self.listeners.all) > 0
+
+    def _backward_site(self) -> Site:
+        """That of the forward op which made the autograd node that is running."""
+        forward = self.current.graph.differentiated() if self.current else None
+        return NOWHERE if forward is None else forward.site
 
     def _fail(self, error: Exception) -> None:
         if not self.op_failed(error):
@@ -224,15 +250,19 @@ class TraceSession:
     # Events of torch's
 
     def before_module(self, module: nn.Module, args: Any) -> None:
-        if self.is_forward and self._outermost is None and self._is_guarded(module):
+        if not self.is_forward:
+            return
+        if self._outermost and self._outermost[0] == id(module) and module_calls_under_way() == 1:
+            self._outermost = None  # its return was not heard, as while another thread was in a compiled call
+        if self._outermost is None and self._is_guarded(module):
+            self._note_own_call(outermost_module())
             self._outermost = id(module), records_gradients()
             self._model_called(module, self._outermost[1])
-        if threading.get_ident() == self._thread and not self._in_backward:
-            self._tracer.update()
+        self._tracer.update()
 
     def after_module(self, module: nn.Module, result: Any) -> None:
         if not self.is_forward:
-            if not self._in_backward and self.current and (is_replica(module) or self._is_guarded(module)):
+            if not self._in_backward and self.current and self._is_lost_to_a_thread(module):
                 self.note_blind_spot(THREADS)
                 self.listeners.send("after_threaded_module", module, result)
             return
@@ -244,7 +274,7 @@ class TraceSession:
             self._tracer.update()
 
     def before_compiled_call(self, own_frames: int) -> None:
-        if threading.get_ident() == self._thread:
+        if self._tracer.is_own_thread:
             if not SUITS_COMPILE:
                 self.note_blind_spot(OLD_TORCH)
             if self._outermost is None and not self._in_backward and compiled_calls() <= own_frames:
@@ -272,7 +302,7 @@ class TraceSession:
             self.tell("read_back", tensor)
 
     def _before_backward(self, call: BackwardCall, during: Lifetime) -> None:
-        if self._in_backward if call.is_nested else threading.get_ident() == self._thread:
+        if self._in_backward if call.is_nested else self._tracer.is_own_thread:
             if self.current:
                 self.tell("before_backward", call, during)
             if not call.is_nested:
@@ -281,12 +311,29 @@ class TraceSession:
                 self._in_backward = True
                 self._tracer.override(during)
 
+    def _is_lost_to_a_thread(self, module: nn.Module) -> bool:
+        """On another thread: whether it runs a part of this pass. A server's threads each call the model themselves."""
+        if not is_replica(module) and (not self._is_guarded(module) or Tracer.current().sessions):
+            return False
+        called = id(outermost_module())
+        if called in self._called_here:
+            return False
+        self._called_elsewhere.add(called)
+        return True
+
+    def _note_own_call(self, module: object) -> None:
+        self._called_here.add(id(module))
+        self._called_elsewhere.discard(id(module))
+        if THREADS in self.blind_spots and not self._called_elsewhere:
+            self.blind_spots.remove(THREADS)
+
     def _is_guarded(self, module: nn.Module) -> bool:
         return self.modules.is_guarded(self.modules.names.get(id(module)))
 
 
 def _close_in_child() -> None:
     for session in list(_open):
+        session._lock = threading.RLock()  # noqa: SLF001  # the thread that held it is not in the child
         session.close()
 
 

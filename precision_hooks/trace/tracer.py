@@ -2,30 +2,32 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
 
+from ..compat.between_ops import is_between_ops, when_between_ops
 from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.compiler import higher_order_name
 from ..compat.composites import COMPOSITE_HOOKS
 from ..compat.dispatch import DispatchMode, dispatch_modes, is_copy_by_view_op, place_mode, redispatch, self_test
 from ..compat.distributed import is_distributed_tensor
+from ..compat.events import in_backward
 from ..compat.frames import compiled_calls
-from ..compat.patching import Lifetime
+from ..compat.patching import LOCK, Lifetime, Shared
 from ..compat.tensors import untracked
 from .fence import Fence
 from .op import Op
 from .op_table import OpInfo, info_of
 
 _Result = TypeVar("_Result")
-_local = threading.local()
 
 
 class Session(Protocol):
-    """It is shown no views, nor the ops that it runs itself. It must not raise."""
+    """What hears a tracer's ops: no views, and none that it runs itself. Its methods must not raise."""
 
     @property
     def is_tracing(self) -> bool: ...
@@ -38,52 +40,82 @@ class Session(Protocol):
         """Returns whether it has removed the error's cause."""
 
 
+class _ThreadsTracer:
+    """Only its thread refers to it, so it is freed there as the thread ends."""
+
+    def __init__(self) -> None:
+        self.tracer = Tracer()
+        weakref.finalize(self, self.tracer.thread_ended).atexit = False
+
+
+_local = threading.local()
+
+
 class Tracer(DispatchMode):
-    """It is on the stack of modes only while a session is tracing."""
+    """A thread's dispatch mode, which is on that thread's stack only while a session is tracing."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sessions: tuple[Any, ...] = ()
         self.fence: Fence | None = None
         self.is_placed = self._is_hidden = False
-        self._thread = threading.get_ident()
+        self._thread: int | None = threading.get_ident()
         self._hooks: Lifetime | None = None
+        self._after_op: list[Callable[[], object]] = []
 
     @classmethod
     def current(cls) -> "Tracer":
-        return vars(_local).get("tracer") or vars(_local).setdefault("tracer", cls())  # type: ignore[no-any-return]
+        if not hasattr(_local, "owner"):
+            _local.owner = _ThreadsTracer()
+        return _local.owner.tracer  # type: ignore[no-any-return]
+
+    @classmethod
+    def on_stack(cls) -> "Tracer | None":
+        """The one that sees this thread's ops now. Autograd's threads inherit their caller's."""
+        return next((mode for mode in dispatch_modes() if isinstance(mode, Tracer)), None)
+
+    @property
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def attach(self, session: Session, lifetime: Lifetime) -> None:
         """Raises if this torch lacks a name that tracing needs, which must not come out inside the user's op."""
-        lifetime.on_close(self._detach, session)
-        self.sessions += (session,)
-        if self._hooks is None:
-            self._hooks = hooks = Lifetime()
-            hooks.listen(COMPOSITE_HOOKS, self)
-            hooks.listen(COMPILED_CALLS, self)
-            hooks.listen(RECORDINGS, self.run_hidden)
-            for method in ("__enter__", "__exit__"):  # it too puts back the keys that it began with
-                hooks.intercept(torch.inference_mode, method, self.run_hidden)
-            hooks.intercept(torch.Tensor, "__new__", self._construct)
+        with LOCK:
+            lifetime.on_close(self._detach, session)
+            self.sessions += (session,)
+            if self._hooks is None:
+                self._hooks = hooks = Lifetime()
+                hooks.listen(COMPOSITE_HOOKS, self)
+                hooks.listen(COMPILED_CALLS, self)
+                hooks.listen(RECORDINGS, self.run_hidden)
+                hooks.listen(_WITHOUT_THE_MODE, self)
         self_test()
 
     def update(self, own_frames: int = 0) -> None:
-        """Join or leave the stack, if that is safe now; until then, ops pass through. Never call it inside an op.
+        """Join or leave the stack, as the sessions want. This is safe anywhere, and on any thread.
 
-        A compiled call ends by putting back the dispatch keys that it began with. Had the last mode gone in between,
-        its key would return without it, and the next op would crash.
+        Where the mode cannot leave at once, it lets ops pass through, and leaves after the next one.
         """
-        if self._is_wanted() != self.is_placed and compiled_calls() <= own_frames:
-            self._place(not self.is_placed)
-        if self._hooks and not (self.sessions or self.is_placed or self._is_hidden):
-            self._hooks.close()
-            self._hooks = None
+        if self.is_own_thread:
+            is_wanted = self._is_wanted()
+            if is_wanted and not self.is_placed and compiled_calls() <= own_frames:
+                self._place(True)
+            elif self.is_placed and not is_wanted and is_between_ops(own_frames):
+                self._place(False)
+            if self._after_op:
+                self._act_after_op(own_frames)
+        if self._hooks is not None and not self.sessions:
+            self._release_hooks()
+
+    def after_this_op(self, function: Callable[[], object]) -> None:
+        """Call it on the tracer's thread once the running op has returned, out of the mode's sight."""
+        self._after_op.append(function)
 
     def override(self, during: Lifetime, *, hidden: bool = False) -> None:
         """For a while, have the mode on just if a session wants that, and never if `hidden`. This is safe anywhere."""
         if self.is_placed and self not in dispatch_modes():  # somebody has suspended it, as dynamo does to compile
             return
-        if threading.get_ident() == self._thread:
+        if self.is_own_thread:
             during.on_close(self._restore, self.is_placed, self._is_hidden)
             self._is_hidden = hidden
             self._place(self._is_wanted())
@@ -111,16 +143,34 @@ class Tracer(DispatchMode):
         return self.run_hidden(run)
 
     def before_compiled_call(self, own_frames: int) -> None:
-        self.update(own_frames)
+        if self.is_own_thread:
+            self.update(own_frames)
 
     def after_compiled_call(self) -> None:
-        self.update(1)
+        if self.is_own_thread:
+            self.update(1)
+
+    def thread_ended(self) -> None:
+        """A mode that stayed would be freed after Python has left the thread, which can abort the process."""
+        if self.is_placed:
+            self._place(False)
+        self._thread = None  # a new thread may get the same number
+        self.is_placed = self._is_hidden = False
+        self._after_op.clear()
+        self.update()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if types and any(map(is_distributed_tensor, types)) and not higher_order_name(func):
             return NotImplemented  # it comes back as local ops and collectives
-        kwargs, info = kwargs or {}, info_of(func)
+        result = self._run_op(func, args, kwargs or {})
+        if (self._after_op or not self._is_wanted()) and self.is_own_thread:
+            self.is_placed = True  # whoever suspended the mode may have put it back since it left
+            self._act_after_op()
+        return result
+
+    def _run_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        info = info_of(func)
         if info is None or (info.is_view and not torch.is_inference_mode_enabled()) or is_capturing():
             return redispatch(func, args, kwargs)
         if self.fence is not None:
@@ -140,20 +190,30 @@ class Tracer(DispatchMode):
                     session.op_ended(op, result)
         return result
 
+    def _act_after_op(self, own_frames: int = 0) -> None:
+        """A backward pass and a compiled call each end with an `update`, which asks again."""
+        if not in_backward() and compiled_calls() <= own_frames:
+            when_between_ops(self._between_ops)
+
+    def _between_ops(self) -> None:
+        functions, self._after_op = self._after_op, []
+        for function in functions:
+            self.run_hidden(function)
+        self.update()
+
     def _is_wanted(self) -> bool:
-        return not self._is_hidden and (self.fence is not None or any(each.is_tracing for each in self.sessions))
+        if self._is_hidden:
+            return False
+        for session in self.sessions:
+            if session.is_tracing:
+                return True
+        return self.fence is not None
 
     def _place(self, on: bool) -> None:
-        if on != self.is_placed and threading.get_ident() == self._thread:
+        if on != self.is_placed and self.is_own_thread:
             self.is_placed = self.is_placed or on  # so that an interrupted move is undone
             place_mode(self, on=on)
             self.is_placed = on
-
-    def _construct(self, proceed: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        """Under any mode, torch refuses to give a new tensor another class."""
-        if cls is torch.Tensor or torch.compiler.is_compiling():
-            return proceed(cls, *args, **kwargs)
-        return self.run_hidden(lambda: proceed(cls, *args, **kwargs))
 
     def _restore(self, was_placed: bool, was_hidden: bool) -> None:
         self._is_hidden = was_hidden
@@ -161,6 +221,35 @@ class Tracer(DispatchMode):
         self.update()
 
     def _detach(self, session: Session) -> None:
-        self.sessions = tuple(other for other in self.sessions if other is not session)
-        self._is_hidden = self._is_hidden and bool(self.sessions)
+        with LOCK:
+            self.sessions = tuple(other for other in self.sessions if other is not session)
+        if self.is_own_thread and not self.sessions:
+            self._is_hidden = False
         self.update()
+
+    def _release_hooks(self) -> None:
+        """The mode needs them for as long as it is on the stack."""
+        with LOCK:
+            if self._hooks is not None and not (self.sessions or self.is_placed or self._is_hidden):
+                self._hooks.close()
+                self._hooks = None
+
+
+def _hook_what_no_mode_may_see(lifetime: Lifetime) -> None:
+    def run_hidden(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (tracer := Tracer.on_stack()) is None:
+            return proceed(*args, **kwargs)
+        return tracer.run_hidden(functools.partial(proceed, *args, **kwargs))
+
+    def construct(proceed: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        """Under any mode, torch refuses to give a new tensor another class."""
+        if cls is torch.Tensor:
+            return proceed(cls, *args, **kwargs)
+        return run_hidden(proceed, cls, *args, **kwargs)
+
+    for method in ("__enter__", "__exit__"):  # it puts back the dispatch keys that it began with
+        lifetime.intercept(torch.inference_mode, method, run_hidden)
+    lifetime.intercept(torch.Tensor, "__new__", construct)
+
+
+_WITHOUT_THE_MODE: Shared[Tracer] = Shared(_hook_what_no_mode_may_see)

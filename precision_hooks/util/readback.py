@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _PAGE = 512  # a lone number takes 512 bytes on a GPU, so they are stacked
-_COPY_IN_BACKGROUND = ("cuda", "xpu", "npu")
+_HAVE_STREAMS = ("cuda", "xpu", "npu")
 
 
 class Readback:
@@ -14,17 +14,19 @@ class Readback:
 
     def __init__(self, *scalars: torch.Tensor | float) -> None:
         self._values: list[float] = []
-        self._loose: dict[object, dict[int, torch.Tensor]] = {}  # by device and dtype, then by place
+        # By device, dtype and stream, and then by place.
+        self._loose: dict[tuple[torch.device, torch.dtype, Any], dict[int, torch.Tensor]] = {}
         self._pages: list[tuple[list[int], torch.Tensor, Any]] = []  # places, values, and the event of their copy
-        if scalars and self.add(*scalars) and self._loose:
-            self._send()
+        self.add(*scalars)
+        self._send()
 
     def add(self, *scalars: torch.Tensor | float) -> slice:
-        """Returns their place in the list."""
+        """Returns their place in the list. Call it on the stream that computes them."""
         first = len(self._values)
         for scalar in scalars:
             if isinstance(scalar, torch.Tensor) and not scalar.is_cpu:
-                (page := self._loose.setdefault((scalar.device, scalar.dtype), {}))[len(self._values)] = scalar
+                page = self._loose.setdefault((scalar.device, scalar.dtype, _current_stream(scalar.device)), {})
+                page[len(self._values)] = scalar
                 scalar = math.nan
                 if len(page) == _PAGE:
                     self._send()
@@ -47,15 +49,22 @@ class Readback:
         return self._values
 
     def get(self, *, wait: bool) -> list[float] | None:
-        return self._values if not (self._pages or self._loose) else self.wait() if wait else self.poll()
+        return self.wait() if wait else self.poll()
 
     def _send(self) -> None:
+        """Each page is gathered on the stream that wrote it. Another, such as FSDP's, would not wait for that."""
         while self._loose:
-            scalars = self._loose.popitem()[1]
-            page, event = torch.stack(list(scalars.values())), None
-            if (device := page.device).type in _COPY_IN_BACKGROUND:
-                backend = torch.get_device_module(device)
-                pinned = torch.empty(page.shape, dtype=page.dtype, device="cpu", pin_memory=True)
-                page, event = pinned.copy_(page, non_blocking=True), backend.Event()
-                event.record(backend.current_stream(device))
+            (device, dtype, stream), scalars = self._loose.popitem()
+            if stream is None:
+                self._pages.append((list(scalars), torch.stack(list(scalars.values())), None))
+                continue
+            backend = torch.get_device_module(device)
+            page, event = torch.empty(len(scalars), dtype=dtype, device="cpu", pin_memory=True), backend.Event()
+            with backend.stream(stream):
+                page.copy_(torch.stack(list(scalars.values())), non_blocking=True)
+                event.record(stream)
             self._pages.append((list(scalars), page, event))
+
+
+def _current_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).current_stream(device) if device.type in _HAVE_STREAMS else None

@@ -55,6 +55,7 @@ def test_every_private_name_has_a_contract():
         {
             "_replace",
             "_getframe",
+            "_current_frames",
             "_Listener",
             "_Result",
             "_is_open",
@@ -66,11 +67,30 @@ def test_every_private_name_has_a_contract():
     )
     for path in (ROOT / "precision_hooks/compat").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 used.add(node.attr)
             elif isinstance(node, ast.Constant | ast.ImportFrom):
                 used.update(str(node.value if isinstance(node, ast.Constant) else node.module).split("."))
     assert {name for name in used if re.fullmatch(r"_[a-z]\w+", name, re.IGNORECASE)} - own - covered == set()
+
+
+@relies_on("_current_autograd_node, _current_graph_task_id")
+def test_the_running_node():
+    """In a backward pass, the node that is running can be told."""
+    seen, y = [], torch.ones(2, requires_grad=True).sin()
+    y.grad_fn.register_hook(lambda *args: seen.append((graph.running_node_number(), graph.backward_call_number())))
+    y.sum().backward()
+    assert seen[0][0] == graph.node_number(y.grad_fn) and seen[0][1] >= 0 and graph.running_node_number() is None
+
+
+@relies_on("_forward_metadata_inference, _backward_metadata_inference, _shape_inference")
+def test_a_pipelines_shape_inference():
+    """A stage runs its module on uninitialised memory in a method of one of these names."""
+    from torch.distributed.pipelining import PipelineStage
+
+    assert hasattr(PipelineStage, "_forward_metadata_inference") or hasattr(PipelineStage, "_shape_inference")
 
 
 class Recorder:

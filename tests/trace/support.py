@@ -20,8 +20,9 @@ def session_of(model=None):
 
 
 @contextmanager
-def tracing(after_op, model=None):
+def tracing(after_op, model=None, follows_backward=False):
     """Yields the pass."""
     with session_of(model) as session:
-        session.listeners.keep([type("Function", (Listener,), {"after_op": staticmethod(after_op)})()])
+        members = {"after_op": staticmethod(after_op), "follows_backward": follows_backward}
+        session.listeners.keep([type("Function", (Listener,), members)()])
         yield session.start_pass(PassKind.TRAINING)
