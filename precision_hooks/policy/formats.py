@@ -37,6 +37,11 @@ class Format:
         """The name under which its work is counted: all 8-bit kinds are "float8"."""
         return "float8" if self.bits == 8 else self.name
 
+    def holds(self, other: "Format") -> bool:
+        """Whether each value of the other is one of its own, so that a cast to it rounds nothing."""
+        has_range = self.largest >= other.largest and self.smallest <= other.smallest
+        return has_range and self.mantissa_bits >= other.mantissa_bits
+
     def __str__(self) -> str:
         return self.name
 

@@ -45,6 +45,13 @@ def current_level(device_type: str | None = None) -> str:
     return "highest"
 
 
+def cudnn_uses_tf32(*, is_rnn: bool) -> bool:
+    """For float32 convolutions or RNNs. Unlike for matmuls, that is torch's default."""
+    if not _LEAVES:
+        return bool(torch.backends.cudnn.allow_tf32)
+    return fp32_precision("cuda", "rnn" if is_rnn else "conv") == "tf32"
+
+
 def flag_clash() -> str | None:
     """The first of torch's old getters that the present mix of flags breaks."""
     getters: dict[str, Callable[[], object]] = {

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..compat.backends import onednn_supports
 from ..compat.compiler import higher_order_name
 from ..compat.dispatch import schema_of
+from ..policy.formats import BFLOAT16, FLOAT32, TF32, Format, format_of
+from ..policy.matmul import cudnn_uses_tf32, current_level
 
 
 class Kind(Enum):
@@ -38,16 +41,22 @@ def _names(text: str) -> frozenset[str]:
 
 STATISTICS = ("running_mean", "running_var")  # batch norm writes to them without saying so
 MOVES = _names("clone cat stack neg gather index index_select embedding")  # they round nothing
+_EXACT = MOVES | _names(  # nor do these, which pick or rearrange values
+    "abs relu amax amin max min maximum minimum argmax argmin sort topk tril triu flip roll repeat take scatter "
+    "masked_select repeat_interleave constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d "
+    "replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col "
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d max_pool2d_with_indices max_pool3d_with_indices "
+    "max_pool1d max_pool2d max_pool3d split_with_sizes_copy contiguous reshape flatten"
+)
 READS = _names("_local_scalar_dense item")
 WAIT = "_c10d_functional::wait_tensor"
 RNNS = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps lstm gru rnn_tanh rnn_relu")
-_CONVOLUTIONS = _names(
+CONVOLUTIONS = _names(
     "convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 )
-_PRODUCTS = _names(
-    "mm bmm addmm baddbmm addbmm linear matmul einsum _grouped_mm _scaled_mm _scaled_mm_v2 _scaled_grouped_mm "
-    "_scaled_grouped_mm_v2"
-)
+SCALED_PRODUCTS = _names("_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2")  # of 8-bit operands
+GROUPED_PRODUCTS = _names("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+_PRODUCTS = _names("mm bmm addmm baddbmm addbmm linear matmul einsum") | SCALED_PRODUCTS | GROUPED_PRODUCTS
 _NOT_ALWAYS_LOWERED = _names("mv dot addmv _trilinear bilinear")
 LOGARITHMS = _names("log log2 log10 log1p logit")
 ANGLES = _names("sin cos tan acos asin")
@@ -58,7 +67,7 @@ NORMS = _names(
     "layer_norm group_norm batch_norm instance_norm"
 )
 _KINDS = {
-    Kind.MATMUL: _PRODUCTS | _CONVOLUTIONS | RNNS | _NOT_ALWAYS_LOWERED,
+    Kind.MATMUL: _PRODUCTS | CONVOLUTIONS | RNNS | _NOT_ALWAYS_LOWERED,
     Kind.AMPLIFIER: LOGARITHMS | ANGLES | SOFTMAXES | DIVISIONS | NORMS | _names(
         "atanh polar exp exp2 pow cumprod remainder fmod frac grid_sampler_2d grid_sampler_3d "
         "linalg_inv_ex _linalg_solve_ex linalg_cholesky_ex linalg_solve_triangular"
@@ -157,6 +166,37 @@ def kind_in(info: OpInfo, args: tuple[Any, ...]) -> Kind:
     if is_mild_power or (info.name == "div" and not isinstance(args[1], torch.Tensor)):
         return Kind.OTHER
     return info.kind
+
+
+def rounds_to(info: OpInfo, inputs: list[torch.Tensor], result: torch.Tensor) -> Format | None:
+    """The coarsest format that this call rounds to. None if it rounds nothing, or gives no floating-point values.
+
+    For a matmul it is the format that the operands are multiplied in: 8 bits for `_scaled_mm`, whatever it returns, and
+    TF32 for float32 operands where torch's flags allow that.
+    """
+    own = format_of(result.dtype)
+    if own is None or info.name in _EXACT or info.kind in (Kind.BLANK, Kind.COLLECTIVE):
+        return None
+    if info.kind is Kind.CAST and inputs:
+        source = format_of(inputs[0 if info.name == "type_as" else -1].dtype)
+        return None if source is not None and own.holds(source) else own
+    if info.name in SCALED_PRODUCTS:
+        operands = [format_of(each.dtype) or own for each in inputs[:2]]
+        return min(operands, key=lambda each: each.mantissa_bits)
+    if own is FLOAT32 and info.kind is Kind.MATMUL:
+        return _float32_product(info, result.device.type)
+    return own
+
+
+def _float32_product(info: OpInfo, device_type: str) -> Format:
+    if info.name in CONVOLUTIONS or info.name in RNNS:
+        return TF32 if device_type == "cuda" and cudnn_uses_tf32(is_rnn=info.name in RNNS) else FLOAT32
+    level = current_level(device_type)
+    if level == "highest" or info.name in ("mv", "dot", "addmv"):
+        return FLOAT32
+    if device_type == "cpu":  # oneDNN takes either level as a hint, which only some processors follow
+        return BFLOAT16 if level == "medium" and onednn_supports("bf16") else FLOAT32
+    return TF32 if device_type == "cuda" else FLOAT32
 
 
 def sensitive_arguments(info: OpInfo, args: tuple[Any, ...]) -> tuple[Any, ...]:
