@@ -1,0 +1,38 @@
+"""Which layers compute in fp8, and which could. It imports neither torchao nor Transformer Engine."""
+
+from importlib.util import find_spec
+
+from torch import nn
+
+from ..compat.walk import derives_from
+
+_TILE = 16  # fp8 kernels need both sizes of a weight to be multiples of this
+
+
+def is_fp8_class(cls: type) -> bool:
+    """Whether modules of this class are torchao's or Transformer Engine's fp8 layers."""
+    return is_torchao_class(cls) or is_transformer_engine_class(cls)
+
+
+def is_torchao_class(cls: type) -> bool:
+    return derives_from(cls, "Float8Linear")
+
+
+def is_transformer_engine_class(cls: type) -> bool:
+    return derives_from(cls, "TransformerEngineBaseModule")
+
+
+def has_fp8_library() -> bool:
+    return any(find_spec(name) is not None for name in ("torchao", "transformer_engine"))
+
+
+def why_not_convertible(module: nn.Module) -> str:
+    """Why torchao's conversion passes this layer by, or nothing if it can take it."""
+    if isinstance(module, nn.Linear):
+        if module.in_features % _TILE or module.out_features % _TILE:
+            return f"its size, {module.in_features:,} by {module.out_features:,}, is no multiple of {_TILE}"
+        return ""
+    is_convolution = hasattr(module, "kernel_size")
+    if not is_convolution and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
+        return "its experts are in one tensor, and not in an nn.Linear each"
+    return f"it is a {type(module).__name__}, and no nn.Linear"
