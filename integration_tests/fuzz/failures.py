@@ -14,7 +14,7 @@ linalg_vector_norm sum.dim_IntList dot stack cat index_select clone isnan""".spl
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (precision_hooks, torch))
 # Between an op and the code that asks for it: torch's thin wrappers, and the tracer as it hands an op on.
 _WRAPPERS = ("_ops.py", "_tensor.py", "functional.py", "_compile.py", "eval_frame.py", "fx/interpreter.py")
-_HANDS_ON = ("redispatch", "__torch_dispatch__")
+_HANDS_ON = ("trace/tracer.py", "compat/dispatch.py", "compat/composites.py")
 
 
 class Failure:
@@ -31,22 +31,23 @@ class Failure:
 
         @torch.compiler.disable
         def kernel(keys, *args, **kwargs):
-            if _is_asked_by_the_package(sys._getframe(1)):
+            if asker := _asker_in_the_package(sys._getframe(1)):
                 self.count += 1
                 if self.count == self._at:
-                    raise self._error(f"{MESSAGE} in {name}")
+                    raise self._error(f"{MESSAGE} in {asker}")
             return original.call_boxed(keys, *args, **kwargs)
 
         self._library.impl(name, kernel, "CPU", with_keyset=True)
 
 
-def _is_asked_by_the_package(frame):
+def _asker_in_the_package(frame):
+    """The package's function that asks for this op, or None if it is the program's own."""
     while frame is not None:
         path = frame.f_code.co_filename
         if path.startswith(_PACKAGE):
-            if frame.f_code.co_name not in _HANDS_ON and not path.endswith("composites.py"):
-                return True
+            if not path.endswith(_HANDS_ON):
+                return f"{Path(path).name}, {frame.f_code.co_name}"
         elif path != __file__ and not (path.startswith(_TORCH) and path.endswith(_WRAPPERS)):
-            return False
+            return None
         frame = frame.f_back
-    return False
+    return None

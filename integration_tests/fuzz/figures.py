@@ -142,8 +142,11 @@ def _references(program):
     with torch.compiler.set_stance("force_eager"):
         script = Script(program)
         batch = script.batch(0)
-        with Draws().recording() as draws:
-            output, modules = _run(script, batch, records=True)
+        try:
+            with Draws().recording() as draws:
+                output, modules = _run(script, batch, records=True)
+        except TypeError as error:  # from the backward pass of `torch.cond`
+            return f"torch cannot run it eagerly ({error})"
         eager = Results(output, None, modules)
 
         script = Script(program)
