@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, defaultdict
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +18,11 @@ from .op_table import LAYERS, Kind
 FLOAT8, FLOAT4 = "float8", "float4"
 _ADD_A_TERM = frozenset({"addmm", "baddbmm", "addbmm", "addmv"})  # their first argument is no factor
 _SCALE_OR_MOVE = frozenset({"mul", "div", "ldexp", "clone", "constant_pad_nd", "index_select", "index", "cat"})
+
+
+class Work(NamedTuple):
+    format: str
+    flops: int
 
 
 class _Holds(Enum):
@@ -39,8 +44,8 @@ class FlopCount:
         self._holds: weakref.WeakKeyDictionary[torch.UntypedStorage, _Holds] = weakref.WeakKeyDictionary()
         self._saw_8_bits = False
 
-    def add(self, op: Op) -> str | None:
-        """Returns the format under which it has counted the op, if it has."""
+    def add(self, op: Op) -> Work | None:
+        """Returns what it has counted for the op, if anything."""
         if op.phase is not Phase.FORWARD or not op.outputs:
             return None
         if op.info.kind in LAYERS:
@@ -51,7 +56,7 @@ class FlopCount:
             self._follow(op)
         return None
 
-    def add_module(self, module: nn.Module, named: Named | None, result: Any) -> str | None:
+    def add_module(self, module: nn.Module, named: Named | None, result: Any) -> Work | None:
         """For Transformer Engine's layers, whose kernels show no op. Each notes whether its last call was in fp8."""
         if not (hasattr(module, "fp8_meta") and is_transformer_engine_class(type(module))):
             return None
@@ -65,27 +70,26 @@ class FlopCount:
         else:
             name = _family(outputs[0].dtype)
         rows = outputs[0].shape[:-1].numel()
-        self._note(named, name, 2 * rows * weights // getattr(layer, "num_gemms", 1))  # a row meets one expert
-        return name
+        return self._note(named, name, 2 * rows * weights // getattr(layer, "num_gemms", 1))  # a row meets one expert
 
     def shares(self) -> dict[str, float]:
         """Each format's share of the FLOPs, the largest first."""
         total = self.by_format.total()
         return {name: flops / total for name, flops in self.by_format.most_common() if flops}
 
-    def _count(self, op: Op) -> str | None:
+    def _count(self, op: Op) -> Work | None:
         operands = tensors_in(op.args[1:] if op.name in _ADD_A_TERM else op.args)[:2]
         if not (operands and operands[0].is_floating_point()):
             return None
         name = _family(max((operand.dtype for operand in operands), key=lambda dtype: dtype.itemsize))
         if name != FLOAT8 and self._saw_8_bits and all(self._held_by(each) is _Holds.ROUNDED for each in operands):
             name, self.emulates_fp8 = FLOAT8, True
-        self._note(op.site.module, name, op.flops() * (2 if name == FLOAT4 else 1))  # two values in each byte
-        return name
+        return self._note(op.site.module, name, op.flops() * (2 if name == FLOAT4 else 1))  # two values in each byte
 
-    def _note(self, module: Named | None, name: str, flops: int) -> None:
+    def _note(self, module: Named | None, name: str, flops: int) -> Work:
         self.by_format[name] += flops
         self.by_module[module][name] += flops
+        return Work(name, flops)
 
     def _follow(self, op: Op) -> None:
         if (result := plain(op.outputs[0])) is None:
