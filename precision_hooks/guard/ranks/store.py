@@ -19,10 +19,13 @@ from ...errors import CannotCheck
 
 Payloads = list[tuple[list[int], Any]]  # each different payload, with the ranks that sent it
 _CALLED_OFF, _MISSED = b"!", b"?"
+_SHORT_WAIT = 5.0  # seconds, for ranks that were late before and that a collective has brought together since
 
 
 class Missed(CannotCheck):
     """Some rank did not come in time. It may still come to the next sync point."""
+
+    is_news = False  # on the one rank that should say so
 
 
 class SyncPoints:
@@ -38,6 +41,7 @@ class SyncPoints:
         self._store, self._timeout = store, timeout
         self._run = 0
         self._all_came = False
+        self._missed: tuple[Any, str] | None = None  # the latest meeting that was missed: its store and its key
 
     def exchange(
         self, digest_of: object, payload: Callable[[], Any], has_news: bool, merge: Callable[[Payloads], Any]
@@ -65,9 +69,9 @@ class SyncPoints:
         with suppress(RuntimeError):  # a rank has gone; the sync point itself is over
             if self.rank == 0:
                 store.set("told", "1")
-                self._wait(lambda: store.add("left", 0) >= self.world_size - 1)
+                self._wait(lambda: store.add("left", 0) >= self.world_size - 1, self._timeout)
             else:
-                self._wait(lambda: not after_rank_zero or store.check(["told"]))
+                self._wait(lambda: not after_rank_zero or store.check(["told"]), self._timeout)
                 store.add("left", 1)
 
     def call_off(self, reason: str) -> None:
@@ -102,26 +106,42 @@ class SyncPoints:
 
     def _gather(self, store: Any, key: str, conclude: Callable[[], bytes]) -> bytes:
         """The last to arrive writes the outcome, or the first to run out of time does. The first write stands."""
+        patience = self._patience()
         if store.add(f"{key}/arrived", 1) == self.world_size:
             try:
                 outcome = conclude()
             except Exception as error:
                 outcome = _CALLED_OFF + f"rank {self.rank} could not merge the findings: {error!r}".encode()
             store.compare_set(key, "", outcome)
-        elif not self._wait(lambda: store.check([key])):
+        elif not self._wait(lambda: store.check([key]), patience):
             came = store.add(f"{key}/arrived", 0)
             reason = f"only {came:,} of {self.world_size:,} ranks came to a sync point within {self._timeout:g} s"
-            store.compare_set(key, "", _MISSED + reason.encode())
-        if (outcome := bytes(store.get(key))).startswith((_CALLED_OFF, _MISSED)):
-            raise (Missed if outcome.startswith(_MISSED) else CannotCheck)(outcome[1:].decode())
+            is_last_wait = self._missed is not None and patience > 0
+            store.compare_set(key, "", (_CALLED_OFF if is_last_wait else _MISSED) + reason.encode())
+        outcome = bytes(store.get(key))
+        if outcome.startswith(_MISSED):
+            missed = Missed(outcome[1:].decode())
+            missed.is_news = self._missed is None and store.add(f"{key}/told", 1) == 1
+            self._missed = store, key
+            raise missed
+        if outcome.startswith(_CALLED_OFF):
+            raise CannotCheck(outcome[1:].decode())
         self._all_came = True
         return outcome
 
-    def _wait(self, ready: Callable[[], bool]) -> bool:
+    def _patience(self) -> float:
+        """The timeout is spent once. A rank that has not even come to the point that it missed is not waited for."""
+        if self._missed is None:
+            return self._timeout
+        store, key = self._missed
+        have_all_come = store.add(f"{key}/arrived", 0) >= self.world_size
+        return min(self._timeout, _SHORT_WAIT) if have_all_come else 0.0
+
+    def _wait(self, ready: Callable[[], bool], patience: float) -> bool:
         """Polls. The store's own `wait` would hold its lock against other threads, and ignore Ctrl-C."""
         start = time.monotonic()
         while not ready():
-            if (waited := time.monotonic() - start) > self._timeout:
+            if (waited := time.monotonic() - start) >= patience:
                 return False
             time.sleep(min(0.5, 0.001 + self.world_size / 20_000 + waited / 4))
         return True

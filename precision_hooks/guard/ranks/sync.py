@@ -11,6 +11,7 @@ from ...compat.distributed import default_store
 from ...errors import CannotCheck, PrecisionValueError
 from ...facts import RankState, RankStates
 from ...report import Finding
+from ..console import say
 from ..lifecycle import Lifecycle
 from .merge import RankReport, merge
 from .store import Missed, SyncPoints
@@ -86,6 +87,8 @@ class RankSync:
             agreed = merge(self.connect(), mine, self._state, judge, stops)
         except Exception as error:
             self._misses += 1
+            if isinstance(error, Missed) and error.is_news:
+                say(f"precision_hooks: rank {self._rank}: {error}; the run goes on, and does not wait for the rest")
             if final or self._misses >= _MOST_MISSES or not isinstance(error, Missed):
                 reason = str(error) if isinstance(error, CannotCheck) else f"the ranks' store failed: {error}"[:300]
                 mine.not_checked.append(f"rank-mismatch: {reason}; from there on each rank only warns, by itself")
