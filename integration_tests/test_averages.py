@@ -1,12 +1,14 @@
 """`stalled-average` for averages that no model or callback holds, however they are written."""
 
-import gc
+import ctypes
+import mmap
+import sys
 
 import pytest
 import torch
 
-from integration_tests.support import train_under
-from tests.support import BF16, FP32, Net, adamw, device, finding, points, rules
+from integration_tests.support import loop, train_under
+from tests.support import BF16, FP32, Net, adamw, device, finding, points, rules, sgd
 
 
 def in_place(copies, name, weight, step):
@@ -21,9 +23,27 @@ def as_new_tensors(copies, name, weight, step):
     copies[name] = 0.999 * copies[name] + 1e-3 * weight
 
 
-def late_and_rarely(copies, name, weight, step):
-    if step > 25 and step % 5 == 0:
+def every_tenth_step(copies, name, weight, step):
+    if step % 10 == 0:
         copies[name].lerp_(weight, 1e-3)
+
+
+def on_the_cpu_in_float32(copies, name, weight, step):
+    copies[name].copy_(copies[name].float().lerp(weight.float(), 1e-3))
+
+
+def with_stochastic_rounding(copies, name, weight, step):
+    exact = copies[name].float().lerp(weight.float(), 1e-3)
+    bits = exact.view(torch.int32)
+    copies[name].copy_(bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-65536).view(FP32))
+
+
+def with_a_decay_of_one(copies, name, weight, step):
+    copies[name].mul_(1.0).add_(weight, alpha=0.0)
+
+
+def for_a_penalty(copies, name, weight, step):
+    (weight - copies[name]).square().sum()
 
 
 def quickly(copies, name, weight, step):
@@ -48,6 +68,10 @@ def with_signs(copies, name, weight, step):
     copies[name].copy_(weight.sign())
 
 
+QUIET = [quickly, never, by_rare_hard_copies, by_new_hard_copies, with_signs]
+QUIET += [with_stochastic_rounding, with_a_decay_of_one, for_a_penalty]
+
+
 def follow(framework, write, dtype=BF16):
     net = Net().to(device())
     copies = {name: p.detach().to(dtype, copy=True) for name, p in net.named_parameters()}
@@ -60,36 +84,61 @@ def follow(framework, write, dtype=BF16):
     return train_under(framework, net, points(60), optimizer=adamw(2e-3), each_step=write_all, options=options)
 
 
-@pytest.mark.parametrize("write", [in_place, through_data, as_new_tensors, late_and_rarely])
+@pytest.mark.parametrize("write", [in_place, through_data, as_new_tensors, every_tenth_step, on_the_cpu_in_float32])
 @pytest.mark.also_on_cuda(write=[in_place])
 def test_an_average_in_a_plain_dict(write):
     assert "up.weight" in finding(follow("accelerate", write), "stalled-average").names
     assert rules(follow("accelerate", write, FP32)) == []
 
 
-@pytest.mark.parametrize("write", [quickly, never, by_rare_hard_copies, by_new_hard_copies, with_signs])
+@pytest.mark.parametrize("write", QUIET)
 def test_other_16_bit_copies_stay_quiet(write):
     report = follow("accelerate", write)
     assert (rules(report), report.not_checked) == ([], [])
 
 
-@pytest.mark.parametrize("freed", range(2))
-def test_an_old_snapshot_does_not_succeed_one_that_is_freed(freed, monkeypatch):
-    monkeypatch.setattr("precision_hooks.observe.probes.averages._MOST_COPIES", 1)
-    net = torch.nn.Sequential(torch.nn.Linear(8, 37), torch.nn.Linear(37, 1, bias=False))
-    snapshots = [net[0].weight.detach().to(BF16) for _ in range(2)]
-    snapshots[1] = snapshots[1].where(torch.arange(8) > 0, snapshots[1] * 1.01)
-    free = lambda step, _: step == 25 and snapshots.pop(freed)  # noqa: E731
-    assert rules(train_under("accelerate", net, points(40), optimizer=adamw(2e-3), each_step=free)) == []
+def test_weight_decay_that_is_added_to_16_bit_gradients_is_no_average():
+    report = train_under("accelerate", Net().to(BF16), points(30, BF16), optimizer=sgd(0.1, weight_decay=1e-6))
+    assert "stalled-average" not in rules(report)
 
 
-def test_a_run_without_an_average_searches_once(monkeypatch):
-    """The guard's own samples of small tensors look like copies that come and go, and must not set off more."""
-    searches, search = [], gc.get_referrers
-    gc.collect()
-    monkeypatch.setattr(gc, "get_referrers", lambda *kinds: searches.append(kinds) or search(*kinds))
-    train_under("accelerate", Net().to(BF16), points(80, BF16), options={"check_every": 15})
-    assert len(searches) == 1
+def test_an_average_whose_decay_warms_up_is_followed_until_it_stalls():
+    def warming_up(copies, name, weight, step):
+        copies[name].lerp_(weight, 0.5 if step < 30 else 1e-3)
+
+    assert "around step 40" in finding(follow("accelerate", warming_up), "stalled-average").message
+
+
+def test_an_average_in_a_hook_of_the_optimizer():
+    net = Net()
+    average = [p.detach().to(BF16) for p in net.parameters()]
+
+    def optimizer(params):
+        made = adamw(2e-3)(params)
+        made.register_step_post_hook(lambda *_: torch._foreach_lerp_(average, [p.data.to(BF16) for p in params], 1e-3))
+        return made
+
+    assert rules(loop(net, points(25), optimizer=optimizer).report) == ["stalled-average"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it unmaps pages with mprotect")
+def test_an_average_is_read_only_while_an_op_updates_it():
+    """As a rollout engine's weights are, it is unmapped at all other times. A stray read would end the process."""
+    net, pages = Net(), mmap.mmap(-1, mmap.PAGESIZE)
+    average = torch.frombuffer(pages, dtype=BF16, count=256).view(32, 8).copy_(net.up.weight.detach())
+
+    def allow(access):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(average.data_ptr()), mmap.PAGESIZE, access) == 0
+
+    def update(run):
+        allow(mmap.PROT_READ | mmap.PROT_WRITE)
+        average.lerp_(net.up.weight.detach().to(BF16), 1e-3)
+        allow(0)
+
+    allow(0)
+    report = loop(net, points(30), optimizer=adamw(2e-3), each_step=update, options={"check_every": 5}).report
+    allow(mmap.PROT_READ)
+    assert finding(report, "stalled-average").names == ("up.weight",)
 
 
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])

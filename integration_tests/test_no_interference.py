@@ -12,7 +12,7 @@ from torch import nn
 
 from integration_tests.support import loop, plain_loop
 from precision_hooks import compare_to_float32, guard_model
-from precision_hooks.observe import watcher
+from precision_hooks.observe import window
 from tests.support import BF16, ROOT, Net, adamw, finding, global_state, points, rules, sgd, squared_error
 
 
@@ -150,5 +150,5 @@ def test_the_order_of_the_probes_does_not_matter(rate, monkeypatch):
         return loop(Net().to(BF16), points(40, BF16), optimizer=optimizer, options={"check_every": 20}).report
 
     expected = run()
-    monkeypatch.setattr(watcher, "PROBES", watcher.PROBES[::-1])
+    monkeypatch.setattr(window, "PROBES", window.PROBES[::-1])
     assert "lost-updates" in rules(expected) and sorted(map(str, run().findings)) == sorted(map(str, expected.findings))

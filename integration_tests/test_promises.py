@@ -29,6 +29,7 @@ from precision_hooks.observe.model.inventory import Inventory
 from precision_hooks.observe.probes import PROBES
 from precision_hooks.observe.probes.base import Probe
 from precision_hooks.observe.probes.non_finite import NonFiniteProbe
+from precision_hooks.observe.reasons import Reason
 from precision_hooks.rules import RULES
 from precision_hooks.trace.graph import OpGraph
 from precision_hooks.trace.session import TraceSession
@@ -202,9 +203,10 @@ EVENTS = [
 ]
 PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for event in EVENTS if event in vars(probe)}
 PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] not in ("after_unseen_graph", "engine_step")}
+PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] != "interrupted"}  # it takes a run that dies
+PLANTS = {name: plant for name, plant in PLANTS.items() if Reason.FIRST_STEPS in plant[0].watches}
 del PLANTS["MatmulProbe.after_threaded_module"], PLANTS["ShadowProbe.free_memory"]  # they take threads, or no memory
 del PLANTS["BackwardProbe.verdict"]  # its first `step` ends it
-del PLANTS["NonFiniteProbe.interrupted"]  # it takes a run that dies, as below
 PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}
 PLANTS |= {f"StartupChecks.{name}": (StartupChecks, name) for name in ("check", "conclude")}
 PLANTS |= {
@@ -238,6 +240,8 @@ OUT_OF_REACH = (
     "RunningSum",
     "FrozenChange",
     "LostMerge",
+    "Float16Growth",
+    "GradientDrift",
 )
 PLANTS |= {
     f"{rule.name}:{fact.__name__}": (rule.checks, fact)

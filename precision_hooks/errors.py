@@ -44,6 +44,13 @@ class CannotCheck(Exception):
     """A known limit, not a bug: the message becomes a `not_checked` entry, without a warning."""
 
 
+def add_note(error: BaseException, text: str) -> None:
+    """`error.add_note`, which Python 3.10 lacks. There, only pytest and some debuggers show the notes."""
+    notes = vars(error).setdefault("__notes__", [])
+    if text not in notes:
+        notes.append(text)
+
+
 def unknown(what: str, given: object, valid: Iterable[str], *, list_all: bool = True) -> PrecisionValueError:
     """The error for a name that is not among the valid ones, with the nearest spelling."""
     choices = list(valid)

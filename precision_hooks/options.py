@@ -102,7 +102,8 @@ class Options:
     fp32_modules: Patterns = _option((), Patterns, _TEXTS, "modules that compute in float32", changes=True)
     compare: str = _option("light", _parse_compare, str | bool, "how much to shadow in float32: light, full or off")
     stop_on_non_finite: bool = _option(False, _parse_switch, bool, "stop before an update with inf or NaN gradients")
-    log_findings: bool = _option(True, _parse_switch, bool, "pass findings on to the run's loggers and trackers")
+    log_findings: bool = _option(True, _parse_switch, bool, "pass findings and curves on to the run's loggers")
+    watch_every: int = _option(1000, _parse_count, int, "optimizer steps between later looks at one pass; 0 is never")
 
     @property
     def has_op_lists(self) -> bool:

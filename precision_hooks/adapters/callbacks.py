@@ -1,11 +1,12 @@
 """What callbacks have in common, in any framework."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
+from ..errors import CannotCheck
 from ..options import Options
 from ..report import Report
 from . import launched
@@ -45,6 +46,18 @@ def share_report(callbacks: Iterable[Any], report: Report, trainer: object) -> N
     for callback in callbacks:
         if isinstance(callback, GuardCallback):
             callback.take_report(report, trainer)
+
+
+def for_each_logger(loggers: Iterable[Any], log: Callable[[Any], object]) -> None:
+    """One that raises does not keep the others from hearing. Its error comes afterwards."""
+    errors = []
+    for logger in loggers:
+        try:
+            log(logger)
+        except Exception as error:
+            errors.append(f"{type(logger).__name__} raised {type(error).__name__}: {error}"[:300])
+    if errors:
+        raise CannotCheck(errors[0])
 
 
 def modules_of(callbacks: list[Any]) -> dict[str, nn.Module]:

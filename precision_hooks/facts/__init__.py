@@ -2,6 +2,8 @@
 
 from .engine import *
 from .figures import *
+from .history import *
+from .matmuls import *
 from .model import *
 from .run import *
 from .shadow import *

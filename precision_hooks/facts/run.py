@@ -8,8 +8,10 @@ import torch
 
 from ..options import Options
 from ..policy.devices import Device
-from ..policy.precision import FP32, HALF, Precision
+from ..policy.formats import is_16_bit, is_low_precision
+from ..policy.precision import FP32, Precision
 from .engine import Engine, Traits
+from .matmuls import Fp8Use
 from .model import Named
 
 OPTION = "the guard's precision option"  # as the source of a request
@@ -69,10 +71,13 @@ class Run:
     all_names: Callable[[], Iterable[str]] = tuple
     stored: Collection[torch.dtype] = ()  # the dtypes of the models' tensors
     sizes: Mapping[str | None, int] = field(default_factory=dict)  # how many weights each model has
+    flops: Mapping[str, float] = field(default_factory=dict)  # each format's share, once ops have been seen
+    fp8: Fp8Use = field(default_factory=Fp8Use)
 
     @property
     def uses_16_bits(self) -> bool:
-        return self.precision.compute_dtype.itemsize <= 2 or any(dtype in HALF for dtype in self.stored)
+        """Or fewer."""
+        return is_low_precision(self.precision.compute_dtype) or any(map(is_16_bit, self.stored)) or self.fp8.is_present
 
     @property
     def computes_in_float16(self) -> bool:

@@ -1,6 +1,6 @@
 """What the steps show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,29 +8,7 @@ import torch
 from .model import Named, Site, TensorInfo
 
 LARGE_SHARE = 1 / 3  # of a run's updates
-
-
-class Matmuls(NamedTuple):
-    """The ops that autocast lowers, by the dtype that they ran in."""
-
-    counts: Mapping[torch.dtype, int]
-    work: Mapping[torch.dtype, int]  # FLOPs, of those inside the guarded models
-    first_wrong: Site | None
-    doubt: str = ""  # why this may not be the whole picture
-
-
-class MatmulWork(NamedTuple):
-    """The FLOPs of the guarded models' matmuls so far, by dtype."""
-
-    flops: Mapping[torch.dtype, int]
-    saw_autocast: bool
-
-
-class Replicas(NamedTuple):
-    """What `nn.DataParallel`'s replicas computed in, and the autocast around it, if any."""
-
-    autocast: torch.dtype | None
-    work: Mapping[torch.dtype, int]
+_FEWEST_FAR_VALUES = 16  # of a moving average. Of fewer, most may stay put by chance
 
 
 class Updates(NamedTuple):
@@ -80,17 +58,17 @@ class LostDecay(NamedTuple):
 
 
 class Average(NamedTuple):
-    """Tensors that follow trained ones. `stuck` of their `far` values stayed put through `steps` steps of writes."""
+    """Tensors that follow trained ones. Their updates around `step` left `stuck` of their `far` values as they were."""
 
     tensors: list[TensorInfo]
     far: int
     stuck: int
-    steps: int
+    step: int
     is_named: bool = True  # if the average is in no known module, `tensors` are those that it follows
 
     @property
     def has_stalled(self) -> bool:
-        return self.far >= 16 and self.stuck > self.far / 2
+        return self.far >= _FEWEST_FAR_VALUES and self.stuck > self.far / 2
 
 
 class FrozenChange(NamedTuple):

@@ -11,8 +11,9 @@ from typing import Any
 
 from ..errors import PrecisionError, PrecisionWarning
 from ..report import Finding, Report
-from ..util.files import check_writable, write_whole
+from ..util.files import REPORT, check_writable, write_output
 from ..util.names import coloured, printable
+from ..util.source import short_paths
 
 
 class Console:
@@ -27,7 +28,7 @@ class Console:
         """Only rank 0 can know of a bad path. Raising alone would hang the others, so then it warns."""
         try:
             if self._path and self._rank == 0:
-                check_writable(self._path)
+                check_writable(self._path, REPORT)
         except PrecisionError as error:
             if self.report.world_size == 1:
                 raise
@@ -41,7 +42,7 @@ class Console:
     def list_unchecked(self) -> None:
         for entry in self.report.not_checked if self._rank == 0 else ():
             if entry not in self._unchecked_told:
-                say(f"precision_hooks: not checked: {printable(entry)}")
+                say(f"precision_hooks: not checked: {printable(short_paths(entry))}")
         self._unchecked_told = set(self.report.not_checked)
 
     def sign_off(self, summary: str) -> None:
@@ -93,7 +94,7 @@ class Console:
         if self._written.get(path) != text:
             had_failed, self._written[path] = self._written.get(path) == "", text
             try:
-                write_whole(path, text)
+                write_output(path, text, REPORT)
             except OSError as error:
                 self._written[path] = ""
                 if not had_failed:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch import nn
 from ..compat.patching import Lifetime
 from ..compat.walk import unwrap
 from ..enforce.enforcer import Enforcer
-from ..errors import PrecisionError, PrecisionWarning
+from ..errors import PrecisionError, PrecisionWarning, add_note
 from ..facts import (
     BadOutput,
     Halt,
@@ -27,15 +28,21 @@ from ..facts import (
     Run,
     Traits,
 )
-from ..observe.evaluation import EvaluationWatcher
+from ..observe.calls import ModelCalls
+from ..observe.evaluation import Evaluation
+from ..observe.finite import is_responsive
 from ..observe.model.inventory import Inventory
+from ..observe.model.ownership import Ownership
+from ..observe.optimizer.trials import Simulations
 from ..observe.probes.base import Host as Host
+from ..observe.probes.base import ProbeContext
+from ..observe.scheduler import Scheduler
 from ..observe.stopper import Stopper
-from ..observe.watcher import Watcher
+from ..observe.training import TrainingEvents
 from ..options import Options
 from ..policy.matmul import current_level
 from ..policy.precision import precision_of
-from ..report import Finding, Report
+from ..report import Report
 from ..util.names import count
 from .console import Console
 from .lifecycle import Lifecycle, Phase
@@ -79,23 +86,26 @@ class Guard:
         self._resolver = Resolver(options, settings, self._inventory.names)
         self._sync = sync = RankSync(settings.rank, settings.world_size, self._lifecycle)
         self._queue = queue = FindingQueue(self._run, lambda: lifecycle.is_early, list(self.report.findings))
-        self._aside = FindingQueue(self._run, lambda: False, queue.told)  # of evaluation, for which no ranks meet
+        self._evaluation_queue = FindingQueue(self._run, lambda: False, queue.told)  # for which no ranks meet
         self._console = Console(self.report, options.report_path, settings.rank)
-        self._reporter = Reporter(self._console, queue, sync, options.fail_on, self._log)
+        self._reporter = Reporter(self._console, queue, sync, options, host, lambda: self._context.steps)
         self._enforcer = Enforcer(self._run, host.sharded)
-        self._watcher = watcher = Watcher(
-            self._run, self._inventory, host, self._enforcer.is_running_listed_op, queue, self
-        )
-        self._evaluation = EvaluationWatcher(watcher, self._aside, self._publish_evaluation)
-        self._checks = StartupChecks(self._run, self._inventory, queue, watcher.context.simulations)
-        self._stopper = Stopper(watcher.context, self._halt)
+        inventory, is_listed_op = self._inventory, self._enforcer.is_running_listed_op
+        parts = inventory, Ownership(inventory), Simulations(), host, queue.judge, is_listed_op
+        self._scheduler = scheduler = Scheduler(ProbeContext(self._run, *parts), queue)
+        self._context = context = scheduler.context
+        self._training = training = TrainingEvents(scheduler, queue, self)
+        self._evaluation = Evaluation(scheduler, self._evaluation_queue, self._publish_evaluation)
+        self._calls = ModelCalls(scheduler, self._evaluation, self._evaluation_queue)
+        self._checks = StartupChecks(self._run, inventory, queue, context.simulations)
+        self._stopper = Stopper(context, self._halt)
         self.lifetime = Lifetime()  # for adapters' patches too
-        self.lifetime.on_close(watcher.stop)
-        self.lifetime.on_close(self._evaluation.stop)
+        self.lifetime.on_close(training.stop)
+        self.lifetime.on_close(self._calls.stop)
         self.protect = queue.protect  # a failure in its block costs only the checks on some kinds of fact
         self.forward_context, self.fsdp_policy = self._enforcer.forward_context, self._enforcer.fsdp_policy
-        self.on_batch_loaded, self.on_batch_start = watcher.batch_loaded, watcher.batch_begins
-        self.on_batch_cast, self.on_batch_end = watcher.batch_cast, watcher.pause
+        self.on_batch_loaded, self.on_batch_start = training.batch_loaded, training.batch_begins
+        self.on_batch_cast, self.on_batch_end = training.batch_cast, scheduler.end_pass
         self.on_evaluation_batch_cast = self._evaluation.batch_cast
         self._resumed: Resumed | None = None
         self._goes_on = previous is not None
@@ -157,7 +167,7 @@ class Guard:
             self._queue.skip(["every rule"], f"{DISABLE_VARIABLE} is set")
             self._disable(f"has {DISABLE_VARIABLE} set")
         else:
-            self._watcher.expect_graphs()
+            self._training.expect_graphs()
         attach()
         self._resolver.from_settings(self._host.settings())
         self._enforcer.note_applied()
@@ -195,7 +205,7 @@ class Guard:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
             if self._run().settings.is_by_hand:
-                self._watcher.ownership.adopt(optimizer)
+                self._context.ownership.adopt(optimizer)
         if not self._inventory.labels or (not added and len(self._inventory.optimizers) > _FEW_OPTIMIZERS):
             return
         runs_loop = self._run().settings.runs_loop
@@ -207,9 +217,9 @@ class Guard:
                 self._sync.connect()
         if self.is_checking:
             self._checks.check(seen)
-            self._watcher.models_changed()
+            self._training.models_changed()
             with self.protect(BadOutput):
-                self._evaluation.models_changed()
+                self._calls.models_changed()
         if self.phase is Phase.MONITORING and optimizers:
             self._queue.skip(["the rules on steps"], "an optimizer was prepared after the watched steps")
         self._publish(on_all_ranks=on_all_ranks, models=seen)
@@ -219,7 +229,7 @@ class Guard:
     @_event
     def on_resume(self, entry: object) -> None:
         """Training resumes from a checkpoint that holds this under our key."""
-        self._watcher.resumed()
+        self._context.progress.has_resumed = True
         if isinstance(entry, dict) and isinstance(entry.get("precision"), str):
             self._resumed = Resumed(entry["precision"])
         elif self.is_checking:
@@ -232,21 +242,21 @@ class Guard:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
         if self._lifecycle.enter(Phase.WATCHING):
-            self._watcher.count_from(self._host.settings().steps_before)
-            self._watcher.start()
+            self._training.start(self._host.settings().steps_before)
             if self._run().options.stop_on_non_finite:
                 self._stopper.start(self.lifetime)
                 if reason := self._stopper.obstacle:
+                    self._evaluation.stops_on_non_finite = False
                     self._console.warn(f"stop_on_non_finite cannot work in this run: {reason}")
 
     def on_step(self, optimizer: object = None) -> None:
         """An optimizer step was attempted. This runs at every step, so it stays outside the shield."""
-        phase, watcher = self._lifecycle.phase, self._watcher
-        if phase is Phase.MONITORING and watcher.counts_as_step(optimizer):
-            watcher.end_step()
-            watcher.expect_batch()
+        phase, training = self._lifecycle.phase, self._training
+        if phase is Phase.MONITORING and training.counts_as_step(optimizer):
+            training.end_step()
+            training.expect_batch()
             self._publish_late()
-        elif phase is Phase.WATCHING and watcher.counts_as_step(optimizer):
+        elif phase is Phase.WATCHING and training.counts_as_step(optimizer):
             self._end_watched_step()
 
     def on_evaluation_batch_start(self, key: object) -> None:
@@ -267,25 +277,26 @@ class Guard:
     def on_train_end(self) -> None:
         """Training has ended in good order. A run that was shorter than the watch is judged, and may raise, here."""
         self.on_evaluation_end()
-        if only_evaluated := self._evaluation.passes > 0 and not self._watcher.has_trained:
-            self._watcher.stop()
+        only_evaluated = self._evaluation.passes > 0 and not self._context.has_trained
+        if only_evaluated:
+            self._training.stop()
         elif self.phase is Phase.WATCHING:
-            self._watcher.pause()
+            self._scheduler.end_pass()
             self._resolve_from_ops()
-            self._watcher.end_watch()
-        self._watcher.finish()
+            self._scheduler.end_first_steps()
+        self._training.finish()
         if self.phase in (Phase.READY, Phase.WATCHING):
             self._checks.check_unproven(run_died=False)
             self._conclude(ops_ran=not self._goes_on)
-            if not (self._watcher.steps or self._goes_on or only_evaluated):
+            if not (self._context.steps or self._goes_on or only_evaluated):
                 self._tell_no_steps()
-        if not self._watcher.steps:  # without a step, nothing says that the other ranks will come
+        if not self._context.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
         if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
             passes = f"{self._evaluation.passes:,} evaluation pass{'es' * (self._evaluation.passes > 1)}"
             self._reporter.sign_off(
-                passes if only_evaluated else count(self._watcher.steps, "step"), self._watcher.latest
+                passes if only_evaluated else count(self._context.steps, "step"), self._scheduler.latest
             )
 
     @_event
@@ -296,21 +307,35 @@ class Guard:
         self.on_train_end()
         self.abort()
 
+    def explain(self, error: BaseException | None) -> None:
+        """An exception has ended the run, or a pass. Judge what was traced, and add what is found to it as a note."""
+        if not self.is_checking:
+            return
+        with self.protect("every rule"):
+            may_wait = isinstance(error, Exception) and is_responsive(self._run().settings.device)
+            self._scheduler.interrupt(may_wait=may_wait)
+            if may_wait:
+                self._evaluation.interrupt()
+            found = [*self._queue.peek()[0], *self._evaluation_queue.peek()[0]]
+            if isinstance(error, Exception) and not isinstance(error, PrecisionError | PrecisionWarning):
+                for finding in found:
+                    add_note(error, f"precision_hooks: {self.report.render(finding)}")
+
     def abort(self, *, run_died: bool = False) -> None:
-        """Put everything back at once, and raise nothing."""
+        """Put everything back at once, and raise nothing. If the run died, call it while handling the exception."""
         if run_died and self.phase is Phase.WATCHING:
             self._checks.check_unproven(run_died=True)
-        if run_died and self.is_checking:
-            self._watcher.interrupt()
+        if run_died:
+            self.explain(sys.exc_info()[1] or getattr(sys, "last_value", None))
         self._sync.leave()
         self.lifetime.close()
         if self._lifecycle.enter(Phase.CLOSED):
             with self.protect("every rule"):
                 self._reporter.flush(self._queue)
-                self._reporter.flush(self._aside)
+                self._reporter.flush(self._evaluation_queue)
             self._inventory.clear_cache()
 
-    # Events from the watcher
+    # Events from torch
 
     def on_gradients(self) -> None:
         if self.phase is Phase.WATCHING and self._checks.awaits_gradients:
@@ -325,7 +350,7 @@ class Guard:
         seen: list[Model] = []
         with self.protect(Model):
             self._inventory.note_gradients()
-            self._watcher.count_from(self._host.settings().steps_before)
+            self._context.progress.steps_before = self._host.settings().steps_before
             self._resolve(seen := self._inventory.models())
             self._checks.check(seen)
             self._resolve_from_ops()
@@ -339,14 +364,14 @@ class Guard:
     def _resolve(self, models: list[Model]) -> None:
         """Once a step has run, the precision is what it is."""
         self._resolver.from_settings(self._host.settings())
-        if not self._watcher.steps:
+        if not self._context.steps:
             self._resolver.from_models(models, self._inventory.unproven() if models else ())
         if models:
             self._reporter.describe(self._resolver, self._inventory.labels)
 
     def _resolve_from_ops(self) -> None:
         before = self._run()
-        if not self._watcher.steps and (work := self._watcher.latest.get(MatmulWork)):
+        if not self._context.steps and (work := self._scheduler.latest.get(MatmulWork)):
             self._resolver.from_ops(work)
         if self._run() is not before:
             self._reporter.describe(self._resolver, self._inventory.labels)
@@ -355,18 +380,19 @@ class Guard:
     @_event
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end_watched_step(self) -> None:
-        watcher, watch_steps = self._watcher, self._run().options.watch_steps
-        watcher.pause()
-        watcher.ensure_first_update()
+        training, watch_steps = self._training, self._run().options.watch_steps
+        self._scheduler.end_pass()
+        training.ensure_first_update()
         self._resolve_from_ops()
-        watcher.end_step()
-        if last := watcher.steps >= watch_steps:
-            watcher.end_watch()
+        training.end_step()
+        is_last = self._context.steps >= watch_steps
+        if is_last:
+            self._scheduler.end_first_steps()
             self._conclude(ops_ran=watch_steps > 0)
-        self._publish(on_all_ranks=True, leaving=last)
-        if last and not self._sync.is_together:  # if the ranks missed each other, they try again after the next step
+        self._publish(on_all_ranks=True, leaving=is_last)
+        if is_last and not self._sync.is_together:  # if the ranks missed each other, they try again after the next step
             self._lifecycle.enter(Phase.MONITORING)
-        watcher.expect_batch()
+        training.expect_batch()
 
     def _conclude(self, *, ops_ran: bool) -> None:
         self._checks.conclude()
@@ -375,27 +401,27 @@ class Guard:
             self._queue.judge(fact)
 
     def _tell_no_steps(self) -> None:
-        if self._watcher.ownership.saw_backward:
+        if self._context.ownership.saw_backward:
             self._queue.skip(["the rules on steps"], "no step of a torch.optim.Optimizer was seen")
         elif self._run().uses_16_bits:
             self._queue.skip([NonFinite, RangeCast], "no training step and no evaluation pass was seen")
 
     @_event
     def _halt(self, halt: Halt) -> None:
-        self._watcher.interrupt()
-        latest = self._watcher.latest
+        self._scheduler.interrupt(may_wait=True)
+        latest = self._scheduler.latest
         known = latest[Recurrence].case if Recurrence in latest else latest.get(NonFinite)
         self._queue.judge_halt(halt._replace(known=known if known and known.step >= halt.step else None))
         self._reporter.stop(self._queue)
 
     @_event
     def _publish_evaluation(self, halt: BadOutput | None) -> None:
-        if self._evaluation.passes and not self._watcher.has_trained:
+        if self._evaluation.passes and not self._context.has_trained:
             self._resolve_from_ops()
         if halt:
-            self._aside.judge_halt(halt)
-            self._reporter.stop(self._aside)
-        self._reporter.flush(self._aside)
+            self._evaluation_queue.judge_halt(halt)
+            self._reporter.stop(self._evaluation_queue)
+        self._reporter.flush(self._evaluation_queue)
 
     def _publish_late(self) -> None:
         if self._queue.has_news:
@@ -408,7 +434,8 @@ class Guard:
         """With `models`, the ranks also compare what they hold."""
         run, state = self._run(), None
         ops_may_decide = run.options.watch_steps or run.settings.is_by_hand
-        is_resolved = bool(run.requests or self._watcher.steps or leaving or not ops_may_decide)
+        is_asked_for = bool(run.requests) and not run.fp8.awaits_ops
+        is_resolved = is_asked_for or self._context.steps > 0 or leaving or not ops_may_decide
         if self._resumed and is_resolved and self.is_checking:
             self._queue.judge(self._resumed)
             self._resumed = None
@@ -424,13 +451,9 @@ class Guard:
         if (leaving or not self._lifecycle.is_early) and not self._sync.is_together:
             self._console.list_unchecked()
 
-    def _log(self, findings: list[Finding]) -> None:
-        if self._run().options.log_findings:
-            self._host.log({finding: self.report.render(finding) for finding in findings}, self._watcher.steps)
-
     def _disable(self, reason: str) -> None:
         """Stop checking, but keep the changes that the run relies on."""
         self._sync.withdraw(reason)
-        self._watcher.stop()
-        self._evaluation.stop()
+        self._training.stop()
+        self._calls.stop()
         self._lifecycle.enter(Phase.DISABLED)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..errors import CannotCheck
-from ..facts import BadOutput, Halt, Run, Unchecked
+from ..facts import BadOutput, Halt, HistoryRow, Run, Unchecked
 from ..report import Finding
 from ..report.table import Table
 from ..rules import RULES
@@ -24,18 +24,25 @@ class FindingQueue:
         self.has_news = False
         self._run, self._is_early = run, is_early
         self.comparison: Table | None = None
+        self._rows: list[HistoryRow] = []
         self._findings: list[Finding] = []
         self._not_checked: dict[str, list[str]] = {}  # the rules, by reason
         self._bugs: list[str] = []
         self._skipped: set[tuple[str, str]] = set()
 
-    def judge(self, fact: object) -> None:
+    def judge(self, fact: object, *, step: int | None = None) -> None:
+        """A finding on a fact from a later `step` says so, since the run was sound when it was last looked at."""
         if isinstance(fact, Unchecked):
             self.skip(fact.subjects, fact.reason)
         elif isinstance(fact, Table):
             self.comparison, self.has_news = fact, True
-        for candidate in self._candidates(fact):
-            self._add(*candidate)
+        elif isinstance(fact, HistoryRow):
+            self._rows.append(fact)
+            self.has_news = True
+        for finding, explained_by in self._candidates(fact):
+            if step is not None:
+                finding = dataclasses.replace(finding, evidence=(f"first seen in step {step:,}", *finding.evidence))
+            self._add(finding, explained_by)
 
     def judge_halt(self, halt: Halt | BadOutput) -> None:
         """The user has asked for this stop, so it is an error at any step. It takes the place of what is known."""
@@ -61,7 +68,8 @@ class FindingQueue:
         if names := [name for name in names if (name, reason) not in self._skipped]:
             self._skipped.update((name, reason) for name in names)
             self._not_checked.setdefault(reason, []).extend(names)
-            self._bugs += [f"{', '.join(names)}: {reason}"] * is_bug
+            if is_bug:
+                self._bugs.append(f"{', '.join(names)}: {reason}")
             self.has_news = True
 
     def failed(self, subjects: Subjects, error: Exception) -> None:
@@ -80,6 +88,10 @@ class FindingQueue:
 
     def peek(self) -> tuple[list[Finding], list[str]]:
         return list(self._findings), [f"{', '.join(names)}: {why}" for why, names in self._not_checked.items()]
+
+    def take_rows(self) -> list[HistoryRow]:
+        taken, self._rows = self._rows, []
+        return taken
 
     def take_bugs(self) -> list[str]:
         taken, self._bugs = self._bugs, []

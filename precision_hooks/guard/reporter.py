@@ -1,19 +1,21 @@
 """When findings are told, and whether they stop the run. Nothing else writes the report."""
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import PrecisionRuntimeError
-from ..facts import LostShare, PassesWatched, RankState, ShadowedShare
+from ..facts import HistoryRow, LostShare, PassesWatched, RankState, ShadowedPasses
+from ..observe.probes.base import Host
+from ..options import Options
 from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
 from ..policy.resolve import support_for
 from ..report import Finding, Report
 from ..util.names import count
 from .console import Console
+from .history import describe_shadowed, with_row
 from .queue import FindingQueue
 from .ranks.merge import RankReport
 from .ranks.sync import RankSync
@@ -24,11 +26,19 @@ class Reporter:
     """Early in a run, the ranks share their findings and stop together. Later, each only warns of its own."""
 
     def __init__(
-        self, console: Console, queue: FindingQueue, sync: RankSync, fail_on: str, log: Callable[[list[Finding]], None]
+        self,
+        console: Console,
+        queue: FindingQueue,
+        sync: RankSync,
+        options: Options,
+        host: Host,
+        steps: Callable[[], int],
     ) -> None:
         """The console's report may be that of a fit, which an evaluation goes on with."""
         self.report: Report = console.report
-        self._console, self._queue, self._sync, self._fail_on, self._log = console, queue, sync, fail_on, log
+        self._steps = steps
+        self._console, self._queue, self._sync, self._fail_on = console, queue, sync, options.fail_on
+        self._loggers = host if options.log_findings else Host()
         self._unchecked = list(self.report.not_checked)
         self._earlier = dataclasses.replace(self.report)
 
@@ -90,21 +100,30 @@ class Reporter:
         severities = Counter(finding.severity for finding in self.report.findings)
         unchecked = {name for entry in self.report.not_checked for name in entry.partition(": ")[0].split(", ")}
         parts = [length, *(count(number, kind) for kind, number in sorted(severities.items()))]
-        parts += ["no findings"] * (not severities)
+        if not severities:
+            parts.append("no findings")
         if unchecked:
             parts.append(f"{'every rule' if 'every rule' in unchecked else count(len(unchecked), 'rule')} not checked")
         if lost := latest.get(LostShare):
             parts.append(f"{lost.share:.0%} of the updates{lost.scope} lost to rounding")
         if (passes := latest.get(PassesWatched)) and passes.watched < passes.total:
             parts.append(f"{passes.watched:,} of the first {passes.total:,} forward passes watched")
-        if shadowed := latest.get(ShadowedShare):
-            parts.append(f"{math.floor(100 * shadowed.share)}% of ops shadowed")
+        if shadowed := latest.get(ShadowedPasses):
+            parts.append(describe_shadowed(shadowed))
         self._console.sign_off(", ".join(parts))
 
     def flush(self, queue: FindingQueue) -> None:
         """Tell what is queued, on this rank alone and without raising."""
         if queue.has_news:
             self._tell(queue, RankReport(*queue.peek()), headline=False, shared=False)
+
+    def _log(self, findings: list[Finding], rows: list[HistoryRow]) -> None:
+        if findings:
+            with self._queue.protect("loggers"):
+                self._loggers.log({finding: self.report.render(finding) for finding in findings}, self._steps())
+        for step, values in rows:
+            with self._queue.protect("loggers"):
+                self._loggers.log_metrics({f"precision_hooks/{key}": value for key, value in values.items()}, step)
 
     def _stops(self, finding: Finding) -> bool:
         return finding.is_fatal(self._fail_on)
@@ -115,11 +134,12 @@ class Reporter:
         report.findings = list(queue.told)
         report.comparison = self._queue.comparison or report.comparison or queue.comparison
         self._unchecked += news.not_checked
+        rows = queue.take_rows()
+        for row in rows:
+            report.history = with_row(report.history, {"step": row.step, **row.values})
         report.not_checked = one_entry_per_rule(self._unchecked)
         try:
-            if news.findings:
-                with self._queue.protect("loggers"):
-                    self._log(news.findings)
+            self._log(news.findings, rows)
             if news.stop:
                 raise console.announce_stop(PrecisionRuntimeError(str(report), report), shared=shared)
             if headline or news.findings:

@@ -1,6 +1,7 @@
 """Whether tensors hold inf or NaN: as a flag that is read without waiting, or by a full look that waits."""
 
 import math
+import time
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,11 +10,13 @@ import torch
 from ..compat.distributed import own_part
 from ..compat.tensors import norms, plain, sparse_parts
 from ..facts import Key, TensorInfo
+from ..policy.devices import Device
 from ..util.readback import Readback
 from .model.inventory import Inventory
 from .optimizer.simulator import innermost
 
 _HAVE_INF = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128})
+_PATIENCE = 2.0  # seconds: a forward pass's queued kernels take less
 _Label = TypeVar("_Label")
 
 
@@ -21,6 +24,18 @@ def all_finite(flag: Readback, *, wait: bool) -> bool | None:
     """None if the answer has not arrived."""
     values = flag.get(wait=wait)
     return None if values is None else math.isfinite(sum(values))
+
+
+def is_responsive(device: Device) -> bool:
+    """Whether it finishes its queued work soon. After an error it may be broken, or stuck in a collective."""
+    deadline = time.monotonic() + _PATIENCE
+    try:
+        flag = Readback(torch.zeros((), device=str(device)))
+        while flag.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return flag.poll() is not None
+    except RuntimeError:
+        return False
 
 
 def norm_flag(tensors: list[Any]) -> Readback:

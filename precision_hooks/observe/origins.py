@@ -55,6 +55,7 @@ class BackwardTrace:
         """`origin_of` gives the op that made the node with a number."""
         self._edges: list[tuple[Origin, int, int | None]] = []  # in the order in which they ran
         self._norms, self._lock, self.hooks = Readback(), threading.Lock(), Lifetime()
+        self._failure: Exception | None = None
         self.nodes: dict[int, Any] = {}
         self.inside: dict[int, Origin] = {}  # what is known of the ops inside compiled nodes
         for node in list(nodes(outputs)):
@@ -84,6 +85,8 @@ class BackwardTrace:
         """The first node whose bad result reached a parameter. One that a mask has stopped on the way is harmless."""
         self.hooks.close()
         self.nodes.clear()
+        if self._failure:
+            raise self._failure
         inherited: dict[int, Origin] = {}
         for (origin, source, target), norm in zip(self._edges, self._norms.wait(), strict=True):
             if not math.isfinite(norm):
@@ -94,11 +97,15 @@ class BackwardTrace:
         return None
 
     def _note(self, origin: Origin, source: int, targets: list[int | None], results: Any, given: Any) -> None:
-        for target, gradient in zip(targets, map(plain, results), strict=False):
-            if gradient is not None and gradient.is_floating_point() and gradient.itemsize > 1:
-                with self._lock, hidden_from_modes():
-                    self._edges.append((origin, source, target))
-                    self._norms.add(*norms([gradient.detach()]))
+        """This runs inside the user's backward pass, so an error waits for `origin`."""
+        try:
+            for target, gradient in zip(targets, map(plain, results), strict=False):
+                if gradient is not None and gradient.is_floating_point() and gradient.itemsize > 1:
+                    with self._lock, hidden_from_modes():
+                        self._norms.add(*norms([gradient.detach()]))
+                        self._edges.append((origin, source, target))
+        except Exception as error:
+            self._failure = error.with_traceback(None)
 
     def _look_inside(self, number: int, current: Pass, results: Any, given: Any) -> None:
         backward = current.compiled[number].backward

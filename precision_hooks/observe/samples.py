@@ -1,6 +1,5 @@
 """Small copies of large tensors. Taking one never waits for the device."""
 
-import weakref
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,7 +9,6 @@ from ..compat.tensors import plain
 
 _Item = TypeVar("_Item")
 _VALUES_PER_PROBE = 1 << 18
-_ours: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def sample(tensor: object, size: int) -> torch.Tensor | None:
@@ -20,23 +18,12 @@ def sample(tensor: object, size: int) -> torch.Tensor | None:
     dense, total = dense.detach().as_subclass(torch.Tensor), dense.numel()
     stride = 1 if total <= size else (total // size) | 1  # odd, so as not to stay in one column
     if dense.is_contiguous():
-        return as_sample(dense.view(-1)[::stride][:size].clone())
+        return dense.view(-1)[::stride][:size].clone()
     places, index = torch.arange(0, total, stride, device=dense.device)[:size], []
     for length in reversed(dense.shape):  # MPS has no `take`, and `unravel_index` waits for the device
         index.append(places % length)
         places = places // length
-    return as_sample(dense[tuple(reversed(index))])
-
-
-def as_sample(copy: torch.Tensor) -> torch.Tensor:
-    """Note a 16-bit copy as ours, so that the search for the user's averages passes it by."""
-    if copy.itemsize == 2:
-        _ours.add(copy.untyped_storage())
-    return copy
-
-
-def is_sample(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage() in _ours
+    return dense[tuple(reversed(index))]
 
 
 def spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:

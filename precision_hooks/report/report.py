@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import PrecisionValueError
 from ..util.names import printable
+from ..util.source import short_paths
 from .finding import Finding
 from .page import render_report
 from .table import Table
@@ -14,6 +15,7 @@ from .table import Table
 # A report is written in the lowest version that holds it.
 FORMAT_VERSION = 4
 _SINCE_VERSION_4 = ("flops", "history")
+_LEAST_SHOWN = 0.005  # of the FLOPs: less would print as 0%
 
 
 @dataclass
@@ -41,7 +43,11 @@ class Report:
         if self.device is None:
             return f"precision_hooks: {self.precision or 'no model has been guarded in this process'}"
         name = f"{self.policy['computed']} without autocast" if "autocast" in self.policy else self.precision
-        parts = [f"{name} on {self.device} ({self.support})", f"float32 matmul: {self.matmul_precision}"]
+        parts = [f"{name} on {self.device} ({self.support})"]
+        if "float8" in self.flops:
+            shown = {kind: share for kind, share in self.flops.items() if share >= _LEAST_SHOWN or kind == "float8"}
+            parts.append("FLOPs: " + " + ".join(f"{share:.0%} {kind}" for kind, share in shown.items()))
+        parts.append(f"float32 matmul: {self.matmul_precision}")
         if "layout" in self.policy:
             parts.append(self.policy["layout"])
         if self.world_size > 1:
@@ -61,7 +67,7 @@ class Report:
         if self.op_casts:
             blocks.append("casts: " + ", ".join(f"{op} {number:,}" for op, number in self.op_casts.items()))
         if self.not_checked:
-            blocks.append("\n".join(f"not checked: {printable(entry)}" for entry in self.not_checked))
+            blocks.append("\n".join(f"not checked: {printable(short_paths(entry))}" for entry in self.not_checked))
         return "\n\n".join(blocks)
 
     def __repr__(self) -> str:

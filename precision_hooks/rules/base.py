@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from ..facts import Named, Run, Site
 from ..report import Finding
+from ..util.source import short_paths
 
 
 class Candidate(NamedTuple):
@@ -61,9 +62,9 @@ class Rule:
         found = Finding(
             rule=self.name,
             severity=severity or self.severity,
-            message=message,
-            fix=fix,
-            why=why,
+            message=short_paths(message),
+            fix=short_paths(fix),
+            why=short_paths(why),
             names=tuple(item.name for item in items if item.name),
             model=items[0].model if items else None,
             evidence=(*evidence, *([f"at {at.line}"] if at and at.line else [])),

@@ -41,15 +41,14 @@ LOST_UPDATES = Rule(
 STALLED_AVERAGE = Rule(
     "stalled-average",
     "A 16-bit moving average no longer follows the weights.",
-    what="""A 16-bit tensor resembles a trained one and keeps being written, but its values stay, although they are far
-        from the weights that they follow. It may live anywhere: in a model, in a callback, or in a plain list, as in
-        diffusers' `EMAModel`.""",
+    what="""Ops mix a 16-bit tensor with a trained weight, and its values stay, although they are far from that weight.
+        It may live anywhere: in a model, in a callback, or in a plain list, as in diffusers' `EMAModel`.""",
     why="With a decay of 0.999, a bfloat16 value moves only when it is off by more than twice its own size.",
     example="average = AveragedModel(model.bfloat16(), multi_avg_fn=get_ema_multi_avg_fn(0.999))",
     fix="Keep the average in float32.",
-    limits="""The finding comes at a light check, once the weights have moved a few percent away. Outside the guarded
-        models and the callbacks' modules, tensors are sought at steps 20, 1,000, 50,000 and so on, and `gc.freeze()`
-        hides them. An average in one flat tensor is missed.""",
+    limits="""The ops of three steps are traced from step 20, 1,000, 4,000, 16,000 and so on, and at each doubling once
+        a 16-bit average has been seen. One that is not updated in any of those steps is missed, and so is one in a flat
+        tensor, in compiled code or on another thread.""",
     applies=lambda run: run.uses_16_bits,
 )
 
@@ -117,7 +116,7 @@ def stalled(fact: Average, run: Run) -> Findings:
     for tensors in by_model(tensor for tensor in fact.tensors if fact.has_stalled and not run.excludes(tensor)):
         yield STALLED_AVERAGE.finding(
             f"a moving average in {dtypes(t.dtype for t in tensors)} has stalled: {fact.stuck / fact.far:.0%} of its "
-            f"values that are far from the weights did not move in {count(fact.steps, 'step')}",
+            f"values that are far from the weights did not move in its updates around step {fact.step:,}",
             why="each step's share of the difference is too small for the dtype to hold",
             fix="keep the average in float32: copy it from a float32 model or call .float() on it, "
             f"and name it in {name_of('keep_fp32', run)} if the framework casts it"

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,11 +17,14 @@ from ...guard.guard import Guard, Host
 from ...options import Options
 from ...report import Finding, Report
 from .. import launched
+from ..callbacks import for_each_logger
 from . import transformers
 from .checkpoints import follow_accelerator
 from .settings import is_fsdp2, read_settings, uses
+from .trainer_logs import TrainerLogs
 
 _TAKE_ONLY_NUMBERS = ("mlflow", "aim", "clearml", "dvclive")
+_MOST_UNTRACKED = 1000  # entries that wait for a tracker
 _runs: "weakref.WeakKeyDictionary[Any, AcceleratorRun]" = weakref.WeakKeyDictionary()
 
 
@@ -43,7 +47,8 @@ class AcceleratorRun(Host):
             self._given, self._is_applied, self._trainer = replaced._given, replaced._is_applied, replaced._trainer
         self._under_autocast: list[weakref.ref[nn.Module]] = []
         self._side_models: list[nn.Module] = []
-        self._unlogged: dict[Finding, str] = {}
+        self._untracked: deque[tuple[int, Mapping[str, float], Mapping[str, str]]] = deque(maxlen=_MOST_UNTRACKED)
+        self._trainer_logs = TrainerLogs()
         self._is_preparing = self._follows_trainer = False
         self._settings = read_settings(accelerator, self._given, self._trainer(), is_applied=self._is_applied)
         self.guard: Guard = Guard(options, self, previous=previous)
@@ -60,7 +65,7 @@ class AcceleratorRun(Host):
     def follow(self, trainer: Any) -> None:
         if not self._follows_trainer:
             self._trainer, self._follows_trainer = weakref.ref(trainer), True
-            transformers.follow_trainer(self.guard, trainer, self._settings.rank, self._take_counts)
+            transformers.follow_trainer(self.guard, trainer, self._settings.rank, self._trainer_logs)
 
     def expect_training(self) -> None:
         """The Trainer is about to prepare its model anew. Others, such as a reference model, are guarded with it."""
@@ -97,21 +102,22 @@ class AcceleratorRun(Host):
         return transformers.modules_of_callbacks(self._trainer())
 
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
-        """Findings wait until there are trackers, since many scripts start them after `prepare`."""
-        self._unlogged |= findings
-        trackers = getattr(self._owner(), "trackers", None) or []
-        for tracker in trackers:
-            when = {"step": None, "commit": False} if tracker.name == "wandb" else {"step": step}  # its steps only rise
-            for finding, text in self._unlogged.items():
-                key = f"precision_hooks/{finding.rule}"
-                texts = {} if tracker.name in _TAKE_ONLY_NUMBERS else {f"{key}/text": f"```\n{text}\n```"}
-                tracker.log({key: max(1, len(finding.names)), **texts}, **when)
-        self._unlogged = {} if trackers else self._unlogged
+        counts = {f"precision_hooks/{finding.rule}": max(1, len(finding.names)) for finding in findings}
+        texts = {f"precision_hooks/{finding.rule}/text": f"```\n{text}\n```" for finding, text in findings.items()}
+        self._trainer_logs.counts |= counts
+        self._untracked.append((step, counts, texts))
+        self._log_to_trackers()
 
-    def _take_counts(self) -> dict[str, int]:
-        """For a Trainer's loggers, which take only numbers."""
-        findings, self._unlogged = self._unlogged, {}
-        return {f"precision_hooks/{finding.rule}": max(1, len(finding.names)) for finding in findings}
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
+        self._trainer_logs.points.append((step, values))
+        self._untracked.append((step, values, {}))
+        self._log_to_trackers()
+
+    def _log_to_trackers(self) -> None:
+        """Entries wait until there are trackers, since many scripts start them after `prepare`."""
+        trackers = getattr(self._owner(), "trackers", None)
+        while trackers and self._untracked:
+            for_each_logger(trackers, functools.partial(_log_to_tracker, *self._untracked.popleft()))
 
     # The accelerator's methods
 
@@ -192,13 +198,18 @@ class AcceleratorRun(Host):
     def _init_trackers(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = proceed(*args, **kwargs)
         with self.guard.protect("loggers"):
-            self.log({}, 0)
+            self._log_to_trackers()
         return result
 
     def _end_training(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """It ends the trackers and the process group, so the verdict comes first."""
         self.guard.on_train_end()
         return proceed(*args, **kwargs)
+
+
+def _log_to_tracker(step: int, numbers: Mapping[str, float], texts: Mapping[str, str], tracker: Any) -> None:
+    when = {"step": None, "commit": False} if tracker.name == "wandb" else {"step": step}  # its steps only rise
+    tracker.log({**numbers} if tracker.name in _TAKE_ONLY_NUMBERS else {**numbers, **texts}, **when)
 
 
 def _hook_steps(lifetime: Lifetime) -> None:

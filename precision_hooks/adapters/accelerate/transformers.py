@@ -14,6 +14,7 @@ from ...facts import Resumed
 from ...guard.guard import Guard
 from ..callbacks import modules_of
 from .checkpoints import load_entry, save_entry
+from .trainer_logs import TrainerLogs
 
 
 def calling_trainer() -> Any:
@@ -22,7 +23,7 @@ def calling_trainer() -> Any:
     return next((owner for owner in method_owners() if isinstance(owner, cls)), None) if cls else None
 
 
-def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[[], dict[str, int]]) -> None:
+def follow_trainer(guard: Guard, trainer: Any, rank: int, logs: TrainerLogs) -> None:
     """It has loggers of its own, and writes its checkpoints without `save_state` and that method's hooks."""
     owner = weakref.ref(trainer)
 
@@ -32,9 +33,10 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[
             guard.on_built(alive.model)
         return proceed(checkpoint, *(() if model is None else (model,)), **kwargs)
 
-    def log(proceed: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
-        counts = take_counts()
-        return proceed(args, state, control, logs | counts if counts else logs, **kwargs)
+    def log(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (alive := owner()) is None or len(args) != 4:
+            return proceed(*args, **kwargs)
+        return logs.on_log(guard, alive.callback_handler, proceed, *args, **kwargs)
 
     def save(proceed: Callable[..., Any], output_dir: str, *args: Any, **kwargs: Any) -> Any:
         if rank == 0:
@@ -50,7 +52,11 @@ def follow_trainer(guard: Guard, trainer: Any, rank: int, take_counts: Callable[
         guard.on_evaluation_batch_start(min(next(batches), 1))
         result = None
         try:
-            return (result := proceed(*args, **kwargs))
+            result = proceed(*args, **kwargs)
+            return result
+        except Exception as error:
+            guard.explain(error)
+            raise
         finally:
             guard.on_evaluation_batch_end(result)
 

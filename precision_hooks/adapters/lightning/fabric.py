@@ -17,7 +17,7 @@ from ...report import Finding
 from .. import launched
 from ..callbacks import modules_of
 from ..handle import GuardHandle, autocast_advice
-from . import plugins
+from . import loggers, plugins
 
 _WORDING = Wording(
     autocast=autocast_advice("fabric"),
@@ -125,7 +125,10 @@ class FabricRun(Host):
         return modules_of(self._fabric._callbacks) if self.owner() else {}
 
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
-        plugins.log_findings(self._fabric.loggers if self.owner() else [], findings, step)
+        loggers.log_findings(self._fabric.loggers if self.owner() else [], findings, step)
+
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
+        loggers.log_metrics(self._fabric.loggers if self.owner() else [], values, step)
 
     def _load(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.guard.on_fact(Unchecked((Resumed,), "Fabric's checkpoints do not record their precision"))

@@ -14,7 +14,7 @@ from ...policy.matmul import current_level
 from ...report import Finding, Report
 from .. import launched
 from ..callbacks import modules_of
-from . import plugins
+from . import loggers, plugins
 
 _WORDING = Wording(
     clip="clip in on_before_optimizer_step, after calling the scaler's unscale_ if the optimizer is fused",
@@ -84,7 +84,10 @@ class TrainerStage(Host):
 
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
         step = getattr(self._trainer.fit_loop.epoch_loop, "_batches_that_stepped", self._trainer.global_step)
-        plugins.log_findings(self._trainer.loggers, findings, step)
+        loggers.log_findings(self._trainer.loggers, findings, step)
+
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
+        loggers.log_metrics(self._trainer.loggers, values, step)
 
     # The plugin's methods
 

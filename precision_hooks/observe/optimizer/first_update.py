@@ -10,7 +10,7 @@ import torch
 from ...errors import CannotCheck
 from ...facts import TensorInfo, Updates
 from ..model.tensors import LiveTensor
-from ..samples import as_sample, size_for, spread
+from ..samples import size_for, spread
 from .schedule import Judge, ParamGroup
 from .simulator import isolated
 from .updates import UpdateSample, take
@@ -110,5 +110,5 @@ def _better(old: UpdateSample | None, new: UpdateSample) -> UpdateSample:
     if old is None or (old.before.shape, old.before.dtype) != (new.before.shape, new.before.dtype):
         return new
     keeps = _is_usable(old.gradient)
-    weights = as_sample(old.before.where(keeps, new.before))
+    weights = old.before.where(keeps, new.before)
     return replace(old, before=weights, gradient=old.gradient.where(keeps, new.gradient))

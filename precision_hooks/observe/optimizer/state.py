@@ -8,7 +8,6 @@ import torch
 
 from ...compat.tensors import local, plain
 from ...errors import CannotCheck
-from ..samples import as_sample
 from .simulator import is_plain
 
 BLOCK_SIZE = 1024
@@ -31,8 +30,8 @@ class Block:
         """A copy of the block, from a tensor whose dimensions are among the parameter's."""
         index = self._index(tensor.shape)
         if self._rows is not None and tensor.shape[:1] == self._shape[:1]:
-            return as_sample(tensor.detach()[(slice(None), *index[1:])][self._rows.to(tensor.device)])
-        return as_sample(tensor.detach()[index].clone(memory_format=torch.contiguous_format))
+            return tensor.detach()[(slice(None), *index[1:])][self._rows.to(tensor.device)]
+        return tensor.detach()[index].clone(memory_format=torch.contiguous_format)
 
     def of_rows(self, values: torch.Tensor) -> torch.Tensor:
         """The same, from a sparse gradient's values, whose first rows are the block's."""

@@ -1,212 +1,184 @@
-"""Moving averages of the weights in 16 bits, known by how their values change from one look to the next."""
+"""Moving averages of the weights in 16 bits, known by the ops that update them.
 
-import gc
-import math
+An average is a tensor whose new values are made from its own old ones and from one trained weight, and from nothing
+else. A rollout engine may unmap its tensors at any moment, so values are sampled only inside the op that touches them.
+"""
+
 import weakref
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import nn
 
-from ...compat.tensors import WeakTensor, base_of, local, plain, storage_id, version
+from ...compat.tensors import plain
 from ...compat.walk import places
 from ...facts import Average, Key, TensorInfo
-from ...policy.precision import HALF
-from ..model.tensors import LiveTensor, read_tensors
-from ..samples import is_sample, sample, spread
+from ...policy.formats import is_16_bit
+from ...trace.op import Op
+from ..model.tensors import read_tensors
+from ..reasons import Reason
+from ..samples import sample
 from .base import Need, Probe, ProbeContext
 
-_SIZE = 256
-_MOST_COPIES = 64
-_MOST_WEIGHTS = 512
-_FIRST_SEARCH = 20  # a search visits all of Python's objects, so short runs are spared it, and long ones have few
-_SEARCH_GROWTH = 50
-_EXTRA_SEARCHES = 3  # for an average that is made of new tensors at every step
-_FAR = 8  # gaps between neighbouring values
+_SIZE = 256  # values of each tensor
+_MOST_TENSORS = 4096  # with three samples each, they take some 10 MB
+_FAR = 8  # gaps between neighbouring values. An average that lags by less is as good as its dtype allows
+_NEAR = 0.7  # an average's distance from its weight, beside their size. A gradient or a difference is at about 1
+
+_COPIES = frozenset({"copy", "_to_copy", "clone"})
+_LINEAR = _COPIES | {"lerp", "add", "sub", "rsub", "mul", "div", "neg"}
+_Value = TypeVar("_Value")
 
 
-class _Copy(NamedTuple):
-    """A 16-bit tensor that nobody trains, with the shape of one that is trained."""
+@dataclass(eq=False)
+class _Candidate:
+    """A 16-bit tensor with a trained one's shape, and what the updates since have made of it."""
 
-    tensor: WeakTensor
+    old: torch.Tensor
     fact: TensorInfo | None  # None outside every known module
-    shape: tuple[int, ...]
-    version: int
+    new: torch.Tensor | None = None
+    weight: "_Weight | None" = None
+
+
+class _Weight(NamedTuple):
+    fact: TensorInfo
     values: torch.Tensor
-    is_new: bool  # no earlier search has met it
 
 
-class _Look(NamedTuple):
-    step: int
-    copies: list[_Copy]
-    weights: dict[Key, tuple[TensorInfo, torch.Tensor]]
-    versions: dict[Key, tuple[TensorInfo, int]]  # of all the named copies, sampled or not
+class _Lineage(NamedTuple):
+    """What a tensor's values are made from."""
+
+    candidate: _Candidate | None = None
+    weight: _Weight | None = None
+
+
+_MIXED = _Lineage()  # something else went into it: a gradient, noise, a compensation term
+
+
+class _ByPlace(Generic[_Value]):
+    """Keyed by where a tensor's values lie, so `.data` and `detach` find the same entry. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, _Value]]
+        self._storages = weakref.WeakKeyDictionary()
+
+    def get(self, tensor: torch.Tensor) -> _Value | None:
+        return self._storages.get(tensor.untyped_storage(), {}).get((tensor.storage_offset(), tensor.shape))
+
+    def set(self, tensor: torch.Tensor, value: _Value) -> None:
+        self._storages.setdefault(tensor.untyped_storage(), {})[tensor.storage_offset(), tensor.shape] = value
 
 
 class AverageProbe(Probe):
-    """Taking a look never waits for the device. Looks are compared at the checks."""
-
     facts = (Average,)
-    needs = (Need.WHOLE_WEIGHTS,)
-    is_light = True
+    watches = (Reason.AVERAGES,)
+    needs = (Need.OPS, Need.WHOLE_WEIGHTS)
+    ops = _LINEAR | {f"_foreach_{name}" for name in _LINEAR}
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._looks: list[_Look] = []
-        self._loose: list[WeakTensor] = []
-        self._met: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()  # at this step
-        self._next_search, self._extra_searches = _FIRST_SEARCH, _EXTRA_SEARCHES
+        self._step = context.step
+        self._known: _ByPlace[TensorInfo] = _ByPlace()
+        self._shapes: set[torch.Size] = set()  # of the trained weights
+        self._lineages: _ByPlace[_Lineage] = _ByPlace()
+        self._before_write: list[_Lineage] = []  # one for each result of the op that is running
+        self._candidates: weakref.WeakSet[_Candidate] = weakref.WeakSet()
+        self._averages: dict[_Candidate, None] = {}  # those that a weight has gone into
+        held = (read_tensors(label, list(places(module))) for label, module in context.host.other_modules().items())
+        for fact, tensor in (*(live for tensors in held for live in tensors), *context.inventory.tensors):
+            if fact.is_float and (dense := plain(tensor)) is not None:
+                self._known.set(dense, fact)
+                if fact.trained:
+                    self._shapes.add(dense.shape)
 
-    def tick(self) -> None:
-        if self.context.steps in (1, _FIRST_SEARCH):
-            self._looks.append(self._look())
+    def before_write(self, op: Op) -> None:
+        if op.name in (self.ops or ()):
+            self._before_write = [self._combine(op, operands) for operands in _operands(op)]
+        else:
+            for written in filter(self._may_follow, op.written):
+                self._lineages.set(written, _MIXED)
 
-    def check(self, final: bool) -> None:
-        paired = [(look, list(_pairs(look))) for look in self._looks if look.step < self.context.steps - 1]
-        followers = [copy for _, pairs in paired for copy, _ in pairs if copy.fact is None]
-        if paired and paired[-1][0] is self._looks[-1]:  # what resembles no weight is dropped until the next search
-            self._loose = list({id(copy.tensor()): copy.tensor for copy in followers}.values())
-        if self._extra_searches and any(copy.tensor() is None for copy in followers):
-            self._next_search, self._extra_searches = self.context.steps, self._extra_searches - 1
-        if not paired or (final and not any(pairs for _, pairs in paired)):
-            return
-        self._looks = [now := self._look()]
-        for before, pairs in reversed(paired):
-            if (average := _compare(before, pairs, now)).has_stalled:
-                self.context.tell(average)
-                self.done = True
-                return
+    def after_op(self, op: Op) -> None:
+        lineages = self._before_write if op.info.written else [self._combine(op, each) for each in _operands(op)]
+        for result, lineage in zip(op.outputs, lineages, strict=False):
+            if not self._may_follow(result) or self._trained(result):
+                continue
+            self._lineages.set(result, lineage)
+            candidate = lineage.candidate
+            if candidate and lineage.weight and result.dtype == candidate.old.dtype:
+                candidate.new, candidate.weight = sample(result, _SIZE), lineage.weight
+                self._averages[candidate] = None
 
-    def _look(self) -> _Look:
-        trained = [live for live in self.context.inventory.tensors if live.fact.trained and live.fact.is_float]
-        shapes, named = {live.fact.shape for live in trained}, self._named()
-        if self.context.steps >= self._next_search:
-            self._next_search = self.context.steps * _SEARCH_GROWTH
-            self._loose = list(map(WeakTensor, self._search(trained, named)))
-        named = [live for live in named if live.fact.shape in shapes and _may_be_average(live.tensor)]
-        loose = [(None, tensor) for ref in self._loose if (tensor := ref()) is not None and _may_be_average(tensor)]
-        copies = [
-            _Copy(WeakTensor(tensor), fact, tuple(tensor.shape), version(tensor), values, self._is_new(tensor))
-            for fact, tensor in (*spread(named, _MOST_COPIES), *loose)
-            if (values := sample(tensor, _SIZE)) is not None
-        ]
-        copied = {copy.shape for copy in copies}
-        weights = {
-            fact.key: (fact, values)
-            for fact, tensor in spread([live for live in trained if live.fact.shape in copied], _MOST_WEIGHTS)
-            if (values := sample(tensor, _SIZE)) is not None
-        }
-        return _Look(self.context.steps, copies, weights, {h.fact.key: (h.fact, version(h.tensor)) for h in named})
+    def verdict(self, blind_spots: Sequence[str]) -> None:
+        """Count the values that are far from their weights, and those of them that the update left as they were."""
+        far = stuck = 0
+        followers: dict[Key, TensorInfo] = {}
+        is_named = False
+        for average in self._averages:
+            assert average.new is not None and average.weight is not None
+            old, new, weights = (each.cpu().float() for each in (average.old, average.new, average.weight.values))
+            if not (new - weights).norm() < _NEAR * max(new.norm(), weights.norm()):
+                continue
+            gap = new.abs().log2().floor().exp2() * torch.finfo(average.old.dtype).eps
+            is_far = (new != 0) & ((weights - new).abs() > _FAR * gap)
+            far += int(is_far.sum())
+            stuck += int((is_far & (old == new)).sum())
+            follower = average.fact or replace(average.weight.fact, dtype=average.old.dtype)
+            followers[follower.key] = follower
+            is_named |= average.fact is not None
+        if followers:
+            self.context.tell(Average(list(followers.values()), far, stuck, self._step, is_named))
 
-    def _is_new(self, tensor: torch.Tensor) -> bool:
-        return self._met.get(_whole_storage(tensor), self.context.steps) == self.context.steps
+    def _may_follow(self, tensor: torch.Tensor) -> bool:
+        return plain(tensor) is tensor and tensor.shape in self._shapes
 
-    def _named(self) -> list[LiveTensor]:
-        """The untrained 16-bit tensors of the guarded models, and of the modules that callbacks hold."""
-        ours, others = self.context.inventory.tensors, self.context.host.other_modules()
-        known = {id(live.tensor) for live in ours} if others else set()
-        extra = [
-            h for label, m in others.items() for h in read_tensors(label, list(places(m))) if id(h.tensor) not in known
-        ]
-        return [
-            live for live in (*ours, *extra) if live.fact.dtype in HALF and live.fact.is_float and not live.fact.trained
-        ]
+    def _trained(self, tensor: torch.Tensor) -> TensorInfo | None:
+        fact = self._known.get(tensor)
+        return fact if fact and fact.trained else None
 
-    def _search(self, trained: list[LiveTensor], named: list[LiveTensor]) -> list[torch.Tensor]:
-        """Any other tensor in the process that could be an average: in a list, a dict or a module of its own."""
-        shapes, kinds = (
-            {h.fact.shape for h in trained},
-            {torch.Tensor, nn.Parameter, *(type(h.tensor) for h in trained)},
-        )
-        tensors = (item for item in gc.get_referrers(*kinds) if type(item) in kinds)
-        if not (found := [t for t in tensors if _may_be_average(t) and tuple(t.shape) in shapes]):
-            return []
-        states = (
-            s for optimizer in self.context.inventory.optimizers for s in getattr(optimizer, "state", {}).values()
-        )
-        known = [live.tensor for live in (*trained, *named)] + [live.tensor.grad for live in trained]
-        known += [value for state in states if isinstance(state, dict) for value in state.values()]
-        taken = set(map(_storage, known))
-        found = [tensor for tensor in found if _storage(tensor) not in taken and not is_sample(local(tensor))]
-        for tensor in found:
-            self._met.setdefault(_whole_storage(tensor), self.context.steps)
-        written, unwritten = ([t for t in found if bool(version(t)) == is_written] for is_written in (True, False))
-        return [*spread(written, _MOST_COPIES), *spread(unwritten, _MOST_COPIES)]  # so that batches crowd nothing out
+    def _combine(self, op: Op, operands: list[Any]) -> _Lineage:
+        tensors = [each for each in operands if isinstance(each, torch.Tensor) and each.numel() > 1]
+        is_switched_off = op.name.endswith(("lerp", "mul")) and _is_zero(operands[-1])  # a decay of exactly 1
+        if is_switched_off or _is_zero(op.kwargs.get("alpha")) or not all(map(self._may_follow, tensors)):
+            return _MIXED
+        is_part_of_model = op.trains and any(tensor.requires_grad for tensor in tensors)
+        is_optimizers = bool(op.info.written) and bool(tensors) and self._trained(tensors[0]) is not None
+        if is_part_of_model or is_optimizers:
+            return _MIXED
+        if op.name.endswith("copy") and op.info.written:
+            tensors = tensors[1:]
+        lineages = [self._lineage_of(tensor) for tensor in tensors]
+        candidates = {each.candidate for each in lineages if each.candidate}
+        weights = {each.weight.fact.key: each.weight for each in lineages if each.weight}
+        if not lineages or any(each is _MIXED for each in lineages) or len(candidates) > 1 or len(weights) > 1:
+            return _MIXED
+        return _Lineage(next(iter(candidates), None), next(iter(weights.values()), None))
 
-
-def _may_be_average(tensor: torch.Tensor) -> bool:
-    """`is_leaf` rebuilds a view's graph, and may raise for one whose base has been written to."""
-    with suppress(RuntimeError):  # the process may hold any tensor, even one whose dtype Python has no name for
-        if tensor.dtype in HALF and plain(tensor) is not None and not tensor.is_inference():
-            return not tensor.requires_grad or (base_of(tensor) is tensor and tensor.is_leaf)
-    return False
-
-
-def _storage(tensor: object) -> int | None:
-    return None if (dense := plain(tensor)) is None else storage_id(dense)
-
-
-def _whole_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
-    dense = plain(tensor)
-    return (tensor if dense is None else dense).untyped_storage()
+    def _lineage_of(self, tensor: torch.Tensor) -> _Lineage:
+        if fact := self._trained(tensor):
+            values = sample(tensor, _SIZE)
+            return _MIXED if values is None else _Lineage(weight=_Weight(fact, values))
+        if (known := self._lineages.get(tensor)) is not None:
+            return known
+        if not is_16_bit(tensor.dtype) or len(self._candidates) >= _MOST_TENSORS:
+            return _MIXED
+        if (old := sample(tensor, _SIZE)) is None:
+            return _MIXED
+        lineage = _Lineage(_Candidate(old, self._known.get(tensor)))
+        self._candidates.add(lineage.candidate)  # type: ignore[arg-type]
+        self._lineages.set(tensor, lineage)
+        return lineage
 
 
-def _pairs(look: _Look) -> Iterator[tuple[_Copy, Key]]:
-    """Each copy that resembles a trained tensor, with that tensor."""
-    for shape, size in {(copy.shape, len(copy.values)): None for copy in look.copies}:
-        copies = [copy for copy in look.copies if (copy.shape, len(copy.values)) == (shape, size)]
-        keys = [key for key, (fact, values) in look.weights.items() if (fact.shape, len(values)) == (shape, size)]
-        matches = _closest([copy.values for copy in copies], [look.weights[key][1] for key in keys])
-        yield from ((copy, keys[at]) for copy, at in zip(copies, matches, strict=True) if at is not None)
+def _operands(op: Op) -> Iterator[list[Any]]:
+    """For each result. A foreach op has one for each item of its lists."""
+    if not op.name.startswith("_foreach"):
+        yield list(op.args)
+        return
+    for at in range(len(op.args[0])):
+        yield [each[at] if isinstance(each, list | tuple) else each for each in op.args]
 
 
-def _closest(samples: list[torch.Tensor], others: list[torch.Tensor]) -> list[int | None]:
-    """For each sample, the other one that it correlates with most, if that is more than chance would give."""
-    if not others:
-        return [None] * len(samples)
-    left, right = (torch.stack([values.cpu() for values in side]).double() for side in (samples, others))
-    left, right = (nn.functional.normalize(side - side.mean(1, keepdim=True)) for side in (left, right))
-    correlations, places = (left @ right.T).nan_to_num().max(1)
-    least = min(0.95, max(0.5, 4 / math.sqrt(left.shape[1])))
-    return [at if value > least else None for value, at in zip(correlations.tolist(), places.tolist(), strict=True)]
-
-
-def _successor(copy: _Copy, before: _Look, now: _Look) -> _Copy | None:
-    """The same tensor, or the one that has taken its place."""
-    if (tensor := copy.tensor()) is not None:
-        return next((other for other in now.copies if other.tensor() is tensor), None)
-    old = {id(other.tensor()) for other in before.copies}
-    new = [c for c in now.copies if (c.shape, len(c.values)) == (copy.shape, len(copy.values))]
-    new = [other for other in new if other.is_new and id(other.tensor()) not in old]
-    (at,) = _closest([copy.values], [other.values for other in new])
-    return None if at is None else new[at]
-
-
-def _compare(before: _Look, pairs: list[tuple[_Copy, Key]], now: _Look) -> Average:
-    """Count the values that are far from their weights, and were off before: a hard copy would have changed them."""
-    far = stuck = 0
-    followers, is_named = {}, False
-    for copy, key in pairs:
-        if key not in now.weights or (later := _successor(copy, before, now)) is None:
-            continue
-        (fact, weights), old_weights = now.weights[key], before.weights[key][1]
-        if later.values.dtype != copy.values.dtype or not later.values.shape == weights.shape == copy.values.shape:
-            continue
-        old, new, old_weights, weights = (t.cpu().float() for t in (copy.values, later.values, old_weights, weights))
-        is_same = old == new
-        if is_same.all() and (later.tensor() is not copy.tensor() or later.version - copy.version < 2):
-            continue  # a frozen copy. A write through `.data` leaves the version, but changes the values near zero
-        if len(new.unique()) <= 3:  # the signs of the weights, say
-            continue
-        gap = new.abs().log2().floor().exp2() * torch.finfo(later.values.dtype).eps
-        is_far = (new != 0) & ((weights - new).abs() > _FAR * gap) & ((old_weights - old).abs() > gap)
-        far, stuck = far + int(is_far.sum()), stuck + int((is_far & is_same).sum())
-        follower = later.fact or replace(fact, dtype=later.values.dtype)
-        followers[follower.key], is_named = follower, is_named or later.fact is not None
-    if is_named:
-        written = (f for key, (f, count) in now.versions.items() if count - before.versions.get(key, (f, count))[1] > 1)
-        followers = {fact.key: fact for fact in (*written, *followers.values()) if fact.key in now.versions}
-    return Average(list(followers.values()), far, stuck, now.step - before.step, is_named)
+def _is_zero(value: object) -> bool:
+    return isinstance(value, int | float) and value == 0

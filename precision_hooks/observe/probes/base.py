@@ -1,7 +1,7 @@
 """What a probe can see, what it may need, and the events that it can answer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +14,7 @@ from ...trace.listeners import Listener
 from ..model.inventory import Inventory
 from ..model.ownership import Ownership
 from ..optimizer.trials import Simulations
+from ..reasons import Reason
 
 
 class Host:
@@ -38,6 +39,9 @@ class Host:
 
     def log(self, findings: Mapping[Finding, str], step: int) -> None:
         """Pass findings, with their texts, on to the framework's loggers."""
+
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
+        """Pass points of the run's curves on to the framework's loggers."""
 
 
 class Need(Enum):
@@ -66,8 +70,19 @@ def unmet_needs(run: Run) -> dict[Need, str]:
 
 
 @dataclass
+class Progress:
+    """How far training has come."""
+
+    steps: int = 0
+    steps_before: int = 0  # a resume
+    has_resumed: bool = False
+    scaler: Any = None
+    wanted: set[Reason] = field(default_factory=set)  # a monitor puts one here for as long as it wants steps traced
+
+
+@dataclass
 class ProbeContext:
-    """Only the watcher writes to it. A probe that has something for the others tells it as a fact."""
+    """What a probe can see. One that has something for the others tells it as a fact."""
 
     get_run: Callable[[], Run]
     inventory: Inventory
@@ -76,22 +91,40 @@ class ProbeContext:
     host: Host
     tell: Callable[[object], None]
     is_listed_op: Callable[[], bool]  # whether the op lists have cast the op that is running
-    steps: int = 0
-    steps_before: int = 0  # a resume
-    has_resumed: bool = False
-    scaler: Any = None
+    progress: Progress = field(default_factory=Progress)
+
+    def for_evaluation(self, tell: Callable[[object], None]) -> "ProbeContext":
+        """An evaluation pass is judged by itself, whatever the training around it has done."""
+        return replace(self, tell=tell, progress=Progress())
 
     @property
     def run(self) -> Run:
         return self.get_run()
 
     @property
+    def steps(self) -> int:
+        """How many this process has taken."""
+        return self.progress.steps
+
+    @property
+    def steps_before(self) -> int:
+        return self.progress.steps_before
+
+    @property
     def step(self) -> int:
         """The number of the step that is under way, as messages give it."""
-        return self.steps_before + self.steps + 1
+        return self.progress.steps_before + self.progress.steps + 1
+
+    @property
+    def scaler(self) -> Any:
+        return self.progress.scaler
+
+    @property
+    def has_trained(self) -> bool:
+        return self.progress.steps > 0 or self.ownership.saw_backward
 
 
-class Gap(NamedTuple):
+class EngineLimit(NamedTuple):
     """What a probe misses under some engines. It tells this where a run could suffer from it."""
 
     under: Callable[[Traits], bool]
@@ -99,20 +132,25 @@ class Gap(NamedTuple):
 
 
 class Probe(Listener):
-    """It hears the events of a trace session, and those below. If one raises, its rules go in `not_checked`."""
+    """Turns the events of one window into facts: those of its trace session, and those below.
+
+    Each window builds its own. If one raises, its rules go in `not_checked`.
+    """
 
     facts: ClassVar[tuple[type, ...]]  # the kinds that it tells
+    watches: ClassVar[tuple[Reason, ...]] = (Reason.FIRST_STEPS,)  # the windows that build one
     needs: ClassVar[tuple[Need, ...]] = ()
-    outlasts: ClassVar[bool] = False  # it goes on after the watched steps, until it is `done`
-    is_light: ClassVar[bool] = False  # it belongs to the later light checks
-    evaluates: ClassVar[bool] = False  # it also watches evaluation: a new one for each pass
-    looks_at_close: ClassVar[bool] = False  # it gets one more check if the guard closes after training has ended
-    depends_on_length: ClassVar[bool] = False  # a new one watches a batch that is much longer
-    gap: ClassVar[Gap | None] = None
+    gap: ClassVar[EngineLimit | None] = None
     always_runs: ClassVar[bool] = False  # it is needed even if its rules are off
 
     def __init_subclass__(cls) -> None:
-        if unknown := [name for name in vars(cls) if not name.startswith("_") and name not in (*dir(Probe), "facts")]:
+        if vars(cls).get("evaluates"):  # TRANSITION
+            cls.watches += (Reason.EVALUATION,)
+        if vars(cls).get("depends_on_length"):  # TRANSITION
+            cls.watches += (Reason.LONGER_INPUT, Reason.LATER_LOOK)
+        known = (*dir(cls.__base__), "facts", "evaluates", "depends_on_length")
+        unknown = [name for name in vars(cls) if not name.startswith("_") and name not in known]
+        if unknown and cls.__module__ != __name__:
             raise TypeError(f"{cls.__name__}.{unknown[0]} is no event or setting of a probe, so nothing would use it")
 
     def __init__(self, context: ProbeContext) -> None:
@@ -121,13 +159,8 @@ class Probe(Listener):
     @classmethod
     def obstacle(cls, unmet: Mapping[Need, str]) -> str | None:
         """Why it cannot run, if it cannot."""
-        needs = (Need.VALUES, *(() if cls.is_light else (Need.WATCH,)), *cls.needs)
+        needs = (Need.VALUES, *(() if issubclass(cls, Monitor) else (Need.WATCH,)), *cls.needs)
         return next((unmet[need] for need in needs if need in unmet), None)
-
-    @property
-    def wants_trace(self) -> bool:
-        """After the watched steps: whether the next one is to be traced all the same."""
-        return False
 
     def cannot(self, reason: str) -> None:
         self.context.tell(Unchecked(self.facts, reason))
@@ -158,10 +191,10 @@ class Probe(Listener):
         """An engine with an overflow flag of its own has taken a step."""
 
     def step(self) -> None:
-        """A watched step has ended, whether or not the scaler skipped it."""
+        """One of the first steps has ended, whether or not the scaler skipped it."""
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
-        """The watched steps are over, or the run is. `blind_spots` say why some ops were not seen."""
+        """The window that built it is closing. `blind_spots` say why some ops were not seen."""
 
     def tick(self) -> None:
         """Any step has ended. This must take microseconds, and never wait for the device."""
@@ -170,4 +203,14 @@ class Probe(Listener):
         """A light check: every `check_every` steps, and at the end."""
 
     def interrupted(self) -> None:
-        """The run is dying, or is about to be stopped. Tell what is known."""
+        """The run is dying, or is about to be stopped. Tell what is known. A monitor must not wait for the device."""
+
+
+class Monitor(Probe):
+    """A probe that the first steps build, and that stays for the whole run, or until it is `done`.
+
+    It hears the trace of every later window on the training passes too.
+    """
+
+    works_without_checks: ClassVar[bool] = False  # it stays even if `check_every` is 0
+    looks_at_close: ClassVar[bool] = False  # it gets one more check if the guard closes after training has ended

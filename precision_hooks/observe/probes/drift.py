@@ -13,14 +13,13 @@ from ...policy.matmul import current_level
 from ...policy.precision import HALF, dtype_name
 from ..model.tensors import LiveTensor
 from ..samples import sample, spread
-from .base import Gap, Probe, ProbeContext
+from .base import EngineLimit, Monitor, Probe, ProbeContext
 
 _MOST_TENSORS = 256
 
 
-class SettingsProbe(Probe):
+class SettingsProbe(Monitor):
     facts = (Change,)
-    is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -52,15 +51,16 @@ class SettingsProbe(Probe):
             self.context.tell(change)
 
 
-class WeightsProbe(Probe):
+class WeightsProbe(Monitor):
     """Looks at the weights only at light checks, and when something has touched them between two steps.
 
     A cast gives a parameter new storage, which weak references to the old tell of; a write raises its version.
     """
 
     facts = (Change,)
-    gap = Gap(lambda traits: traits.flattens_weights, "the weights are flattened, so a cast down and back is not seen")
-    is_light = True
+    gap = EngineLimit(
+        lambda traits: traits.flattens_weights, "the weights are flattened, so a cast down and back is not seen"
+    )
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

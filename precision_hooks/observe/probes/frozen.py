@@ -9,8 +9,8 @@ from ...compat.tensors import WeakTensor, plain
 from ...facts import FrozenChange, LostMerge, TensorInfo
 from ...policy.precision import HALF
 from ..model.tensors import LiveTensor
-from ..samples import as_sample, spread
-from .base import Gap, Probe, ProbeContext
+from ..samples import spread
+from .base import EngineLimit, Monitor, ProbeContext
 
 _MOST_TENSORS = 64
 _SIDE = 64  # of the block that is sampled
@@ -23,12 +23,14 @@ class _Followed(NamedTuple):
     first: torch.Tensor
 
 
-class FrozenProbe(Probe):
+class FrozenProbe(Monitor):
     """A real update moves nearly every value that could hold it. Adding and subtracting gives many back exactly."""
 
     facts = (FrozenChange, LostMerge)
-    is_light = looks_at_close = True
-    gap = Gap(lambda traits: traits.flattens_weights, "the weights are flattened, so frozen ones are not followed")
+    looks_at_close = True
+    gap = EngineLimit(
+        lambda traits: traits.flattens_weights, "the weights are flattened, so frozen ones are not followed"
+    )
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -90,7 +92,7 @@ class FrozenProbe(Probe):
 def _block(tensor: torch.Tensor | None) -> torch.Tensor | None:
     if (dense := plain(tensor)) is None or dense.dim() < 2 or not dense.untyped_storage().size():
         return None
-    return as_sample(dense.detach()[:_SIDE, :_SIDE].flatten(1)[:, :_SIDE].clone())
+    return dense.detach()[:_SIDE, :_SIDE].flatten(1)[:, :_SIDE].clone()
 
 
 def _in_steps(before: torch.Tensor, change: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -12,7 +12,7 @@ from ...facts import RoundedState
 from ...policy.precision import HALF
 from ..optimizer.simulator import OptimizerSimulator, innermost
 from ..samples import sample, spread
-from .base import Probe, ProbeContext
+from .base import Monitor, ProbeContext
 
 _SIZE = 256
 _MOST_TENSORS = 32
@@ -28,11 +28,13 @@ class _Suspect(NamedTuple):
     dtype: torch.dtype
 
 
-class LoadedStateProbe(Probe):
-    """A kept gradient, or a copy of 16-bit weights, is round by design. State that was rounded is so only once."""
+class LoadedStateProbe(Monitor):
+    """A kept gradient, or a copy of 16-bit weights, is round by design. State that was rounded is so only once.
+
+    As a monitor, it leaves nothing unchecked in a run that watches no step and did not resume.
+    """
 
     facts = (RoundedState,)
-    is_light = True  # so that a run which watches no step, and did not resume, has nothing unchecked
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -40,7 +42,9 @@ class LoadedStateProbe(Probe):
         self._suspects: list[_Suspect] = []
 
     def update(self, optimizer: Any) -> None:
-        is_loaded = self.context.has_resumed and self.context.steps_before != 1  # then momentum is just one gradient
+        is_loaded = (
+            self.context.progress.has_resumed and self.context.steps_before != 1
+        )  # then momentum is just one gradient
         if id(optimizer) in self._seen or not is_loaded or innermost(optimizer) is not optimizer:
             return
         self._seen.add(id(optimizer))

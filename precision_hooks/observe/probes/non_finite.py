@@ -15,16 +15,16 @@ from ...trace.listeners import Pass
 from ...util.readback import Readback
 from ..finite import all_finite, bad_buffers, bad_weights, find_damage, gradients_of, non_finite, norm_flag
 from ..origins import BackwardTrace, forward_origin
-from .base import Need, Probe, ProbeContext
+from ..reasons import Reason
+from .base import Monitor, Need, ProbeContext
 
 _STEPS_TO_RECUR = 4
 _MOST_REOPENINGS = 5
 
 
-class NonFiniteProbe(Probe):
+class NonFiniteProbe(Monitor):
     facts = (NonFinite,)
     needs = (Need.BACKWARD,)
-    is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -40,10 +40,6 @@ class NonFiniteProbe(Probe):
         self._case: NonFinite | None = None  # what is being worked out
         self._told: set[str] = set()
         self._steps_left = self._reopenings = self._updated = 0
-
-    @property
-    def wants_trace(self) -> bool:
-        return self._steps_left > 0
 
     def pass_started(self, current: Pass) -> None:
         self._pass = current
@@ -95,7 +91,7 @@ class NonFiniteProbe(Probe):
         if self._flags:
             self._read(wait=False)
         if self._steps_left:
-            self._steps_left -= 1
+            self._trace_for(self._steps_left - 1)
         if self._case and self._watched is None and (self._case.op or not self._steps_left or self._is_ruined()):
             self._tell()
 
@@ -119,6 +115,9 @@ class NonFiniteProbe(Probe):
         self._read(wait=False)  # the device may be stuck in a collective
         if self._case:
             self._tell()
+
+    def close(self) -> None:
+        self._trace_for(0)
 
     def _unscaled(self, loss: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """A float16 loss that is scaled by hand overflows while its scale settles. Only NaN counts there."""
@@ -182,14 +181,22 @@ class NonFiniteProbe(Probe):
 
     def _reopen(self) -> None:
         if self._reopenings < _MOST_REOPENINGS and "op" not in self._told:
-            self._steps_left = _STEPS_TO_RECUR + 1
+            self._trace_for(_STEPS_TO_RECUR + 1)
         self._reopenings += 1
+
+    def _trace_for(self, steps: int) -> None:
+        self._steps_left, wanted = steps, self.context.progress.wanted
+        if steps:
+            wanted.add(Reason.NON_FINITE)
+        else:
+            wanted.discard(Reason.NON_FINITE)
 
     def _tell(self) -> None:
         """A later case is told only for what it adds: the op, or another kind of damage."""
         assert self._case is not None
         damage = find_damage(self.context.inventory, self._exempt)
-        case, self._case, self._steps_left = self._case._replace(**damage._asdict()), None, 0
+        case, self._case = self._case._replace(**damage._asdict()), None
+        self._trace_for(0)
         known = {"step", *(name for name in ("op", *damage._fields) if getattr(case, name))}
         self.context.tell(case if known - self._told else Recurrence(case))
         self._told |= known

@@ -16,6 +16,7 @@ from ...trace.graph import OpGraph
 from ...trace.listeners import Pass
 from ...trace.op import Node, Op, Phase
 from ...trace.session import OLD_TORCH
+from ..reasons import Reason
 from .base import Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
@@ -30,7 +31,7 @@ _LOGARITHMS = frozenset({"_log_softmax", "logsumexp", "log", "cross_entropy_loss
 
 class InputProbe(Probe):
     facts = (InputCast, InputCollapse)
-    evaluates = True
+    watches = (Reason.FIRST_STEPS, Reason.EVALUATION)
     ops = frozenset({"_to_copy", "to"})
 
     def __init__(self, context: ProbeContext) -> None:
@@ -100,7 +101,7 @@ class _OpProbe(Probe):
 
 class RangeProbe(_OpProbe):
     facts = (RangeCast,)
-    evaluates = depends_on_length = True
+    watches = (Reason.FIRST_STEPS, Reason.EVALUATION, Reason.LONGER_INPUT, Reason.LATER_LOOK)
     ops = _FACTORIES | _CASTS.keys() | _PROMOTING | {"cumsum"}
 
     def after_op(self, op: Op) -> None:

@@ -14,18 +14,18 @@ from ...trace.op import Op
 from ...util.readback import Readback
 from ..model.inventory import parameters_of
 from ..samples import spread
-from .base import Need, Probe, ProbeContext
+from .base import Monitor, Need, Probe, ProbeContext
 
 _STUCK = 8  # skipped steps
 
 
-class ClipProbe(Probe):
+class ClipProbe(Monitor):
     """Outlasts the watched steps if it must, since a scaler's first steps overflow and show nothing."""
 
     facts = (ScaledGradients,)
-    needs = (Need.BACKWARD,)
+    needs = (Need.WATCH, Need.BACKWARD)
     ops = frozenset({"mul", "_foreach_mul", "div", "_foreach_div", "clamp", "_foreach_clamp_min", "_foreach_clamp_max"})
-    outlasts = True
+    works_without_checks = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -84,9 +84,8 @@ class ClipProbe(Probe):
         return torch.stack(ends).abs().max() if ends else None
 
 
-class ScaleProbe(Probe):
+class ScaleProbe(Monitor):
     facts = (LossScale,)
-    is_light = True
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -13,15 +13,15 @@ from ..optimizer.first_update import MOST_TENSORS, FirstUpdate
 from ..optimizer.schedule import Groups, next_sampled_step
 from ..optimizer.simulator import innermost
 from ..optimizer.whole_run import DecayTally, RunTally
-from .base import Gap, Need, Probe, ProbeContext, unmet_needs
+from .base import EngineLimit, Monitor, Need, ProbeContext, unmet_needs
 
 
-class UpdateProbe(Probe):
+class UpdateProbe(Monitor):
     """Sampled steps wait on their device for the next check."""
 
     facts = (Updates, UpdatesSoFar, LostDecay)
-    is_light = outlasts = True
-    gap = Gap(
+    works_without_checks = True
+    gap = EngineLimit(
         lambda traits: traits.fsdp_version == 1,
         "FSDP1 keeps the weights in flat parameters; use_orig_params=True shows them",
     )

@@ -1,0 +1,326 @@
+"""The one place that decides when a run is watched. It opens a window for a reason, and closes it again."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..compat.capture import in_cuda_graph
+from ..compat.compiler import outside_dynamo
+from ..compat.frames import compiled_calls
+from ..compat.tensors import untracked
+from ..errors import CannotCheck
+from ..facts import Average, PassesWatched, PassFigures, Unchecked
+from ..trace.listeners import Listeners, PassKind
+from ..trace.tracer import Tracer
+from ..util.memory import is_out_of_memory
+from .lengths import Lengths
+from .passes import StepTrace
+from .probes import PROBES
+from .probes.base import Monitor, Need, Probe, ProbeContext, unmet_needs
+from .reasons import Reason, next_average_step, next_look
+from .window import Sink, Window
+
+LATER_LOOKS = "later looks"  # as `not_checked` calls them
+_STEPS_FOR_AVERAGES = 3  # so that "every tenth step" is seen whether a loop counts from 0 or from 1
+
+
+class Scheduler:
+    """At most one window follows the training passes at a time, and the monitors hear it too.
+
+    The windows for averages and for evaluation have listeners of their own, so they can be open beside it.
+    """
+
+    def __init__(self, context: ProbeContext, sink: Sink) -> None:
+        self.context = dataclasses.replace(context, tell=self._tell)
+        self.latest: dict[type, Any] = {}  # of each kind of fact that the probes have told
+        self.window: Window | None = None  # the one on the training passes
+        self.listeners = Listeners(Probe, self._probes_failed)
+        self._sink, self._tracer = sink, Tracer.current()
+        self._averages: Window | None = None
+        self._missing: dict[Need, str] = {}  # from this torch
+        self._lengths = Lengths()
+        self._next_look = self._next_averages = math.inf  # steps
+        self._averages_step = 0  # the latest that was planned, counted from the start of this process
+        self._is_shadow_safe = True  # it has neither failed nor run short of memory in this run
+        self._saw_compiled_code = False  # in the first steps
+
+    @property
+    def in_first_steps(self) -> bool:
+        return self.window is not None and self.window.reason is Reason.FIRST_STEPS
+
+    @property
+    def trace(self) -> StepTrace | None:
+        trace = self.window and self.window.trace
+        return trace if isinstance(trace, StepTrace) else None
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self.trace is not None and self.trace.current is not None
+
+    def unmet_needs(self) -> dict[Need, str]:
+        return self._missing | unmet_needs(self.context.run)
+
+    def note_missing(self, error: Exception, *needs: Need) -> None:
+        self._missing |= dict.fromkeys(needs, f"this torch lacks a name that this needs ({error})")
+
+    @outside_dynamo
+    def send(self, event: str, *args: Any) -> None:
+        """To the monitors, and to the probes of the window on the training passes. This runs at every step."""
+        if self._tracer.is_placed:
+            self._tracer.run_hidden(untracked, self.listeners.send, event, *args)
+        else:
+            untracked(self.listeners.send, event, *args)
+        if event != "update" or not self.in_first_steps:  # there may be hundreds of optimizers in a watched step
+            self.context.inventory.clear_cache()
+
+    # The first steps
+
+    def start(self) -> None:
+        self._tracer = Tracer.current()
+        self.window = Window(Reason.FIRST_STEPS, self.context, self._sink, self.listeners, self._probes_failed)
+        self.resume_tracing()
+
+    def models_changed(self, *, has_trained: bool) -> None:
+        if self.trace:
+            self.trace.modules = self.context.inventory.modules
+        if self.window and self.in_first_steps and not has_trained:
+            self.window.build_probes(self.unmet_needs())
+
+    def resume_tracing(self) -> None:
+        if self.window and self.in_first_steps and not self.window.trace and self._can_trace():
+            self._trace_in(self.window)
+
+    def end_first_steps(self) -> None:
+        if not (self.window and self.in_first_steps):
+            return
+        options, trace = self.context.run.options, self.trace
+        self.end_pass()
+        if trace:
+            self._saw_compiled_code = trace.saw_compiled_code
+            self._tell(PassesWatched(trace.training_calls - trace.left_out, trace.training_calls))
+        self._tell_obstacles(PROBES, self._sink)
+        self._close_window()
+        if not options.check_every:
+            self.listeners.keep(each for each in self._monitors() if each.works_without_checks)
+        elif trace:
+            self._plan_averages(has_average=False)
+            if options.watch_every and (self.context.run.uses_16_bits or PassFigures in self.latest):
+                self._next_look = next_look(self.context.step - 1, options.watch_every)
+        self._open_what_is_due()
+
+    # Later in the run
+
+    def end_step(self) -> None:
+        """This runs at every step."""
+        context, window = self.context, self.window
+        context.progress.steps += 1
+        if window is not None:
+            self.resume_tracing()
+            if self.trace:
+                self.trace.next_step()
+            if self.in_first_steps:
+                self.send("step")
+                self.send("tick")
+                return
+        self.send("tick")
+        check_every = context.run.options.check_every
+        if check_every and context.steps % check_every == 0:
+            self.send("check", False)
+        if window is not None or self._averages or context.progress.wanted or self._is_due():
+            self._close_what_is_over()
+            self._open_what_is_due()
+
+    def end_pass(self) -> None:
+        """The training pass under way, if any, has led to nothing."""
+        if self.window and (trace := self.trace):
+            trace.end_pass()
+
+    def end_backward(self, results: Sequence[Any]) -> None:
+        if self.window is None or (trace := self.trace) is None:
+            return
+        trace.end_pass(results)
+        if self.window.reason is Reason.LATER_LOOK and not self.context.progress.wanted:
+            self.window.suspend_tracing()  # a look is at one pass, however many a step adds up
+
+    def model_called(self, inputs: Any) -> None:
+        """In training. This runs at every call."""
+        is_watched = self.window is not None and self.window.reason is not Reason.NON_FINITE
+        is_longer = self._lengths.is_longer(inputs, is_watched=is_watched)
+        if is_longer and self.context.steps and self.context.run.uses_16_bits and not in_cuda_graph():
+            self._close_window()
+            if window := self._open(Reason.LONGER_INPUT):
+                window.last_step += bool(compiled_calls())  # inside one, no trace can begin
+
+    def interrupt(self, *, may_wait: bool) -> None:
+        """The run is dying, or is about to be stopped. Only the monitors can tell what they know without waiting."""
+        if self.window and not may_wait:
+            self.window.abandon()
+        elif self.window:
+            self.window.suspend_tracing()
+        self.send("interrupted")
+
+    def finish(self) -> None:
+        """Training has ended in good order."""
+        self._close_window()
+        self._close_averages()
+        self.send("check", True)
+        last_lookers = [each for each in self._monitors() if each.looks_at_close]
+        self.stop()
+        self.listeners.keep(last_lookers)
+
+    def stop(self) -> None:
+        for window in filter(None, (self.window, self._averages)):
+            window.abandon()
+        self.window = self._averages = None
+        self._next_look = self._next_averages = math.inf
+        self.context.progress.wanted.clear()
+        self.listeners.keep([])
+        self._tracer.update()
+
+    def open_evaluation(self, context: ProbeContext, sink: Sink, *, saw_start: bool) -> Window:
+        """On this thread. Its findings go to a queue of their own, since no ranks meet for them."""
+
+        def probes_failed(probes: Sequence[Probe], error: Exception) -> None:
+            sink.failed(_facts_of(probes), error)
+
+        may_only_evaluate = not (self.context.has_trained or self.is_in_pass or self.context.run.settings.runs_loop)
+        if self.window and may_only_evaluate:  # then it must not pay for the hooks that wait for its first step
+            self.window.suspend_tracing()
+        window = Window(Reason.EVALUATION, context, sink, Listeners(Probe, probes_failed), probes_failed)
+        window.build_probes(self.unmet_needs())
+        self._tell_obstacles((cls for cls in PROBES if Reason.EVALUATION in cls.watches), sink)
+        if window.probes and not in_cuda_graph():
+            with sink.protect(*_facts_of(window.probes)):
+                window.resume_tracing().start_pass(PassKind.EVALUATION, saw_start=saw_start)
+        self.context.inventory.clear_cache()
+        return window
+
+    # Opening and closing
+
+    def _is_due(self) -> bool:
+        return self.context.step >= min(self._next_look, self._next_averages)
+
+    def _close_what_is_over(self) -> None:
+        step = self.context.step
+        if self.window and step > self.window.last_step:
+            is_still_wanted = self.window.reason in self.context.progress.wanted and step < self._next_look
+            if not is_still_wanted:
+                self._close_window()
+        if self._averages and step > self._averages.last_step:
+            self._close_averages()
+
+    def _open_what_is_due(self) -> None:
+        context = self.context
+        if context.step >= self._next_look:
+            self._next_look = next_look(context.step, context.run.options.watch_every)
+            if self.window is None:
+                self._open_later_look()
+        if self.window is None and context.progress.wanted:
+            self._open(next(iter(context.progress.wanted)))
+        if context.step >= self._next_averages:
+            self._next_averages = math.inf
+            self._averages = self._new_window(Reason.AVERAGES, Listeners(Probe, self._probes_failed))
+            if self._averages:
+                self._averages.last_step += _STEPS_FOR_AVERAGES - 1
+        context.inventory.clear_cache()
+
+    def _open_later_look(self) -> None:
+        """It does only what the first steps have shown to be safe in this run."""
+        if not self._is_shadow_safe:
+            self._give_up_looks("the shadow of an earlier pass failed or ran short of memory")
+        elif self._open(Reason.LATER_LOOK) and self.trace:
+            self.trace.allows_compiled_code = self._saw_compiled_code
+
+    def _open(self, reason: Reason) -> Window | None:
+        self.window = self._new_window(reason, self.listeners)
+        return self.window
+
+    def _new_window(self, reason: Reason, listeners: Listeners[Probe]) -> Window | None:
+        if Need.OPS in self._missing:
+            return None
+        context = dataclasses.replace(self.context, tell=lambda fact: self._tell_from(window, fact))
+        window = Window(reason, context, self._sink, listeners, self._probes_failed)
+        window.build_probes(self.unmet_needs())
+        if window.probes or reason in self.context.progress.wanted:
+            self._trace_in(window)
+        return window
+
+    def _close_window(self) -> None:
+        if (window := self.window) is not None:
+            try:
+                window.close()
+            finally:
+                self.window = None
+
+    def _close_averages(self) -> None:
+        if (window := self._averages) is None:
+            return
+        self._averages = None
+        self.latest.pop(Average, None)
+        window.close()
+        average = self.latest.get(Average)
+        if average is None or not average.has_stalled:
+            self._plan_averages(has_average=average is not None)
+
+    def _plan_averages(self, *, has_average: bool) -> None:
+        """They go by the steps of this process, so that a resumed run is checked as early as a new one."""
+        self._averages_step = next_average_step(self._averages_step, has_average=has_average)
+        self._next_averages = self.context.steps_before + self._averages_step
+
+    def _can_trace(self) -> bool:
+        return not self.unmet_needs().keys() & {Need.VALUES, Need.WATCH, Need.OPS}
+
+    def _trace_in(self, window: Window) -> None:
+        try:
+            window.resume_tracing()
+        except (AttributeError, ImportError) as error:
+            self.note_missing(error, Need.OPS)
+
+    def _monitors(self) -> list[Monitor]:
+        return [each for each in self.listeners.all if isinstance(each, Monitor)]
+
+    # What the probes tell
+
+    def _tell(self, fact: object, *, step: int | None = None) -> None:
+        self.latest[type(fact)] = fact
+        if isinstance(fact, PassFigures) and fact.ran_short_of_memory:
+            self._is_shadow_safe = False
+        self._sink.judge(fact, step=step)
+        self.listeners.send("fact", fact)
+
+    def _tell_obstacles(self, classes: Iterable[type[Probe]], sink: Sink) -> None:
+        unmet = self.unmet_needs()
+        for cls in classes:
+            if reason := cls.obstacle(unmet):
+                sink.judge(Unchecked(cls.facts, reason))
+
+    def _tell_from(self, window: Window, fact: object) -> None:
+        """A finding of a later window gives the step at which it first showed."""
+        if window.reason is Reason.LATER_LOOK and isinstance(fact, PassFigures) and fact.ran_short_of_memory:
+            self._give_up_looks(f"memory ran short in step {window.last_step:,}")
+        is_given_up = window.reason is Reason.LATER_LOOK and self._next_look == math.inf
+        if not (is_given_up and isinstance(fact, Unchecked)):  # the one entry says it all
+            self._tell(fact, step=None if window.reason is Reason.AVERAGES else window.last_step)
+
+    def _probes_failed(self, probes: Sequence[Probe], error: Exception) -> None:
+        window = self.window
+        if any(Reason.LATER_LOOK in probe.watches for probe in probes):
+            self._is_shadow_safe = False
+        if window is None or window.reason is not Reason.LATER_LOOK or not set(probes) & set(window.probes):
+            self._sink.failed(_facts_of(probes), error)
+        elif is_out_of_memory(error) or isinstance(error, CannotCheck):
+            cause = "memory ran short" if is_out_of_memory(error) else str(error)
+            self._give_up_looks(f"{cause} in step {window.last_step:,}")
+        elif self._next_look < math.inf:
+            self._next_look = math.inf
+            self._sink.failed([LATER_LOOKS], error)
+
+    def _give_up_looks(self, reason: str) -> None:
+        if self._next_look < math.inf:
+            self._next_look = math.inf
+            self._tell(Unchecked((LATER_LOOKS,), f"{reason}, so no more are taken"))
+
+
+def _facts_of(probes: Sequence[Probe]) -> list[type]:
+    return [fact for probe in probes for fact in probe.facts]
