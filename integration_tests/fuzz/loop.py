@@ -17,7 +17,7 @@ WORDS = 48
 GUARD_OPTIONS = {
     "default": {},
     "full": {"compare": "full"},
-    "often": {"watch_steps": 1, "check_every": 2},
+    "often": {"watch_steps": 1, "check_every": 2, "watch_every": 3},
     "stop": {"stop_on_non_finite": True},
 }
 

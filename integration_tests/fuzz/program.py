@@ -20,7 +20,7 @@ SETTINGS = {
     "after_backward": {"nothing": 4, "clip": 1, "log": 1},
     "after_step": {"nothing": 5, "average": 1},
     "lengths": {"equal": 5, "growing": 1},
-    "steps": {4: 8, 1: 1, 7: 2, 22: 0.5},
+    "steps": {4: 8, 1: 1, 7: 2, 24: 1},
     "options": {"default": 6, "full": 3, "often": 2, "stop": 1},
     "guarded": {"first": 4, "after_compile": 2, "after_a_step": 1},
     "closed": {"here": 6, "on_a_thread": 1},

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..policy.fp8 import Obstacle
 from .model import Named, Site
 
 
@@ -15,7 +16,7 @@ class LayerWork(NamedTuple):
     flops: int
     fp8_flops: int  # those of them that ran in 8 bits or fewer
     is_first_or_last: bool = False  # recipes leave these two out of fp8 on purpose
-    obstacle: str = ""  # why it is not in fp8, where that can be told
+    obstacle: Obstacle | None = None  # why it is not in fp8, where that can be told
 
 
 class Matmuls(NamedTuple):

@@ -11,7 +11,6 @@ from ..observe.probes.base import Host
 from ..options import Options
 from ..policy.matmul import current_level
 from ..policy.precision import dtype_name
-from ..policy.resolve import support_for
 from ..report import Finding, Report
 from ..util.names import count
 from .console import Console
@@ -19,7 +18,7 @@ from .history import describe_shadowed, with_row
 from .queue import FindingQueue
 from .ranks.merge import RankReport
 from .ranks.sync import RankSync
-from .resolver import Resolver
+from .resolver import Resolver, support_in_effect
 
 
 class Reporter:
@@ -49,9 +48,10 @@ class Reporter:
         report.matmul_precision = current_level(run.settings.device.type)
         if self._earlier.models:
             return
-        report.precision, report.device = str(run.precision), str(run.settings.device)
-        report.support = support_for(run.precision.compute_dtype, run.settings.device).level
-        report.policy = {"stored": dtype_name(stored), "computed": dtype_name(run.precision.compute_dtype)}
+        precision = resolver.precision_in_effect()
+        report.precision, report.device = str(precision), str(run.settings.device)
+        report.support, report.flops = support_in_effect(run).support.level, dict(run.flops)
+        report.policy = {"stored": dtype_name(stored), "computed": dtype_name(precision.compute_dtype)}
         if resolver.layout:
             report.policy["layout"] = resolver.layout
         if resolver.lacks_autocast:

@@ -14,7 +14,6 @@ from ..facts import (
     DeviceSupport,
     GradientSum,
     Key,
-    Matmuls,
     Model,
     Named,
     PatternUse,
@@ -26,11 +25,12 @@ from ..observe.model.buffers import buffer_casts, rounding_errors
 from ..observe.model.inventory import Inventory
 from ..observe.optimizer.simulator import groups_of
 from ..observe.optimizer.trials import Simulations
-from ..policy.precision import FP8, HALF
-from ..policy.resolve import support_for, supported_precisions
+from ..policy.formats import is_16_bit
+from ..policy.resolve import supported_precisions
 from ..trace.tracer import Tracer
 from ..util.patterns import Patterns, describe
 from .queue import FindingQueue
+from .resolver import support_in_effect
 
 _MATCHERS: dict[str, Callable[..., bool]] = {
     "exclude": Patterns.match,
@@ -40,6 +40,8 @@ _MATCHERS: dict[str, Callable[..., bool]] = {
 
 
 class StartupChecks:
+    """Reads the models and the settings, and has the queue judge what they show."""
+
     def __init__(
         self, run: Callable[[], Run], inventory: Inventory, queue: FindingQueue, simulations: Simulations
     ) -> None:
@@ -71,27 +73,23 @@ class StartupChecks:
         with queue.protect(BufferCasts):
             self._check_buffers()
         trained = [tensor for model in models for tensor in model.tensors if tensor.trained]
-        batches = (
-            1 if run.traits.fsdp_version else run.settings.accumulation
-        )  # there, only a step shows where they add up
+        # Under FSDP, only a step shows where accumulated gradients add up.
+        batches = 1 if run.traits.fsdp_version else run.settings.accumulation
         queue.judge(GradientSum(batches, trained))
         if run.settings.world_size > 1 and run.engine is None and trained:
             queue.skip([GradientSum], "the model is in none of DDP, FSDP and DeepSpeed, so its reduce dtype is unknown")
-        if run.precision == FP8:
-            queue.skip([Matmuls], "under fp8, only the weights and the device are checked")
 
     def check_weights(self, models: list[Model], *, needs_proof: bool = True) -> None:
         run, inventory, queue = self._run(), self._inventory, self._queue
         unproven = inventory.unproven() if needs_proof else set()
         self._has_unproven = bool(unproven)
         has_masters = run.engine is not None and run.engine.master == torch.float32
-        narrow = [
-            h for h in inventory.tensors if h.fact.trained and h.fact.dtype in HALF and h.fact.key not in unproven
-        ]
+        trained = (live for live in inventory.tensors if live.fact.trained and live.fact.key not in unproven)
+        narrow = [live for live in trained if is_16_bit(live.fact.dtype)]
         groups = groups_of(inventory.optimizers, [] if has_masters else narrow)
         compensated: set[Key] = set()
         with queue.protect(Model):
-            compensated = untracked(self._simulations.compensated, groups if run.weight_dtype not in HALF else [])
+            compensated = untracked(self._simulations.compensated, [] if is_16_bit(run.weight_dtype) else groups)
         for model in models:
             queue.judge(model._replace(unproven=unproven, compensated=compensated))
         with queue.protect(ZeroGradientStep):
@@ -110,12 +108,12 @@ class StartupChecks:
                 models = [model._replace(is_guess=not run_died) for model in self._inventory.models(settled=False)]
                 self.check_weights(models, needs_proof=False)
 
-    def check_device(self) -> None:
+    def check_device(self, *, is_last: bool = False) -> None:
         run, device = self._run(), self._run().settings.device
         with self._queue.protect(DeviceSupport):
-            is_refused = support_for(run.asked.compute_dtype, device).level == "unsupported"
-            precision = run.asked if is_refused else run.precision
-            support = support_for(precision.compute_dtype, device)
+            precision, support = support_in_effect(run)
+            if run.fp8.awaits_ops and support.level != "unsupported" and not is_last:
+                return  # the first pass shows whether fp8 runs, and on which kernels
             self._queue.judge(DeviceSupport(precision, support, supported_precisions(device)))
             if support.level == "unknown":
                 self._queue.skip([DeviceSupport], support.reason)
@@ -124,6 +122,8 @@ class StartupChecks:
         """What had to wait for the end of the watched steps, or of a run without steps."""
         run = self._run()
         self._tell_unmatched()
+        if run.fp8.awaits_ops:
+            self.check_device(is_last=True)
         engines = {
             "fsdp_reduce_dtype": (run.traits.fsdp_version, "FSDP1 or FSDP2"),
             "fsdp_buffer_dtype": (run.traits.casts_buffers, "FSDP1"),

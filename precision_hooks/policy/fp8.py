@@ -1,12 +1,20 @@
 """Which layers compute in fp8, and which could. It imports neither torchao nor Transformer Engine."""
 
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from torch import nn
 
 from ..compat.walk import derives_from
 
 _TILE = 16  # fp8 kernels need both sizes of a weight to be multiples of this
+
+
+class Obstacle(NamedTuple):
+    """What keeps a layer out of fp8."""
+
+    reason: str
+    cure: str  # empty if there is none
 
 
 def is_fp8_class(cls: type) -> bool:
@@ -28,11 +36,20 @@ def has_fp8_library() -> bool:
 
 def why_not_convertible(module: nn.Module) -> str:
     """Why torchao's conversion passes this layer by, or nothing if it can take it."""
+    obstacle = obstacle_to_conversion(module)
+    return obstacle.reason if obstacle else ""
+
+
+def obstacle_to_conversion(module: nn.Module) -> Obstacle | None:
     if isinstance(module, nn.Linear):
         if module.in_features % _TILE or module.out_features % _TILE:
-            return f"its size, {module.in_features:,} by {module.out_features:,}, is no multiple of {_TILE}"
-        return ""
-    is_convolution = hasattr(module, "kernel_size")
-    if not is_convolution and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
-        return "its experts are in one tensor, and not in an nn.Linear each"
-    return f"it is a {type(module).__name__}, and no nn.Linear"
+            reason = f"its size, {module.in_features:,} by {module.out_features:,}, is no multiple of {_TILE}"
+            return Obstacle(reason, f"pad the sizes of these layers to multiples of {_TILE}")
+        return None
+    kind = type(module).__name__
+    if hasattr(module, "kernel_size") or isinstance(module, nn.RNNBase):
+        return Obstacle(f"it is a {kind}, and no nn.Linear", "")
+    if any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
+        cure = "convert the experts with torchao.prototype.moe_training, or make an nn.Linear of each"
+        return Obstacle("its experts are in one tensor, and not in an nn.Linear each", cure)
+    return Obstacle(f"it is a {kind}, and no nn.Linear", f"replace each {kind} with nn.Linear layers before converting")

@@ -3,8 +3,12 @@
 import torch
 
 from ..facts import DeviceSupport, Engine, Run
+from ..policy.precision import FP8
+from ..policy.resolve import support_for
 from .base import Findings, Rule
 from .wording import dtypes, pass_option
+
+_NEEDS_FP8_UNITS = "for speed, use a card with fp8 units, such as an H100, an L40 or an MI300; or leave fp8 out"
 
 UNSUPPORTED = Rule(
     "unsupported-precision",
@@ -53,7 +57,15 @@ def nccl_cannot(engine: Engine, run: Run) -> Findings:
 
 @EMULATED.check
 def device_emulates(fact: DeviceSupport, run: Run) -> Findings:
-    if fact.support.level == "emulated":
+    if fact.support.level == "emulated" and fact.precision == FP8:
+        has_units = support_for(FP8.compute_dtype, run.settings.device).level == "native"
+        yield EMULATED.finding(
+            f"fp8 is emulated on this device ({fact.support.reason})",
+            why="the run has the error of fp8, and is slower than without it",
+            fix="take emulate=True out of the layers' config" if has_units else _NEEDS_FP8_UNITS,
+            explained_by=lambda cause: cause.rule == EMULATED.name,
+        )
+    elif fact.support.level == "emulated":
         yield EMULATED.finding(
             f"{dtypes([fact.precision.compute_dtype])} is emulated on this device ({fact.support.reason})",
             why="it can be far slower than float32; `precision-hooks doctor` measures by how much",
@@ -65,5 +77,7 @@ def _choose_natively(run: Run) -> str:
     """`auto` yields to the framework's own setting, and the guard applies it only where there is a framework."""
     if run.settings.is_by_hand:
         return "take the dtype from precision_hooks.resolve_precision('auto').compute_dtype"
-    unset = "leave the framework's precision unset, and " * bool(run.settings.requests and not run.settings.applied)
-    return f"{unset}{pass_option('precision', 'auto', run)}, which takes only what is native"
+    fix = f"{pass_option('precision', 'auto', run)}, which takes only what is native"
+    if run.settings.requests and not run.settings.applied:
+        return f"leave the framework's precision unset, and {fix}"
+    return fix

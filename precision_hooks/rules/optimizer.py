@@ -4,9 +4,11 @@ import math
 
 import torch
 
-from ..facts import Run, StaleCache, Strays, ZeroGradientStep
+from ..facts import Run, StaleCache, Strays, TensorInfo, ZeroGradientStep
+from ..policy.fp8 import is_torchao_class
 from ..util.names import count
 from .base import Findings, Rule, by_model
+from .fp8_wording import is_converted_by_accelerate
 from .wording import are, either, mixed
 
 EPS_UNDERFLOW = Rule(
@@ -34,7 +36,8 @@ STALE_OPTIMIZER = Rule(
         optimizer = torch.optim.AdamW(model.parameters())
         model.load_state_dict(float32_state, assign=True)  # new tensors
     """,
-    fix="Build the optimizer after the last cast, load or wrap that replaces parameters.",
+    fix="""Build the optimizer after the last cast, load or wrap that replaces parameters. Accelerate's fp8 replaces
+        them in `prepare`, unless it has FSDP2 or `AORecipeKwargs(enable_fsdp_float8_all_gather=False)`.""",
     limits="Parameters pass if the optimizer moves copies of them, such as float32 masters.",
 )
 
@@ -81,10 +84,26 @@ def steps_orphans(fact: Strays, run: Run) -> Findings:
             f"{count(len(tensors), 'parameter')} with a gradient {are(len(tensors))} in no optimizer, while "
             f"{fact.optimizer} steps {count(len(fact.orphan_shapes), 'tensor')} that the model no longer has",
             why="the model's parameters were replaced after the optimizer was built, so they never train",
-            fix="build the optimizer after the last cast, load_state_dict(assign=True) or wrap",
+            fix=_how_to_keep_them(tensors, run),
             about=tensors,
             severity=None if were_replaced else "warning",
         )
+
+
+def _how_to_keep_them(tensors: list[TensorInfo], run: Run) -> str:
+    """For its fp8 all-gather, torchao wraps each converted weight in a new parameter."""
+    if run.is_sharded or not all(any(map(is_torchao_class, tensor.classes)) for tensor in tensors):
+        return "build the optimizer after the last cast, load_state_dict(assign=True) or wrap"
+    if is_converted_by_accelerate(run):
+        return either(
+            "pass Accelerator(kwargs_handlers=[AORecipeKwargs(enable_fsdp_float8_all_gather=False)]), "
+            "or that setting in your own Float8LinearConfig, since only FSDP2 needs the fp8 all-gather",
+            "without a config of your own, set ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER=false",
+        )
+    return either(
+        "build the optimizer after convert_to_float8_training",
+        "use Float8LinearConfig(enable_fsdp_float8_all_gather=False), since only FSDP2 needs the fp8 all-gather",
+    )
 
 
 @STEP_UNDER_AUTOCAST.check

@@ -13,7 +13,7 @@ from ..facts import Named
 from ..policy.formats import format_of, is_8_bit
 from ..policy.fp8 import is_transformer_engine_class
 from .op import Op, Phase, tensors_in
-from .op_table import LAYERS, Kind
+from .op_table import LAYERS, Kind, rounds_to
 
 FLOAT8, FLOAT4 = "float8", "float4"
 _ADD_A_TERM = frozenset({"addmm", "baddbmm", "addbmm", "addmv"})  # their first argument is no factor
@@ -51,7 +51,7 @@ class FlopCount:
         if op.info.kind in LAYERS:
             return self._count(op)
         if op.info.kind is Kind.CAST and not self._saw_8_bits:
-            self._saw_8_bits = any(is_8_bit(tensor.dtype) for tensor in op.inputs)
+            self._saw_8_bits = is_8_bit(source_of_cast(op).dtype)
         if self._saw_8_bits:
             self._follow(op)
         return None
@@ -78,10 +78,12 @@ class FlopCount:
         return {name: flops / total for name, flops in self.by_format.most_common() if flops}
 
     def _count(self, op: Op) -> Work | None:
-        operands = tensors_in(op.args[1:] if op.name in _ADD_A_TERM else op.args)[:2]
+        operands = factors_of(op)
         if not (operands and operands[0].is_floating_point()):
             return None
-        name = _family(max((operand.dtype for operand in operands), key=lambda dtype: dtype.itemsize))
+        multiplies_in = rounds_to(op.info, op.inputs, op.outputs[0])
+        is_packed = format_of(operands[0].dtype) is None
+        name = _family(operands[0].dtype) if is_packed or multiplies_in is None else multiplies_in.family
         if name != FLOAT8 and self._saw_8_bits and all(self._held_by(each) is _Holds.ROUNDED for each in operands):
             name, self.emulates_fp8 = FLOAT8, True
         return self._note(op.site.module, name, op.flops() * (2 if name == FLOAT4 else 1))  # two values in each byte
@@ -101,7 +103,7 @@ class FlopCount:
 
     def _made_by(self, op: Op) -> _Holds | None:
         if op.info.kind is Kind.CAST:
-            return self._held_by(op.inputs[-1] if op.name == "copy" else op.inputs[0])
+            return self._held_by(source_of_cast(op))
         if op.name in _SCALE_OR_MOVE:
             return _Holds.ROUNDED if _Holds.ROUNDED in map(self._held_by, op.inputs) else None
         if op.name not in ("add", "sub") or len(inputs := op.inputs) != 2:
@@ -118,6 +120,15 @@ class FlopCount:
             return _Holds.ROUNDED
         dense = plain(tensor)
         return None if dense is None else self._holds.get(dense.untyped_storage())
+
+
+def factors_of(op: Op) -> list[torch.Tensor]:
+    """The two tensors that a matmul or a convolution multiplies, or an attention's queries and keys."""
+    return tensors_in(op.args[1:] if op.name in _ADD_A_TERM else op.args)[:2]
+
+
+def source_of_cast(op: Op) -> torch.Tensor:
+    return op.inputs[-1] if op.name == "copy" else op.inputs[0]
 
 
 def _family(dtype: torch.dtype) -> str:

@@ -8,7 +8,8 @@ import torch
 
 from ...facts import Request, Settings, Wording
 from ...policy.devices import parse_device
-from ...policy.precision import FP32, HALF, PRECISIONS, Precision
+from ...policy.formats import is_16_bit
+from ...policy.precision import FP8, FP32, PRECISIONS, Precision
 from .. import launched
 from ..handle import autocast_advice
 
@@ -23,22 +24,17 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
     launcher = os.environ.get(LAUNCHER_VARIABLE) or "no"
     # Under DeepSpeed, the state repeats the JSON and forgets what the script asked for.
     mode = str(given or launcher) if uses(accelerator, "DEEPSPEED") else str(accelerator.mixed_precision)
-    requests = (
-        [Request("the launcher's --mixed_precision", _MODES[launcher])] if _MODES.get(launcher, FP32) != FP32 else []
-    )
-    if mode not in _MODES:
-        requests.append(Request(LAUNCHER_VARIABLE, FP32, f"set it to one of {', '.join(_MODES)}", misspelt=mode))
-    elif mode != launcher and (mode != "no" or requests):
-        source = "the script's TrainingArguments" if trainer else "the script's Accelerator(mixed_precision=...)"
-        requests.append(Request(source, _MODES[mode], f"remove the precision from {source}", may_be_meant=mode != "no"))
+    requests = _requests(accelerator, mode, launcher, has_trainer=bool(trainer))
     autocast = _MODES.get(mode, FP32).compute_dtype
-    if autocast not in HALF or uses(accelerator, "DEEPSPEED", "MEGATRON_LM") or is_fsdp2(accelerator):
+    if not is_16_bit(autocast) or uses(accelerator, "DEEPSPEED", "MEGATRON_LM") or is_fsdp2(accelerator):
         has_autocast = False
     elif not accelerator.native_amp and accelerator.device.type == "cpu":
         has_autocast = False
         requests.append(Request(f"Accelerate, which has no {mode} on a CPU,", FP32, "use bf16"))
-    elif not (has_autocast := getattr(accelerator.autocast_handler, "enabled", True)):
-        requests.append(Request("AutocastKwargs(enabled=False)", FP32, "remove that handler"))
+    else:
+        has_autocast = getattr(accelerator.autocast_handler, "enabled", True)
+        if not has_autocast:
+            requests.append(Request("AutocastKwargs(enabled=False)", FP32, "remove that handler"))
     ask_for = functools.partial(_ask_for, has_trainer=bool(trainer), mode=mode, launcher=launcher)
     wording = Wording(ask_for, autocast_advice("accelerator"), _CLIP, has_flags=launched.is_launched())
     return Settings(
@@ -53,6 +49,21 @@ def read_settings(accelerator: Any, given: str | None, trainer: Any, *, is_appli
         wording=_for_trainer(wording, trainer) if trainer else wording,
         applied=_MODES[str(given)] if is_applied else None,
     )
+
+
+def _requests(accelerator: Any, mode: str, launcher: str, *, has_trainer: bool) -> list[Request]:
+    requests = []
+    if _MODES.get(launcher, FP32) != FP32:
+        requests.append(Request("the launcher's --mixed_precision", _MODES[launcher]))
+    source = "the script's TrainingArguments" if has_trainer else "the script's Accelerator(mixed_precision=...)"
+    if mode not in _MODES:
+        requests.append(Request(LAUNCHER_VARIABLE, FP32, f"set it to one of {', '.join(_MODES)}", misspelt=mode))
+    elif mode != "fp8" and getattr(accelerator, "fp8_enabled", False) and not uses(accelerator, "DEEPSPEED"):
+        fallback = Request(f"Accelerate, which falls back to {mode} on this device,", _MODES[mode], "ask for bf16")
+        return [Request(source, FP8), fallback]
+    elif mode != launcher and (mode != "no" or requests):
+        requests.append(Request(source, _MODES[mode], f"remove the precision from {source}", may_be_meant=mode != "no"))
+    return requests
 
 
 def _ask_for(precision: Precision, *, has_trainer: bool, mode: str, launcher: str) -> str | None:

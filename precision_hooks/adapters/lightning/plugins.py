@@ -1,7 +1,7 @@
 """Lightning's precision plugins and strategies, which the Trainer and Fabric have in common."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -13,9 +13,9 @@ from ...facts import ENGINES, Request, Settings, Traits, Wording
 from ...guard.guard import Guard
 from ...options import Options
 from ...policy.devices import Device, parse_device
-from ...policy.precision import FP8, FP16_MIXED, FP32, FP64, HALF, SPELLINGS, Precision, precision_of
+from ...policy.formats import is_16_bit
+from ...policy.precision import FP8, FP16_MIXED, FP32, FP64, SPELLINGS, Precision, precision_of
 from ...policy.resolve import resolve_precision
-from ...report import Finding
 from .. import launched
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
@@ -30,7 +30,8 @@ def read_settings(owner: str, flag: str, plugin: Any, strategy: Any, wording: Wo
         fix = f"remove the precision plugin, and leave it to {owner}(precision=...)"
         requests.append(Request(f"the strategy's {type(plugin).__name__} plugin", runs, fix))
     autocast = None
-    if runs.weight_dtype != runs.compute_dtype in HALF and not derives_from(type(plugin), "DeepSpeedPrecision"):
+    is_mixed = is_16_bit(runs.compute_dtype) and runs.weight_dtype != runs.compute_dtype
+    if is_mixed and not derives_from(type(plugin), "DeepSpeedPrecision"):
         is_fsdp = derives_from(type(plugin), "FSDPPrecision")
         target = str(getattr(plugin, "device", "cuda" if is_fsdp else device.type)).partition(":")[0]
         if target == device.type:
@@ -68,9 +69,12 @@ def engine_of(strategy: Any) -> Traits:
 
 def plugin_to_apply(options: Options, settings: Settings, owner: Any, plugin: Any, is_users: bool) -> Any:
     """A plugin of the strategy's own kind for the `precision` option, if the framework is still at its default."""
-    if (wanted := options.precision) is None or is_users or settings.requests:
+    wanted = options.precision
+    if wanted is None or is_users or settings.requests:
         return None
-    if (wanted := resolve_precision(wanted, settings.device) if isinstance(wanted, str) else wanted) == FP32:
+    if isinstance(wanted, str):
+        wanted = resolve_precision(wanted, settings.device)
+    if wanted == FP32:
         return None
     try:
         new = _new_plugin(owner, wanted, settings.device)
@@ -103,17 +107,6 @@ def follow(guard: Guard, options: Options, strategy: Any, plugin: Any, is_traini
         guard.lifetime.intercept_on(plugin, "convert_input", convert_input)
     if options.has_op_lists:
         guard.lifetime.intercept_on(plugin, "forward_context", forward_context)
-
-
-def log_findings(loggers: list[Any], findings: Mapping[Finding, str], step: int) -> None:
-    """Every logger gets a number for each rule; those that take text get the finding too."""
-    for logger in loggers:
-        logger.log_metrics({f"precision_hooks/{f.rule}": float(max(1, len(f.names))) for f in findings}, step=step)
-        writer: Any = getattr(logger, "experiment", None)
-        if hasattr(writer, "add_text"):
-            for finding, text in findings.items():
-                writer.add_text(f"precision_hooks/{finding.rule}", f"```\n{text}\n```", step)
-            writer.flush()
 
 
 def _new_plugin(owner: Any, precision: Precision, device: Device) -> Any:
