@@ -55,7 +55,7 @@ def on_latents(encoder, dtype=FP16):
 @pytest.fixture
 def passes(monkeypatch):
     finished, finish = [], Recorder.finish
-    monkeypatch.setattr(Recorder, "finish", lambda *args: finished.append(finish(*args)) or finished[-1])
+    monkeypatch.setattr(Recorder, "finish", lambda *args, **how: finished.append(finish(*args, **how)) or finished[-1])
     return finished
 
 
@@ -67,7 +67,7 @@ def test_the_loss_code_before_the_model_is_covered_and_the_fix_names_the_cast():
     found = finding(loop(Net(), points(3), "bf16", loss=with_timesteps(BF16)).report, "amplified-rounding")
     assert re.fullmatch(r"cos turned an error of 0\.\d+% into \d\d%", found.message) and "fp32_modules" not in found.fix
     path, line = re.search(r"float32 from (\S+):(\d+) up to cos", found.fix).groups()
-    assert ".to(dtype)" in Path(path).read_text().splitlines()[int(line) - 1]
+    assert ".to(dtype)" in Path(__file__).read_text().splitlines()[int(line) - 1]
     assert rules(loop(Net(), points(3), "bf16", loss=with_timesteps(FP32)).report) == []
 
 

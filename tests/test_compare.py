@@ -69,7 +69,8 @@ def test_an_overflow_that_reaches_the_output_fails_the_check():
 def test_the_table_of_a_deep_model_fits_a_screen():
     lines = str(compare(stack_of(40, lambda: nn.LayerNorm(8), 0))).splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 120 and any("layers.{0..39}.mix" in line for line in lines)
-    assert [line.split()[0] for line in lines[:5]] == ["bfloat16", "output", "loss", "gradients", "largest"]
+    labels = [line[:22].split()[0] for line in lines[: lines.index("")] if line[:22].strip()]
+    assert labels == ["bfloat16", "output", "loss", "gradients", "largest"]
     assert re.fullmatch(r"No [^.]*(\.\d[^.]*)?\.", lines[-1])
 
 
@@ -166,7 +167,7 @@ def test_long_work_shows_progress(monkeypatch, capsys):
 def test_a_report_with_a_comparison_is_strict_json_and_reads_back():
     report = compare(Net(), 1e5 * X, FP16).report
     stored = json.loads(json.dumps(report.to_dict(), allow_nan=False))
-    assert stored["version"] == 3 and Report.from_dict(stored).to_dict() == stored
+    assert stored["version"] == 4 and Report.from_dict(stored).to_dict() == stored
     assert str(Report.from_dict(stored)) == str(report) and "float16 against float32" in str(report)
 
 

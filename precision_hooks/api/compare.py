@@ -5,30 +5,33 @@ import math
 import numbers
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
 
 import torch
 from torch import nn
 
+from ..analysis.record import BlockRecorder
+from ..analysis.summary import summarize_pass
 from ..errors import PrecisionRuntimeError, PrecisionValueError
 from ..facts import Fault, Run, Settings, Wording
 from ..guard.queue import FindingQueue
 from ..options import Options
 from ..policy.devices import Device
-from ..policy.precision import HALF, precision_of
+from ..policy.formats import is_16_bit
+from ..policy.precision import precision_of
 from ..report import Finding, Report
 from ..report.page import render_page
-from ..report.table import NOT_MEASURED, Table, amount, signed
-from ..shadow.recorder import Recorder
-from ..trace.listeners import Listener, Listeners, PassKind
-from ..trace.modules import ModuleIndex
+from ..report.table import NOT_MEASURED, Table, amount, percent, signed
+from ..shadow.recording import Recording
+from ..trace.listeners import Listener
 from ..trace.op import Op, Phase
-from ..trace.session import OLD_TORCH, TraceSession
+from ..trace.session import OLD_TORCH
 from ..util.names import printable
 
 _PROGRESS_EVERY = 5.0  # seconds
+_MOST_NAMED = 3  # modules or parameters, in an error's first line
 _IN_CODE = Wording()
 
 
@@ -43,14 +46,25 @@ class ModuleComparison:
     share: float | None = None  # of the squared `output_error`, which its own ops bring in
 
 
+@dataclass(frozen=True)
+class ParameterComparison:
+    """Of a parameter's gradient. What was not measured is None."""
+
+    error: float | None  # the L2 norm of its distance from float32's, relative to float32's own
+    cosine: float | None
+    part: float | None  # of the squared `gradient_error`
+
+
 class _Progress(Listener):
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._next_word = self._began + _PROGRESS_EVERY
 
     def after_op(self, op: Op) -> None:
-        if (now := time.monotonic()) > self._next_word and op.node and op.node.is_activation:
-            self._next_word, part = now + _PROGRESS_EVERY, "forward" if op.phase is Phase.FORWARD else "backward"
+        now = time.monotonic()
+        if now > self._next_word and op.node and op.node.is_activation:
+            self._next_word = now + _PROGRESS_EVERY
+            part = "forward" if op.phase is Phase.FORWARD else "backward"
             done = f"{op.node.index:,} ops, {now - self._began:.0f} s"
             print(f"precision_hooks: comparing the {part} pass: {done}", file=sys.stderr)
 
@@ -61,14 +75,10 @@ class Comparison:
     def __init__(self, model: nn.Module | None = None, listener: Listener | None = None) -> None:
         """Without a model, it is of a whole script. A `listener` takes the place of the word on progress."""
         self.faults: tuple[Fault, ...] = ()  # what the findings are made from
-        self._listener = listener or _Progress()
-        modules = ModuleIndex({}) if model is None else ModuleIndex.of(model)
-        self._session = TraceSession(modules, Listeners(Listener, self._note_failure))
-        self._label = next((named.model for named in modules.names.values()), None)
-        self._model = model  # held, so that no other module takes the `id` of one of its own
-        self._recorder: Recorder | None = None
+        self._recorder: BlockRecorder | None = BlockRecorder(model, [listener or _Progress()])
+        self._label = self._recorder.label
         self._report: Report | None = None
-        self._failure: Exception | None = None
+        self._output_is_partial = False
         self._has_begun = False
 
     def __enter__(self) -> "Comparison":
@@ -76,26 +86,21 @@ class Comparison:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.finish() if error is None else self.cancel()
+        if error is None:
+            self.finish()
+        else:
+            self.cancel()
 
     def start(self) -> None:
-        if self._has_begun:
+        if self._has_begun or self._recorder is None:
             raise PrecisionValueError("a comparison runs once; call compare_to_float32 again for another")
         self._has_begun = True
-        try:
-            self._session.listeners.keep([self._listener])
-            current = self._session.__enter__().start_pass(PassKind.TRAINING)
-            self._recorder = Recorder(current, full=True, whole_script=self._model is None)
-            self._session.listeners.keep([self._recorder, self._listener])
-        except BaseException:
-            self.cancel()
-            raise
+        self._recorder.start()
 
     def cancel(self) -> None:
-        self._session.close()
-        self._session.listeners.keep([])
-        self._session.modules.strangers.clear()
-        self._model, self._recorder, self._listener = None, None, Listener()
+        if self._recorder is not None:
+            self._recorder.close()
+            self._recorder = None
 
     @property
     def table(self) -> Table:
@@ -119,6 +124,12 @@ class Comparison:
         }
 
     @property
+    def parameters(self) -> dict[str, ParameterComparison]:
+        """The model's parameters that got a gradient, by name."""
+        rows = (row for row in self.table.parameters if row.model == self._label)
+        return {row.name: ParameterComparison(row.error, row.cosine, row.part) for row in rows}
+
+    @property
     def output_error(self) -> float | None:
         """How far the model's output is from float32's, in `output_unit`."""
         return self.table.output_error
@@ -127,6 +138,16 @@ class Comparison:
     def output_unit(self) -> str | None:
         """For logits it is "nats", and otherwise "relative"."""
         return self.table.output_unit
+
+    @property
+    def gradient_error(self) -> float | None:
+        """The relative L2 error of all parameters' gradients."""
+        return self.table.gradient_error
+
+    @property
+    def flops(self) -> dict[str, float]:
+        """The share of the forward matmul, convolution and attention FLOPs in each format."""
+        return dict(self.table.flops)
 
     @property
     def gradient_cosine(self) -> float | None:
@@ -140,19 +161,30 @@ class Comparison:
     def not_checked(self) -> list[str]:
         return self.report.not_checked
 
-    def check(self, tolerance: float | None = None) -> None:
-        """Raise a `PrecisionError` if there are findings, nothing could be measured, or `output_error` is too large."""
-        table, error = self.table, self.output_error
-        if checked_tolerance(tolerance) is not None and (error is None or error > (tolerance or 0)):
-            found = NOT_MEASURED if error is None else amount(error, self.output_unit)
-            largest = sorted((each for each in table.groups() if each.share), key=lambda each: -(each.share or 0))[:3]
-            shares = ", ".join(f"{printable(each.name)} {signed(each.share or 0)}" for each in largest)
-            problem = f"the output's error is {found}, and the tolerance is {tolerance:g}"
-            raise PrecisionRuntimeError(
-                f"{problem}{f'; the largest shares: {shares}' * bool(shares)}\n\n{self}", self.report
-            )
-        if self.findings or not (table.rows or table.dtypes) or (table.is_incomplete and not table.shadowed):
-            raise PrecisionRuntimeError(str(self), self.report)
+    def check(self, tolerance: float | None = None, *, gradient_tolerance: float | None = None) -> None:
+        """Raise a `PrecisionError` if there are findings, or if nothing could be measured.
+
+        With a tolerance, also raise unless `output_error` was measured and is within it; likewise `gradient_error`.
+        """
+        problems = self.problems(tolerance, gradient_tolerance)
+        if problems or self.findings:
+            raise PrecisionRuntimeError("\n\n".join([*problems, str(self)]), self.report)
+
+    def problems(self, tolerance: float | None, gradient_tolerance: float | None) -> list[str]:
+        """What fails `check`, beside the findings."""
+        tolerance = checked_tolerance(tolerance)
+        gradient_tolerance = checked_tolerance(gradient_tolerance, "gradient tolerance")
+        table, found = self.table, list[str]()
+        if tolerance is not None:
+            found += self._output_problems(tolerance)
+        if gradient_tolerance is not None:
+            found += self._gradient_problems(gradient_tolerance)
+        has_figures = any(not row.is_lower_bound for row in table.rows) or table.output_error is not None
+        if not found and not (table.shadowed or (has_figures and not table.is_incomplete)):
+            found.append("nothing could be measured")
+        elif not found and table.rows and math.isnan(table.rows[-1].largest) and not self.findings:
+            found.append("the output holds NaN")
+        return found
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -176,39 +208,62 @@ class Comparison:
     def finish(self, options: Options | None = None, wording: Wording = _IN_CODE) -> None:
         """End the comparison. A fault of ours becomes an entry in `not_checked`, and never reaches the caller."""
         try:
-            self._session.close()
-            if self._failure or not self._recorder:
-                raise self._failure or PrecisionValueError("it has not been started")
-            recording = self._recorder.finish()
+            if self._recorder is None:
+                raise PrecisionValueError("it has ended already")
+            recording, blind_spots = self._recorder.finish(), self._recorder.blind_spots
+            summary = summarize_pass(recording)
         except Exception as error:
             reason = f"the comparison itself failed with {type(error).__name__}: {error}"[:400]
             self._report = Report(not_checked=[reason])
             return
         finally:
             self.cancel()
-        stored = recording.weight_dtype if recording.weight_dtype in HALF else torch.float32
-        run = Run(
-            options or Options(), Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored)
-        )
+        run = _run_of(recording, options or Options(), wording)
         queue = FindingQueue(lambda: run, lambda: True, [])
-        self.faults = recording.faults
-        for fact in (*recording.faults, *recording.outcomes):
+        for fact in (*summary.faults, *summary.outcomes):
             queue.judge(fact)
         findings, not_checked = queue.peek()
-        not_checked += [*self._session.blind_spots, *recording.limits]
-        table = dataclasses.replace(recording.table or Table(), faults=len(findings))
-        is_blind = OLD_TORCH in self._session.blind_spots
-        self._report = Report(findings=findings, not_checked=not_checked, comparison=None if is_blind else table)
+        self.faults, self._output_is_partial = summary.faults, summary.output_is_partial
+        self._report = Report(findings=findings, not_checked=[*not_checked, *blind_spots, *summary.limits])
+        if summary.table and OLD_TORCH not in blind_spots:
+            self._report.comparison = dataclasses.replace(summary.table, faults=len(findings))
 
-    def _note_failure(self, listeners: Sequence[Listener], error: Exception) -> None:
-        self._failure = self._failure or error
+    def _output_problems(self, tolerance: float) -> Iterator[str]:
+        error = self.output_error
+        if error is not None and error <= tolerance and not self._output_is_partial:
+            return
+        found = NOT_MEASURED if error is None else amount(error, self.output_unit)
+        if self._output_is_partial:
+            found += " only where it is finite"
+        problem = f"the output's error is {found}, and the tolerance is {tolerance:g}"
+        shares = sorted(((each.share, each.name) for each in self.table.groups() if each.share), reverse=True)
+        named = ", ".join(f"{printable(name)} {signed(share)}" for share, name in shares[:_MOST_NAMED])
+        yield f"{problem}; the largest shares: {named}" if named else problem
+
+    def _gradient_problems(self, tolerance: float) -> Iterator[str]:
+        error, table = self.gradient_error, self.table
+        if error is not None and error <= tolerance:
+            return
+        found = NOT_MEASURED if error is None else percent(error)
+        if not table.had_backward:
+            found += ", since no backward pass reached a parameter"
+        problem = f"the gradient's error is {found}, and the tolerance is {tolerance:g}"
+        parts = sorted(((each.part, each.name) for each in table.parameters if each.part), reverse=True)
+        named = ", ".join(f"{printable(name)} {percent(part)}" for part, name in parts[:_MOST_NAMED])
+        yield f"{problem}; the largest parts: {named}" if named else problem
 
 
-def checked_tolerance(tolerance: object) -> float | None:
+def _run_of(recording: Recording, options: Options, wording: Wording) -> Run:
+    """What the rules need to know, where there is no guard to ask."""
+    stored = recording.weight_dtype if recording.weight_dtype and is_16_bit(recording.weight_dtype) else torch.float32
+    return Run(options, Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored))
+
+
+def checked_tolerance(tolerance: object, name: str = "tolerance") -> float | None:
     if tolerance is None:
         return None
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < math.inf:
-        raise PrecisionValueError(f"the tolerance must be a number above 0, not {tolerance!r:.60}")
+        raise PrecisionValueError(f"the {name} must be a number above 0, not {tolerance!r:.60}")
     return float(tolerance)
 
 

@@ -16,14 +16,23 @@ from ..facts import Wording
 from ..guard.console import say
 from ..options import parse_options
 from ..rules import RULES
-from ..util.files import write_whole
+from ..util.files import PAGE, REPORT
 from ..util.names import coloured
+from .output import write_file
 
 # The script's guards still apply the options that change the run, and tell what they find before the first step.
 _FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}
 
 
-def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]], html: Path | None) -> int:
+def compare_script(
+    run_script: Callable[[], None],
+    layers: list[dict[str, Any]],
+    html: Path | None,
+    *,
+    tolerance: float | None = None,
+    gradient_tolerance: float | None = None,
+) -> int:
+    """Returns the exit status: 1 for what `Comparison.check` would raise for, and 2 for bad usage."""
     options, comparison = parse_options(*layers, rules=RULES), Comparison()
     ended = False
 
@@ -51,11 +60,16 @@ def compare_script(run_script: Callable[[], None], layers: list[dict[str, Any]],
         if not ended:
             comparison.finish(options, Wording(has_flags=True))
             say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")
+    problems = comparison.problems(tolerance, gradient_tolerance)
     if os.environ.get("RANK", "0") == "0":
         print(coloured(str(comparison), sys.stdout), flush=True)
-        write_file(html, comparison.to_html())
-        write_file(options.report_path, json.dumps(comparison.report.to_dict(), indent=2) + "\n")
-    return int(bool(comparison.findings))
+        for problem in problems:
+            say(f"precision_hooks: failed: {problem}")
+        wrote_page = write_file(html, comparison.to_html(), PAGE)
+        report = json.dumps(comparison.report.to_dict(), indent=2) + "\n"
+        if not (write_file(options.report_path, report, REPORT) and wrote_page):
+            return 2
+    return 1 if problems or comparison.findings else 0
 
 
 def announce_to_guards(layers: list[dict[str, Any]], during: Lifetime, *, compares: bool) -> None:
@@ -66,14 +80,3 @@ def announce_to_guards(layers: list[dict[str, Any]], during: Lifetime, *, compar
     layers = [{name: value for name, value in layer.items() if name != "report_path"} for layer in layers]
     launched.announce([*layers, _FOR_GUARDS], Path(os.devnull), compares=compares)
     during.callback(abandon)
-
-
-def write_file(path: Path | None, text: str) -> bool:
-    try:
-        if path is not None:
-            write_whole(path, text)
-            say(f"precision_hooks: wrote {path}")
-    except OSError as error:
-        say(f"precision_hooks: cannot write {path}: {error.strerror}")
-        return False
-    return True

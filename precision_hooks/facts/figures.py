@@ -23,6 +23,9 @@ class PassFigures(NamedTuple):
     largest: LargestActivation | None = None
     largest_in_float16: LargestActivation | None = None
     gradient_error: float | None = None
+    gradient_norm: float | None = None  # of float32's gradient, without a loss scaler's factor
     gradient_source: Site | None = None  # where most of that error comes in
     shadowed: float | None = None  # the share of the ops that lead to the loss
     is_sampled: bool = False  # only some rows of the large tensors went through the shadow
+    ran_short_of_memory: bool = False
+    step: int = 0  # in which the pass ran

@@ -95,9 +95,3 @@ class RunningSum(NamedTuple):
 
 Fault = Amplification | HiddenOverflow | NonFiniteLoss
 Outcome = ChangedChoice | RoundedResult | RunningSum
-
-
-class ShadowedShare(NamedTuple):
-    """Of the ops that round on the way to the loss."""
-
-    share: float

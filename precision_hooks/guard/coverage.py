@@ -1,12 +1,13 @@
 """The table of what is checked where, from the declarations that also fill `not_checked`."""
 
+from ..analysis.gaps import PAST_A_COLLECTIVE
 from ..facts import Engine, Halt, Resumed, Run, Settings, ZeroGradientStep
 from ..observe.probes import PROBES
 from ..observe.probes.base import Need, unmet_needs
+from ..observe.reasons import Reason
 from ..options import Options
 from ..policy.devices import Device
 from ..rules import RULES
-from ..shadow.gaps import PAST_A_COLLECTIVE
 from ..trace.fence import AT_A_COLLECTIVE
 
 ENGINES = {
@@ -19,7 +20,12 @@ ENGINES = {
     "DeepSpeed": Engine("DeepSpeed", 2),
     "evaluation": None,
 }
-_OF_TRAINING = {Resumed, ZeroGradientStep, Halt, *(f for probe in PROBES if not probe.evaluates for f in probe.facts)}
+_OF_TRAINING = {
+    Resumed,
+    ZeroGradientStep,
+    Halt,
+    *(f for probe in PROBES if Reason.EVALUATION not in probe.watches for f in probe.facts),
+}
 
 
 def coverage(name: str, column: str) -> tuple[str, str]:

@@ -1,16 +1,29 @@
 """A comparison or a report as HTML, with no script and nothing to fetch. Every name is escaped."""
 
-import math
-from collections.abc import Sequence
-from html import escape
+from collections.abc import Mapping, Sequence
 
-from ..util.names import printable, summarize
-from .finding import Finding
-from .table import Row, Table, figures, percent
+from ..util.names import summarize
+from .chart import error_chart
+from .finding import CODE, Finding
+from .markup import text
+from .table import Table, figures
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 280, 56, 16, 16, 40
-_MOST_POINTS = 1200
 _SHOWN = 10
+_MODULE_LEGEND = {
+    "module": "Equal layers share a row. A red dot marks a finding.",
+    "dtype": "Of the module's output.",
+    "share": "The part of the output's squared error that the module's own ops bring in, summed over equal layers.",
+    "adds": "The error that the module's own ops hand on, less the error that they were handed.",
+    "error": "How far its output is from float32's, relative to that. It includes all earlier modules' error.",
+    "largest": "The largest absolute value in its output. float16 ends at 65,504.",
+}
+_GRID_LEGEND = {
+    "part": "The part of all gradients' squared error that lies in these parameters.",
+    "error": "How far the gradient is from float32's, relative to that. Equal layers show their largest part's.",
+    "cosine": "Between that gradient and float32's.",
+    "flushed": "The share of the values that the cast turned into zero, in the layer's worst tensor.",
+    "saturated": "The share that lay beyond the format's largest value.",
+}
 # Every selector is under one class, so that nothing leaks into a notebook.
 _STYLE = """
 .precision-hooks { --ink: #1c2128; --soft: #59636e; --rule: #d8dee4; --paper: #fff; --line: #0b62c4; --bad: #c2361b;
@@ -26,6 +39,9 @@ _STYLE = """
 .precision-hooks .soft, .precision-hooks dt, .precision-hooks summary { color: var(--soft) }
 .precision-hooks dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; margin: 12px 0 0 }
 .precision-hooks dt, .precision-hooks dd { margin: 0; width: auto; float: none; overflow-wrap: anywhere }
+.precision-hooks .legend { font-size: 13px; color: var(--soft) }
+.precision-hooks .legend dt { font-weight: 600 }
+.precision-hooks code { font: 13px ui-monospace, monospace }
 .precision-hooks section { border-left: 3px solid var(--bad); padding-left: 14px; margin: 12px 0 }
 .precision-hooks table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
 .precision-hooks th, .precision-hooks td { padding: 4px 0 4px 14px; text-align: right; white-space: nowrap;
@@ -35,6 +51,8 @@ _STYLE = """
 .precision-hooks summary { cursor: pointer; margin-top: 8px }
 .precision-hooks svg { width: 100%; height: auto }
 .precision-hooks svg text { fill: var(--soft); font-size: 12px }
+.precision-hooks svg .band { fill: var(--soft); opacity: 0.12 }
+.precision-hooks svg .inner { fill: var(--paper); stroke: var(--line) }
 .precision-hooks svg line { stroke: var(--rule) }
 .precision-hooks svg polyline { fill: none; stroke: var(--line); stroke-width: 1.2; stroke-linejoin: round }
 .precision-hooks svg circle { fill: var(--line) }
@@ -47,24 +65,33 @@ def render_page(
     table: Table, findings: Sequence[Finding], not_checked: Sequence[str] = (), *, as_fragment: bool = False
 ) -> str:
     """`as_fragment` is for a notebook, which has a page of its own."""
-    parts = [
-        f"<h1>{_text(table.title)}</h1>",
-        f'<p class="{"bad" if findings or table.faults else "good"}"><b>{_text(table.verdict())}</b></p>',
-        _pairs(table.summary()),
-    ]
+    mood = "soft" if table.is_incomplete or not table.rows else "good"
+    if findings or table.faults:
+        mood = "bad"
+    parts = [f"<h1>{text(table.title)}</h1>", f'<p class="{mood}"><b>{text(table.verdict())}</b></p>']
+    parts.append(_pairs(table.summary()))
     if table.dtypes and table.rows:
-        parts += ["<h2>Error along the model</h2>", _chart(table)]
+        parts += ["<h2>Error along the model</h2>", error_chart(table)]
     if findings:
         parts += ["<h2>Findings</h2>", *map(_finding, findings)]
     if groups := table.groups():
         rows = [_cells(each.name, figures(each), each.has_finding, each.share) for each in groups]
-        columns = ("module", *table.columns)
-        parts += [f"<h2>{table.heading.capitalize()}</h2>", _grid(columns, rows[:_SHOWN])]
-        if rest := rows[_SHOWN:]:
-            parts.append(f"<details><summary>{len(rest):,} more</summary>{_grid(columns, rest)}</details>")
-        parts += [f'<p class="soft">{_text(note)}</p>' for note in table.notes]
+        parts += _section(table.heading, ("module", *table.columns), rows, table.notes, _MODULE_LEGEND)
+    for grid in table.grids() if table.dtypes else ():
+        rows = [_cells(name, values) for name, *values in grid.rows]
+        parts += _section(grid.columns[0], ("name", *grid.columns[1:]), rows, (), _GRID_LEGEND)
     body = _fragment(parts, not_checked)
     return body if as_fragment else _document(table.title, body)
+
+
+def _section(
+    heading: str, columns: Sequence[str], rows: Sequence[str], notes: Sequence[str], legend: Mapping[str, str]
+) -> list[str]:
+    parts = [f"<h2>{text(heading.capitalize())}</h2>", _grid(columns, rows[:_SHOWN])]
+    if rest := rows[_SHOWN:]:
+        parts.append(f"<details><summary>{len(rest):,} more</summary>{_grid(columns, rest)}</details>")
+    parts += [f'<p class="soft">{text(note)}</p>' for note in notes]
+    return [*parts, _pairs([(column, legend[column]) for column in columns if column in legend], "legend")]
 
 
 def render_plans(
@@ -72,113 +99,66 @@ def render_plans(
 ) -> str:
     """The first row of `grid` is its head. The best of the others is marked."""
     rows = [
-        _cells(name, values, False).replace("<tr>", '<tr class="good">' if at == best else "<tr>")
+        _cells(name, values).replace("<tr>", '<tr class="good">' if at == best else "<tr>")
         for at, (name, *values) in enumerate(grid[1:])
     ]
-    body = _fragment(
-        [f"<h1>{_text(title)}</h1>", _grid(grid[0], rows), *(f"<p>{_text(p)}</p>" for p in paragraphs)], ()
-    )
+    body = _fragment([f"<h1>{text(title)}</h1>", _grid(grid[0], rows), *(f"<p>{text(p)}</p>" for p in paragraphs)], ())
     return body if as_fragment else _document(title, body)
 
 
 def _document(title: str, body: str) -> str:
     head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark">'
-    head += f'<meta name="viewport" content="width=device-width"><title>{_text(title)}</title>'
+    head += f'<meta name="viewport" content="width=device-width"><title>{text(title)}</title>'
     return f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n{body}\n</body>\n</html>\n'
 
 
 def render_report(
-    headline: str, findings: Sequence[str], not_checked: Sequence[str], table: Table | None, *, is_empty: bool
+    headline: str,
+    findings: Sequence[str],
+    not_checked: Sequence[str],
+    table: Table | None,
+    *,
+    is_empty: bool,
+    extra: str = "",
 ) -> str:
-    """For a notebook. `findings` are their texts."""
-    parts = [f"<p><b>precision_hooks</b> {_text(headline)}</p>"]
-    for text in findings:
-        first, *rest = text.split("\n")
-        lines = "".join(f"<p>{_text(line.strip())}</p>" for line in rest)
-        parts.append(f'<section><p><b class="bad">{_text(first)}</b></p>{lines}</section>')
+    """For a notebook. `findings` are their texts, and `extra` is HTML that follows them."""
+    parts = [f"<p><b>precision_hooks</b> {text(headline)}</p>"]
+    for finding in findings:
+        first, *rest = finding.split("\n")
+        lines = "".join(f"<p>{text(line.strip())}</p>" for line in rest)
+        parts.append(f'<section><p><b class="bad">{text(first)}</b></p>{lines}</section>')
     if not (findings or is_empty):
         parts.append('<p class="good">No findings.</p>')
-    return _fragment(parts, not_checked) + (render_page(table, (), as_fragment=True) if table else "")
+    return _fragment([*parts, extra], not_checked) + (render_page(table, (), as_fragment=True) if table else "")
 
 
 def _fragment(parts: list[str], not_checked: Sequence[str]) -> str:
     if not_checked:
-        parts = [*parts, "<h2>Not checked</h2>", *(f"<p>{_text(entry)}</p>" for entry in not_checked)]
+        parts = [*parts, "<h2>Not checked</h2>", *(f"<p>{text(entry)}</p>" for entry in not_checked)]
     return f'<style>{_STYLE}</style>\n<div class="precision-hooks">\n' + "\n".join(parts) + "\n</div>"
 
 
-def _text(text: str) -> str:
-    return escape(printable(text))
-
-
-def _pairs(pairs: Sequence[tuple[str, str]]) -> str:
-    return "<dl>" + "".join(f"<dt>{_text(name)}</dt><dd>{_text(text)}</dd>" for name, text in pairs) + "</dl>"
+def _pairs(pairs: Sequence[tuple[str, str]], look: str = "") -> str:
+    items = "".join(f"<dt>{text(name)}</dt><dd>{text(value)}</dd>" for name, value in pairs)
+    return f'<dl class="{look}">{items}</dl>' if look else f"<dl>{items}</dl>"
 
 
 def _finding(finding: Finding) -> str:
-    pairs = [("modules", summarize(finding.names))] * bool(finding.names)
-    pairs += [*(("evidence", text) for text in finding.evidence), ("why", finding.why), ("fix", finding.fix)]
-    return f'<section><p><b class="bad">{_text(finding.rule)}</b> {_text(finding.message)}</p>{_pairs(pairs)}</section>'
+    rows = [("modules", summarize(finding.names))] if finding.names else []
+    items = [
+        f"<dt></dt><dd><code>{text(value)}</code></dd>" if name == CODE else f"<dt>{name}</dt><dd>{text(value)}</dd>"
+        for name, value in (*rows, *finding.rows())
+    ]
+    title = f'<p><b class="bad">{text(finding.rule)}</b> {text(finding.message)}</p>'
+    return f"<section>{title}<dl>{''.join(items)}</dl></section>"
 
 
-def _cells(name: str, values: Sequence[str], has_finding: bool, share: float | None = None) -> str:
+def _cells(name: str, values: Sequence[str], has_finding: bool = False, share: float | None = None) -> str:
     bar = f'<div class="bar" style="width: {100 * min(1, share):.1f}%"></div>' if share and share > 0 else ""
-    first = f'<td class="bad">{_text(name)} &#9679;{bar}</td>' if has_finding else f"<td>{_text(name)}{bar}</td>"
-    return f"<tr>{first}{''.join(f'<td>{_text(value)}</td>' for value in values)}</tr>"
+    first = f'<td class="bad">{text(name)} &#9679;{bar}</td>' if has_finding else f"<td>{text(name)}{bar}</td>"
+    return f"<tr>{first}{''.join(f'<td>{text(value)}</td>' for value in values)}</tr>"
 
 
 def _grid(columns: Sequence[str], rows: Sequence[str]) -> str:
-    head = "".join(f"<th>{_text(title)}</th>" for title in columns)
+    head = "".join(f"<th>{text(title)}</th>" for title in columns)
     return f"<table><tr>{head}</tr>{''.join(rows)}</table>"
-
-
-def _chart(table: Table) -> str:
-    """Each module's error, on a log scale, in the order in which they returned."""
-    rows = _thinned([row for row in table.rows if row.error > 0 or row.has_finding] or list(table.rows))
-    finite = [math.log10(row.error) for row in rows if 0 < row.error < math.inf]
-    top = min(3, max(0, math.ceil(max(finite, default=0))))
-    bottom = max(-6, min(-3, math.floor(min(finite, default=-3))))
-
-    def y_of(decade: float) -> float:
-        return _TOP + (_HEIGHT - _TOP - _BOTTOM) * (top - min(top, max(bottom, decade))) / (top - bottom)
-
-    def point(at: int) -> tuple[float, float]:
-        share, error = (at + 0.5) / len(rows), rows[at].error
-        return _LEFT + (_WIDTH - _LEFT - _RIGHT) * share, y_of(math.log10(error) if error > 0 else bottom)
-
-    shapes = []
-    for decade in range(bottom, top + 1):
-        y = y_of(decade)
-        shapes.append(f'<line x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{y:.1f}" y2="{y:.1f}"/>')
-        shapes.append(_label(_LEFT - 6, y + 4, f"{100 * 10.0**decade:g}%", "end"))
-    points = [point(at) for at in range(len(rows))]
-    shapes.append('<polyline points="' + " ".join(f"{x:.1f},{y:.1f}" for x, y in points) + '"/>')
-    for row, (x, y) in sorted(zip(rows, points, strict=True), key=lambda each: each[0].has_finding):
-        look = 'class="jump" r="5"' if row.has_finding else f'r="{3 if len(rows) < 100 else 1.6}"'
-        hint = f"<title>{_text(table.label(row))}: {_text(percent(row.error))}</title>"
-        shapes.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" {look}>{hint}</circle>')
-    if (at := next((at for at, row in enumerate(rows) if row.has_finding), None)) is not None:
-        (x, y), side = points[at], 1 if points[at][0] < _WIDTH / 2 else -1
-        text = f"{_tail(table.label(rows[at]))}: {percent(rows[at].error)}"
-        shapes.append(_label(x + 10 * side, max(y - 6, 12), text, "start" if side > 0 else "end", 'class="jump" '))
-    base = _HEIGHT - _BOTTOM + 18
-    shapes.append(_label(_LEFT, base, _tail(table.label(rows[0])), "start"))
-    shapes.append(_label(_WIDTH - _RIGHT, base, _tail(table.label(rows[-1])), "end"))
-    shapes.append(_label((_WIDTH + _LEFT) / 2, base + 14, "each module's output, in the order they ran", "middle"))
-    title = 'role="img" aria-label="The relative error of each module\'s output"'
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {title}>{"".join(shapes)}</svg>'
-
-
-def _label(x: float, y: float, text: str, anchor: str, look: str = "") -> str:
-    return f'<text {look}x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{_text(text)}</text>'
-
-
-def _tail(name: str) -> str:
-    return name if len(name) <= 48 else f"...{name[-45:]}"
-
-
-def _thinned(rows: list[Row]) -> list[Row]:
-    """Of a very deep model, the worst module of each stretch."""
-    step = math.ceil(len(rows) / _MOST_POINTS)
-    stretches = (rows[at : at + step] for at in range(0, len(rows), step))
-    return [max(stretch, key=lambda row: (row.has_finding, row.error)) for stretch in stretches]

@@ -1,24 +1,38 @@
 """What a full comparison with float32 measured, as values, as plain data and as one screen of text."""
 
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from ..util.names import count, printable, summarize
 
 FLOAT16_LIMIT = 65504.0
 NOT_MEASURED = "not measured"
-_LARGE_ERROR = 0.1
-_SHOWN = 8
 NATS, RELATIVE = "nats", "relative"
-_ADDED_IN_3 = frozenset(  # left out where they are empty
-    {"is_lower_bound", "is_replayed", "share", "had_backward", "shadowed", "choices"}
-    | {"output_error", "output_unit", "kl_divergence", "worst_likely_token", "top_picks_differ"}
-)
+_LARGE_ERROR = 0.1  # in a module's output: the verdict mentions it
+_WORTH_TELLING = 0.05  # of a squared error: an unexplained rest, or one parameter's part
+_MAIN_SOURCE = 0.15  # of the gradient's squared error
+_REPEATED = 4  # calls of one op in one module, from which their number may be the cause
+_SHOWN = 8  # modules, or choices
+_SHOWN_OF_GRADIENTS = 3  # parameters, or places
 _NAME_WIDTH = 64  # a longer one gets a line of its own
-_REPLAYED = "~ is inside compiled code: its figures are those of an eager replay"
+# Keys are left out where they are empty, so that a report is written in the lowest version that holds it.
+_ADDED_IN = {
+    3: frozenset(
+        {"is_lower_bound", "is_replayed", "share", "had_backward", "shadowed", "choices"}
+        | {"output_error", "output_unit", "kl_divergence", "worst_likely_token", "top_picks_differ"}
+    ),
+    4: frozenset(
+        {"is_sampled", "output_is_sampled", "output_leaves_out_choices", "flops", "fp8_casts"}
+        | {"gradient_error", "parameters", "gradient_sources"}
+    ),
+}
+_MAY_BE_TEXT = frozenset(  # JSON has no inf and no NaN
+    {"error", "added", "largest", "loss", "float32_loss", "gradient_cosine", "gradient_error", "output_error", "part"}
+)
 
 
 @dataclass(frozen=True)
@@ -36,9 +50,47 @@ class Row:
     is_lower_bound: bool = False  # some of the error was lost with a shadow
     is_replayed: bool = False  # it is inside compiled code, so its figures are those of an eager replay
     share: float | None = None  # of the squared error of the model's output
+    is_sampled: bool = False  # its error is that of some rows
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class ParameterRow:
+    """One parameter's gradient, against float32's. What was not measured is None."""
+
+    model: str
+    name: str
+    error: float | None = None  # relative, in L2
+    cosine: float | None = None
+    part: float | None = None  # of the squared error of all gradients
+
+
+@dataclass(frozen=True)
+class GradientSource:
+    """One line's ops, in equal layers, at which error comes into the gradients."""
+
+    op: str
+    where: str
+    line: str
+    is_backward: bool
+    calls: int
+    part: float  # of the squared error of all gradients: an estimate
+    modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fp8Cast:
+    """One module's casts to one 8-bit format. The figures are those of the worst of its tensors."""
+
+    model: str
+    name: str
+    dtype: str
+    is_backward: bool
+    flushed: float  # the share of the values that were not zero, and became zero
+    saturated: float  # the share that lay beyond the format's largest value
+
+
+@dataclass(frozen=True)
+class Choice:
     """One line of code that turns values into choices."""
 
     where: str
@@ -47,8 +99,8 @@ class Choice(NamedTuple):
     curable: float  # by a cast after the last layer
 
 
-class Group(NamedTuple):
-    """Equal layers, with the sum of their shares and the highest of each other figure."""
+class EqualLayers(NamedTuple):
+    """The sum of their shares, and the highest of each other figure."""
 
     name: str
     dtype: str
@@ -60,11 +112,19 @@ class Group(NamedTuple):
     share: float | None
 
 
+class Grid(NamedTuple):
+    """A small table below the modules'. Its first column holds names."""
+
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    shown: int  # on a terminal
+
+
 @dataclass(frozen=True)
 class Table:
     """`rows` are in the order in which the modules returned. What was not measured is None."""
 
-    dtypes: tuple[str, ...] = ()  # the 16-bit ones that occurred
+    dtypes: tuple[str, ...] = ()  # those with fewer bits than float32 that occurred
     loss: float | None = None
     float32_loss: float | None = None
     gradient_cosine: float | None = None
@@ -73,7 +133,7 @@ class Table:
     largest: float = 0.0
     largest_in: str = ""
     rows: tuple[Row, ...] = ()
-    faults: int = 0  # jumps and overflows
+    faults: int = 0  # how many findings the compared pass gave
     had_backward: bool = False
     shadowed: float | None = None  # the share of the ops that round on the way to the loss
     output_error: float | None = None
@@ -82,6 +142,13 @@ class Table:
     worst_likely_token: float | None = None
     top_picks_differ: float | None = None
     choices: tuple[Choice, ...] = ()
+    output_is_sampled: bool = False
+    output_leaves_out_choices: bool = False  # a choice or a draw before it is not float32's
+    gradient_error: float | None = None
+    parameters: tuple[ParameterRow, ...] = ()
+    gradient_sources: tuple[GradientSource, ...] = ()  # the largest first
+    flops: dict[str, float] = field(default_factory=dict)  # each format's share of the forward matmul work
+    fp8_casts: tuple[Fp8Cast, ...] = ()
 
     @property
     def unexplained(self) -> float | None:
@@ -99,15 +166,20 @@ class Table:
 
     @property
     def notes(self) -> list[str]:
-        share = self.unexplained or 0
-        why = "; shares hold only while errors are small" * (abs(share) > 0.5)
-        rest = [f"unexplained: {signed(share)}{why}"] * (abs(share) >= 0.05)
-        rest += [f"shares: {NOT_MEASURED}"] * (self.unexplained is None and bool(self.output_error))
-        return rest + [_REPLAYED] * any(row.is_replayed for row in self.rows)
+        notes = []
+        if self.unexplained is None and self.output_error:
+            notes.append("no shares: they are shown only where they add up to the output's error")
+        elif self.unexplained is not None and abs(self.unexplained) >= _WORTH_TELLING:
+            notes.append(f"unexplained: {signed(self.unexplained)}")
+        if any(row.is_replayed for row in self.rows):
+            notes.append("~ is inside compiled code: its figures are those of an eager replay")
+        if sampled := sum(row.is_sampled for row in self.rows):
+            notes.append(f"the errors of {count(sampled, 'module')} are those of sampled rows")
+        return notes
 
     @property
     def title(self) -> str:
-        return f"{' and '.join(self.dtypes) or 'This run'} against float32"
+        return f"{_listed(self.dtypes) or 'This run'} against float32"
 
     @property
     def is_incomplete(self) -> bool:
@@ -116,60 +188,42 @@ class Table:
     @property
     def format_version(self) -> int:
         plain = self.to_dict()
-        return 3 if any(not _ADDED_IN_3.isdisjoint(keys) for keys in (plain, *plain["rows"])) else 2
+        keys = {key for each in (plain, *plain["rows"]) for key in each}
+        return max((version for version, added in _ADDED_IN.items() if keys & added), default=2)
 
     def summary(self) -> list[tuple[str, str]]:
-        lines = []
-        if self.output_error is not None:
-            lines.append(("output", f"{amount(self.output_error, self.output_unit)} from float32's"))
-        elif self.rows and self.loss is None:
-            lines.append(("output", _distance(self.rows[-1])))
-        if self.kl_divergence is not None:
-            likely = f"a likely token is off by up to {self.worst_likely_token:.2g} nats; " * bool(
-                self.worst_likely_token
-            )
-            picks = f"{percent(self.top_picks_differ or 0)} of top picks differ"
-            lines.append(("probabilities", f"KL divergence {self.kl_divergence:.2g}; {likely}{picks}"))
-        if self.loss is not None:
-            beside = "; in float32, not measured"
-            if self.float32_loss is not None:
-                beside = f", and {self.float32_loss:.5g} in float32"
-                if self.float32_loss and math.isfinite(gap := abs(self.loss / self.float32_loss - 1)):
-                    beside += f" ({percent(gap)} apart)"
-            lines.append(("loss", f"{self.loss:.5g}{beside}"))
-        if self.gradient_cosine is not None and self.gradient_underflow is not None:
-            text = f"cosine {self.gradient_cosine:.4f} with float32's; {percent(self.gradient_underflow)} underflow"
-            bad = f"; {count(self.gradients_not_finite, 'value')} not finite" * bool(self.gradients_not_finite)
-            lines.append(("gradients", text + bad))
-        elif self.had_backward:
-            lines.append(("gradients", NOT_MEASURED))
+        """Labelled lines. One without a label goes on from the line before."""
+        lines = [*self._output_lines(), *self._loss_lines(), *self._gradient_lines()]
         if self.largest_in:
             share = self.largest / FLOAT16_LIMIT
             fits = f"{percent(share)} of float16's limit" if share <= 1 else "too large for float16"
-            where = f'module "{self.largest_in}"' if self.largest_in.isdigit() else self.largest_in
-            lines.append(("largest activation", f"{number(self.largest)}, {fits}, in {where}"))
+            lines.append(("largest activation", f"{number(self.largest)}, {fits}, in {_quoted(self.largest_in)}"))
+        if len(self.flops) > 1:
+            lines.append(("matmul work", ", ".join(f"{percent(part)} in {name}" for name, part in self.flops.items())))
         for at, choice in enumerate(self.choices[:_SHOWN]):
-            cure = f"; a cast would cure {percent(choice.curable)}" * bool(choice.curable)
-            text = f"{choice.where}: {percent(choice.differ)} of {choice.what} differ from float32's{cure}"
+            text = f"{choice.where}: {percent(choice.differ)} of {choice.what} differ from float32's"
+            if choice.curable:
+                text += f"; a cast would cure {percent(choice.curable)}"
             lines.append(("" if at else "choices", text))
         return lines
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[EqualLayers]:
         """Those with a finding first, then by their share, or else by the error that they add."""
         equal: dict[tuple[str, ...], list[Row]] = {}
         for row in self.rows:
-            equal.setdefault(
-                (row.model, re.sub(r"(?<![^.])\d+(?![^.])", "#", row.name), row.kind, row.dtype), []
-            ).append(row)
+            equal.setdefault((row.model, _without_numbers(row.name), row.kind, row.dtype), []).append(row)
         found = [self._group(rows) for rows in equal.values()]
         return sorted(found, key=lambda each: (not each.has_finding, -(each.share or 0), -each.added, -each.error))
 
+    def grids(self) -> list[Grid]:
+        return [grid for grid in (self._parameter_grid(), self._fp8_grid()) if grid.rows]
+
     def label(self, row: Row) -> str:
         """The name, with its model's where there are several."""
-        return self._prefix(row) + row.name if row.name else row.model
+        return self._prefix(row.model) + row.name if row.name else row.model
 
     def verdict(self) -> str:
-        kinds = " and ".join(self.dtypes)
+        kinds = _listed(self.dtypes)
         if not self.rows and not kinds:
             return "No module ran, so there was nothing to compare."
         if not kinds:
@@ -179,106 +233,245 @@ class Table:
             return f"Computing in {kinds} hurts this run in {places}."
         if self.loss is not None and not math.isfinite(self.loss):
             return "The loss is not finite, and no 16-bit overflow was found that explains it."
-        worst = max((row.error for row in self.rows if math.isfinite(row.error)), default=0.0)
+        if self.rows and math.isnan(self.rows[-1].largest):
+            return "The output holds NaN, and no 16-bit overflow was found that explains it."
         if self.is_incomplete:
-            part = f"Only {math.floor(100 * self.shadowed)}% of the ops were" if self.shadowed else "No op was"
-            reach = f" None of those blew up the rounding of {kinds}, but the errors are lower bounds." * bool(
-                self.shadowed
-            )
-            return f"{part.replace('Only 100% of the', 'Not all')} compared with float32.{reach}"
+            return self._incomplete_verdict(kinds)
+        if not self.rows:
+            return f"No op blew up the rounding of {kinds}."
+        worst = max((row.error for row in self.rows if math.isfinite(row.error)), default=0.0)
         if worst > _LARGE_ERROR:
             return f"No single op blew up the rounding of {kinds}, but errors build up to {percent(worst)}."
-        reach = f", and no module is more than {percent(worst)} from float32" * bool(self.rows)
-        return f"No op blew up the rounding of {kinds}{reach}."
+        return f"No op blew up the rounding of {kinds}, and no module is more than {percent(worst)} from float32."
 
     def render(self) -> str:
         """Everything but the verdict, which comes after the findings."""
         lines = [self.title, *(f"  {name:20}{text}" for name, text in self.summary())]
         if self.dtypes and (groups := self.groups()):
-            cells = [(self.heading, *self.columns)]
-            cells += [(printable(each.name) + " !" * each.has_finding, *figures(each)) for each in groups[:_SHOWN]]
-            width = max(len(name) for name, *_ in cells if len(name) <= _NAME_WIDTH)
-            lines.append("")
-            for name, *values in cells:
-                lines += [f"  {name}"] * (len(name) > width)
-                lines.append("  {:{}}  {:9}{:>8}{:>15}{:>10}".format(name * (len(name) <= width), width, *values))
+            rows = [(f"{each.name} !" if each.has_finding else each.name, *figures(each)) for each in groups]
+            lines += ["", *_aligned(Grid((self.heading, *self.columns), rows, _SHOWN))]
             lines += [f"  {note}" for note in self.notes]
+        for grid in self.grids() if self.dtypes else ():
+            lines += ["", *_aligned(grid)]
         return "\n".join(map(printable, lines))
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(asdict(self) | {"choices": tuple(each._asdict() for each in self.choices)})  # type: ignore[no-any-return]
+        return _plain(asdict(self))  # type: ignore[no-any-return]
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Table":
-        rows = tuple(Row(**_restored(row, ("error", "added", "largest"))) for row in data["rows"])
-        values = _restored(data, ("loss", "float32_loss", "gradient_cosine", "largest", "output_error"))
-        values.update(
-            rows=rows, dtypes=tuple(data["dtypes"]), choices=tuple(Choice(**each) for each in data.get("choices", ()))
-        )
+        values = _restored(data)
+        lists = {
+            "rows": Row,
+            "choices": Choice,
+            "parameters": ParameterRow,
+            "gradient_sources": GradientSource,
+            "fp8_casts": Fp8Cast,
+        }
+        for key, kind in lists.items():
+            values[key] = tuple(kind(**_restored(each)) for each in values.get(key, ()))
         return cls(**values)
 
-    def _prefix(self, row: Row) -> str:
-        return "" if row.model == self.rows[-1].model else f"{row.model}: "
+    def _output_lines(self) -> Iterator[tuple[str, str]]:
+        if self.output_error is not None:
+            text = f"{amount(self.output_error, self.output_unit)} from float32's"
+            if self.output_is_sampled:
+                text += ", in sampled rows"
+            if self.output_leaves_out_choices:
+                text += ", if that made this run's choices and draws"
+            yield "output", text
+        elif self.rows and self.loss is None:  # the last module's error stands in
+            error = error_of(self.rows[-1])
+            yield "output", error if error == NOT_MEASURED else f"{error} from float32's"
+        elif self.rows and self.dtypes and self.had_backward:
+            yield "output", NOT_MEASURED
+        if self.kl_divergence is not None:
+            parts = [f"KL divergence {self.kl_divergence:.2g}"]
+            if self.worst_likely_token:
+                parts.append(f"a likely token is off by up to {self.worst_likely_token:.2g} nats")
+            parts.append(f"{percent(self.top_picks_differ or 0)} of top picks differ")
+            yield "probabilities", "; ".join(parts)
 
-    def _group(self, rows: Sequence[Row]) -> Group:
-        names = summarize([row.name for row in rows])
-        name = self._prefix(rows[0]) + names if rows[0].name else rows[0].model
-        added, error, largest = (max(getattr(row, key) for row in rows) for key in ("added", "error", "largest"))
-        flags = (any(getattr(row, key) for row in rows) for key in ("has_finding", "is_lower_bound"))
-        share = None if rows[0].share is None else math.fsum(row.share or 0 for row in rows)
-        return Group(
-            name + " ~" * rows[0].is_replayed, rows[0].dtype, added, error, largest, next(flags), next(flags), share
+    def _loss_lines(self) -> Iterator[tuple[str, str]]:
+        if self.loss is None:
+            return
+        if self.float32_loss is None:
+            yield "loss", f"{self.loss:.5g}; in float32, {NOT_MEASURED}"
+            return
+        text = f"{self.loss:.5g}, and {self.float32_loss:.5g} in float32"
+        gap = abs(self.loss / self.float32_loss - 1) if self.float32_loss else math.nan
+        yield "loss", f"{text} ({percent(gap)} apart)" if math.isfinite(gap) else text
+
+    def _gradient_lines(self) -> Iterator[tuple[str, str]]:
+        parts = []
+        if self.gradient_error is not None:
+            beside = "" if self.gradient_cosine is None else f", cosine {self.gradient_cosine:.4f}"
+            parts.append(f"{percent(self.gradient_error)} from float32's{beside}")
+        elif self.gradient_cosine is not None:
+            parts.append(f"cosine {self.gradient_cosine:.4f} with float32's")
+        elif self.had_backward:
+            parts.append(NOT_MEASURED)
+        if self.gradient_underflow is not None:
+            parts.append(f"{percent(self.gradient_underflow)} underflow")
+        if self.gradients_not_finite:
+            parts.append(f"{count(self.gradients_not_finite, 'value')} not finite")
+        if parts:
+            yield "gradients", "; ".join(parts)
+        for source in self.gradient_sources[:_SHOWN_OF_GRADIENTS]:
+            if source.part >= _MAIN_SOURCE:
+                yield "", _describe_source(source)
+
+    def _parameter_grid(self) -> Grid:
+        """By their part of the whole error, so a gradient that is zero in truth does not lead."""
+        equal: dict[tuple[str, str], list[ParameterRow]] = {}
+        for each in self.parameters:
+            if each.part:
+                equal.setdefault((each.model, _without_numbers(each.name)), []).append(each)
+        rows = []
+        for (model, _), group in sorted(equal.items(), key=lambda item: -_part_of(item[1])):
+            name = self._prefix(model) + summarize([each.name for each in group])
+            worst = max(group, key=lambda each: each.part or 0)
+            cosine = "-" if worst.cosine is None else f"{worst.cosine:.4f}"
+            rows.append((name, percent(_part_of(group)), percent(worst.error or 0), cosine))
+        return Grid(("gradients, by their part of the error", "part", "error", "cosine"), rows, _SHOWN_OF_GRADIENTS)
+
+    def _fp8_grid(self) -> Grid:
+        equal: dict[tuple[str, str, str, bool], list[Fp8Cast]] = {}
+        for each in self.fp8_casts:
+            equal.setdefault((each.model, _without_numbers(each.name), each.dtype, each.is_backward), []).append(each)
+        rows = []
+        for (model, _, dtype, is_backward), group in equal.items():
+            name = self._prefix(model) + summarize([each.name for each in group]) if group[0].name else model
+            flushed, saturated = max(each.flushed for each in group), max(each.saturated for each in group)
+            cells = name, dtype, "backward" if is_backward else "forward", percent(flushed), percent(saturated)
+            rows.append((flushed + saturated, cells))
+        rows.sort(key=lambda row: -row[0])
+        columns = "8-bit layers, by what their range loses", "dtype", "pass", "flushed", "saturated"
+        return Grid(columns, [cells for _, cells in rows], _SHOWN)
+
+    def _incomplete_verdict(self, kinds: str) -> str:
+        if not self.shadowed:
+            return "No op was compared with float32."
+        part = f"Only {math.floor(100 * self.shadowed)}% of the" if self.shadowed < 1 else "Not all"
+        rest = f"None of those blew up the rounding of {kinds}, but the errors are lower bounds."
+        return f"{part} ops were compared with float32. {rest}"
+
+    def _prefix(self, model: str) -> str:
+        return "" if not self.rows or model == self.rows[-1].model else f"{model}: "
+
+    def _group(self, rows: Sequence[Row]) -> EqualLayers:
+        first = rows[0]
+        name = self._prefix(first.model) + summarize([row.name for row in rows]) if first.name else first.model
+        return EqualLayers(
+            f"{name} ~" if first.is_replayed else name,
+            first.dtype,
+            added=max(row.added for row in rows),
+            error=max(row.error for row in rows),
+            largest=max(row.largest for row in rows),
+            has_finding=any(row.has_finding for row in rows),
+            is_lower_bound=any(row.is_lower_bound for row in rows),
+            share=None if first.share is None else math.fsum(row.share or 0 for row in rows),
         )
 
 
-def figures(each: Group) -> tuple[str, str, str, str]:
+def figures(each: EqualLayers) -> tuple[str, str, str, str]:
     return each.dtype, signed(each.added if each.share is None else each.share), error_of(each), number(each.largest)
 
 
 def amount(error: float, unit: str | None) -> str:
     """An output's error."""
-    return "inf or NaN" if not math.isfinite(error) else f"{error:.2g} nats" if unit == NATS else percent(error)
+    if not math.isfinite(error):
+        return "inf or NaN"
+    return f"{error:.2g} nats" if unit == NATS else percent(error)
 
 
 def signed(share: float) -> str:
-    return "-" * (share <= -1e-4) + percent(abs(share))
+    return f"-{percent(-share)}" if share <= -1e-4 else percent(abs(share))
 
 
-def error_of(each: Row | Group) -> str:
+def error_of(each: Row | EqualLayers) -> str:
     if each.is_lower_bound:
         return f"at least {percent(each.error)}" if each.error else NOT_MEASURED
     return percent(each.error)
 
 
-def _distance(row: Row) -> str:
-    return error_of(row) + " from float32's" * (error_of(row) != NOT_MEASURED)
-
-
 def percent(share: float) -> str:
     """Two digits: `0.39%`, `4.1%`, `28%`."""
-    if not math.isfinite(share) or share >= 100:
-        return "inf" if math.isinf(share) else "nan" if math.isnan(share) else ">9999%"
+    if not math.isfinite(share):
+        return "nan" if math.isnan(share) else "inf"
+    if share >= 100:
+        return ">9999%"
     if 0 < share < 1e-4:
         return "<0.01%"
-    return f"{share:.{0 if share >= 0.0995 or not share else 1 if share >= 0.00995 else 2}%}"
+    if share >= 0.0995 or not share:
+        return f"{share:.0%}"
+    return f"{share:.1%}" if share >= 0.00995 else f"{share:.2%}"
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
 
 
+def _describe_source(source: GradientSource) -> str:
+    op = f"{source.op} (backward)" if source.is_backward and "backward" not in source.op else source.op
+    if source.calls >= _REPEATED * max(1, len(source.modules)):
+        op = f"{source.calls:,} calls of {op}"
+    places = [f"in {_quoted(source.where)}"] if source.modules else []
+    if source.line:
+        places.append(f"at {os.path.basename(source.line)}")
+    return " ".join([f"about {percent(source.part)} comes from {op}", *places])
+
+
+def _aligned(grid: Grid) -> Iterator[str]:
+    """Words go to the left of their columns, and figures to the right."""
+    cells = [tuple(map(printable, row)) for row in (grid.columns, *grid.rows[: grid.shown])]
+    name_width = max(len(row[0]) for row in cells if len(row[0]) <= _NAME_WIDTH)
+    widths = [max(len(row[at]) for row in cells) for at in range(1, len(grid.columns))]
+    for name, *values in cells:
+        if len(name) > name_width:
+            yield f"  {name}"
+            name = ""
+        columns = zip(values, widths, grid.columns[1:], strict=True)
+        padded = [
+            text.ljust(width) if title in ("dtype", "pass") else text.rjust(width) for text, width, title in columns
+        ]
+        yield "  " + "   ".join([name.ljust(name_width), *padded])
+
+
+def _part_of(parameters: Sequence[ParameterRow]) -> float:
+    return math.fsum(each.part or 0 for each in parameters)
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def _quoted(name: str) -> str:
+    return f'module "{name}"' if name.isdigit() else name
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
+
+
 def _plain(value: Any) -> Any:
-    """JSON has no inf and no NaN, so they become text."""
     if isinstance(value, dict):
-        return {
-            key: _plain(item)
-            for key, item in value.items()
-            if key not in _ADDED_IN_3 or (item not in (None, ()) and item is not False)
-        }
+        return {key: _plain(item) for key, item in value.items() if not _is_left_out(key, item)}
     if isinstance(value, tuple):
         return list(map(_plain, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _restored(data: Mapping[str, Any], numbers: Sequence[str]) -> dict[str, Any]:
-    return {key: float(value) if key in numbers and isinstance(value, str) else value for key, value in data.items()}
+def _is_left_out(key: str, value: Any) -> bool:
+    is_empty = value is False or value in (None, (), {})
+    return is_empty and any(key in added for added in _ADDED_IN.values())
+
+
+def _restored(data: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(data)
+    for key, value in values.items():
+        if isinstance(value, list):
+            values[key] = tuple(value)
+        elif key in _MAY_BE_TEXT and isinstance(value, str):
+            values[key] = float(value)
+    return values

@@ -1,5 +1,6 @@
 """Hooks on autograd's graph, for one backward pass that is shadowed."""
 
+import functools
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,20 +22,19 @@ from ..trace.tracer import Tracer
 # Under any dispatch mode the first ones take another formula, which gives other bits. Compiled code reuses its buffers
 # unseen, and a shadow that was made inside it could lie in a CUDA graph's pool.
 _RUN_UNSEEN = re.compile(r"(Prod|Cumprod|Linalg(?!VectorNorm|Cross)\w+|CompiledFunction)Backward")
+_OnGradient = Callable[[torch.Tensor, torch.Tensor], None]  # it gets the parameter, and its gradient
 
 
-def hook_graph(
-    outputs: Any, current: Pass, on_gradient: Callable[[torch.Tensor], None] | None, during: Lifetime
-) -> None:
+def hook_graph(outputs: Any, current: Pass, on_gradient: _OnGradient | None, during: Lifetime) -> None:
     """A parameter's gradient is shown as it arrives: before it is added to an earlier one, or averaged across ranks."""
 
-    def arrives(gradients: Any) -> None:
+    def arrives(parameter: torch.Tensor, gradients: Any) -> None:
         if on_gradient and gradients[0] is not None:
-            on_gradient(gradients[0])
+            on_gradient(parameter, gradients[0])
 
     for node in list(nodes(outputs)):
         if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
-            during.on_close(node.register_prehook(arrives).remove)
+            during.on_close(node.register_prehook(functools.partial(arrives, node.variable)).remove)
         elif _RUN_UNSEEN.match(node.name()):
             _hide(node, current, during)
 

@@ -116,6 +116,7 @@ class _Leaves(Store):
 class Tape:
     def __init__(self, graph: OpGraph) -> None:
         self.is_whole = True  # or else there are no shares
+        self.bytes = 0  # of its copies
         self._graph, self._entries = graph, list[_Entry]()
         self._values: weakref.WeakKeyDictionary[torch.UntypedStorage, _Values] = weakref.WeakKeyDictionary()
         self._gradients: weakref.WeakKeyDictionary[torch.UntypedStorage, _Gradient] = weakref.WeakKeyDictionary()
@@ -131,6 +132,12 @@ class Tape:
         self._values.clear()
         self._weights.clear()
 
+    def restart(self) -> None:
+        """Forget all ops so far. Autocast may go on using its casts of the weights, so those stay known."""
+        self.is_whole, self.bytes, self._entries = True, 0, []
+        self._values.clear()
+        self._gradients.clear()
+
     def save(self, tensor: Any, *, with_values: bool = True) -> Any:
         if not isinstance(tensor, torch.Tensor) or not tensor.numel():
             return tensor
@@ -142,6 +149,7 @@ class Tape:
         if with_values and (values := self._values.get(storage)) is None:
             is_result = (node := self._graph.writer(tensor)) and node.kind is not Kind.INPUT
             values = self._values[storage] = _Values(storage.clone() if is_result else storage, storage.nbytes())
+            self.bytes += values.nbytes if is_result else 0
         layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         gradient = self._gradients.get(storage) if can_shadow(tensor) else None
         if gradient and gradient.size * tensor.itemsize != storage.nbytes():  # as for a complex view of real values
@@ -239,11 +247,10 @@ class Tape:
             for (saved, _), gradient in zip(leaves.given, found, strict=True):
                 if gradient is not None:
                     saved.add_gradient(gradient)
-        own = [
-            (real - shadow.detach()).nan_to_num_(0, 0, 0).mul_(seeds[id(real)]).sum()
-            for real, shadow in pairs * entry.rounds
-        ]
-        return torch.stack(own).sum() if own else None
+        if not (entry.rounds and pairs):
+            return None
+        roundings = ((real.to(shadow.dtype) - shadow.detach(), seeds[id(real)]) for real, shadow in pairs)
+        return torch.stack([own.nan_to_num_(0, 0, 0).mul_(seed).sum() for own, seed in roundings]).sum()
 
 
 def _rounds(op: Op, results: list[torch.Tensor]) -> bool:

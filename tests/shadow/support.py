@@ -2,8 +2,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from precision_hooks.analysis.summary import summarize_pass
 from precision_hooks.compat.tensors import untracked
-from precision_hooks.shadow.recorder import Recorder
+from precision_hooks.shadow.recorder import FullRecorder, Recorder
 from precision_hooks.trace.listeners import PassKind
 from tests.support import BF16
 from tests.trace.support import session_of
@@ -12,7 +13,8 @@ from tests.trace.support import session_of
 @contextmanager
 def recording(*, full=False, model=None):
     with session_of(model) as session:
-        session.listeners.keep([recorder := Recorder(session.start_pass(PassKind.TRAINING), full=full)])
+        recorder = (FullRecorder if full else Recorder)(session.start_pass(PassKind.TRAINING))
+        session.listeners.keep([recorder])
         yield recorder
 
 
@@ -23,8 +25,12 @@ def record(step, dtype=BF16, *, full=False, model=None, device="cpu"):
             loss = step()
         if full:
             loss.backward()
-    return untracked(recorder.finish, [loss]), loss
+    return summary_of(recorder, loss), loss
 
 
-def found(recording):
-    return [(type(fact).__name__, fact.op.name) for fact in recording.faults]
+def summary_of(recorder, loss):
+    return summarize_pass(untracked(recorder.finish, [loss]))
+
+
+def found(summary):
+    return [(type(fact).__name__, fact.op.name) for fact in summary.faults]

@@ -17,7 +17,7 @@ from precision_hooks.shadow.store import Store
 from precision_hooks.trace.tracer import Tracer
 from precision_hooks.util import memory
 from tests.shadow.cases import features, head, waves
-from tests.shadow.support import found, record, recording
+from tests.shadow.support import found, record, recording, summary_of
 from tests.support import BF16, FP16, Net, language_loss, llama, points, sentences, squared_error
 
 
@@ -93,8 +93,8 @@ def test_a_write_that_no_op_made_is_taken_afresh():
 
 
 def test_no_real_tensor_is_kept_alive_and_its_shadow_goes_with_it():
-    with compare_to_float32(nn.Identity()) as comparison:
-        store, tensor = comparison._recorder.shadow.store, torch.rand(1000).to(BF16).exp()
+    with recording(full=True) as recorder:
+        store, tensor = recorder.shadow.store, torch.rand(1000).to(BF16).exp()
         alive = weakref.ref(tensor.untyped_storage())
         assert store.has(tensor) and store.bytes == 4000
         del tensor
@@ -106,7 +106,7 @@ def test_a_float32_run_computes_nothing(monkeypatch):
     monkeypatch.setattr(second_call, "rerun", None)
     with recording() as recorder:
         loss = squared_error(Net(), points(1)[0])
-    assert recorder.finish([loss]).faults == () and recorder.shadow.measured == {}
+    assert summary_of(recorder, loss).faults == () and recorder.shadow.measured == {}
 
 
 class Sizes:
@@ -244,5 +244,5 @@ def test_a_gpu_is_not_waited_for_until_the_end(full):
                 loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    result = recorder.finish([loss.detach()])
+    result = summary_of(recorder, loss.detach())
     assert (found(result), result.limits) == ([("Amplification", "cos")], ())

@@ -1,53 +1,60 @@
 """Shadows one forward pass of the watched steps in float32; under `compare="full"`, its backward pass too."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...analysis.summary import PassSummary, summarize_pass
 from ...compat.events import BackwardCall
 from ...compat.patching import Lifetime
-from ...facts import Amplification, ChangedChoice, HiddenOverflow, RoundedResult, RunningSum, ShadowedShare
-from ...shadow.recorder import Recorder, Recording
+from ...facts import Amplification, ChangedChoice, HiddenOverflow, RoundedResult, RunningSum
+from ...shadow.recorder import FullRecorder, Recorder
 from ...trace.listeners import Pass, PassKind
 from ...trace.op import Op
 from ...trace.session import OLD_TORCH
+from ..reasons import Reason
 from .base import Need, Probe, ProbeContext
 
 
 class ShadowProbe(Probe):
-    """It takes the first pass.
+    """Records the first pass that it sees, and tells its faults and its figures.
 
     In a loop that the user writes, code before the model's call is first seen in step 2. So that step's pass is taken
-    instead if 16-bit ops come before the model there: a frozen encoder, a rollout, or a cast of the timesteps.
+    too if 16-bit ops come before the model there: a frozen encoder, a rollout, or a cast of the timesteps.
     A later step's is taken too while a difference of rounded values is exactly zero.
     """
 
     facts = (Amplification, HiddenOverflow, ChangedChoice, RoundedResult, RunningSum)
     needs = (Need.OPS,)
-    evaluates = depends_on_length = True
+    watches = (Reason.FIRST_STEPS, Reason.EVALUATION, Reason.LONGER_INPUT, Reason.LATER_LOOK)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self.done = context.run.options.compare == "off"
         self._is_full = context.run.options.compare == "full"
         self._recorder: Recorder | None = None
-        self._recordings: list[Recording] = []
-        self._wants_pass, self._is_ahead, self._is_undecided = True, False, False
+        self._summaries: list[PassSummary] = []
+        self._step = 0  # in which the pass under way began
+        self._wants_pass = True
+        self._is_on_trial = False  # this pass is dropped at the model's call, unless something has rounded by then
+        self._is_undecided = False
 
     def pass_started(self, current: Pass) -> None:
-        if self._is_undecided or (self._wants_pass and (current.saw_start or not self._recordings)):
-            self._recorder = Recorder(current, full=self._is_full)
-            self.follows_backward, self._is_ahead = self._is_full, bool(self._recordings) and not self._is_undecided
+        if self._is_undecided or (self._wants_pass and (current.saw_start or not self._summaries)):
+            self._recorder = FullRecorder(current) if self._is_full else Recorder(current)
+            self.follows_backward, self._step = self._recorder.follows_backward, self.context.step
+            self._is_on_trial = bool(self._summaries) and not self._is_undecided
 
     def before_write(self, op: Op) -> None:
         if self._recorder:
             self._recorder.before_write(op)
 
     def after_op(self, op: Op) -> None:
-        if self._recorder and self._is_ahead and op.trains and (op.site.is_guarded or op.is_compiled):
-            self._is_ahead, self._wants_pass = False, self._recorder.shadow.ops > 1
+        if self._recorder and self._is_on_trial and op.trains and (op.site.is_guarded or op.is_compiled):
+            self._is_on_trial, self._wants_pass = False, self._recorder.shadow.ops > 1
             if not self._wants_pass:
                 self.close()
         if self._recorder:
@@ -62,7 +69,7 @@ class ShadowProbe(Probe):
             self._recorder.read_back(tensor)
 
     def backward(self, loss: torch.Tensor, batch: object) -> None:
-        if self._recorder and not self._is_full:
+        if self._recorder:
             self._recorder.expect_backward(loss)
 
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
@@ -72,30 +79,41 @@ class ShadowProbe(Probe):
 
     def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
         if self._recorder and (results or self._recorder.current.kind is PassKind.EVALUATION):
-            self._recordings.append(self._recorder.finish(results))
-            self._wants_pass, self._is_undecided = (
-                not self._recorder.current.saw_start and len(self._recordings) < 2,
-                False,
-            )
+            summary = summarize_pass(self._recorder.finish(results))
+            self._summaries.append(dataclasses.replace(summary, figures=summary.figures._replace(step=self._step)))
+            self._wants_pass = not self._recorder.current.saw_start and len(self._summaries) < 2
+            self._is_undecided = False
         self.close()
 
     def step(self) -> None:
-        self._is_undecided = any(recording.is_undecided for recording in self._recordings[-1:])
+        self._is_undecided = bool(self._summaries) and self._summaries[-1].is_undecided
 
     def free_memory(self) -> bool:
         return self._recorder is not None and self._recorder.free_memory()
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
-        for fact in (fact for each in reversed(self._recordings) for fact in (*each.faults, *each.outcomes)):
-            if isinstance(fact, self.facts):  # a loss that is not finite has a probe of its own
-                self.context.tell(fact)
-        for recording in () if OLD_TORCH in blind_spots else self._recordings[-1:]:
-            if recording.shadowed is not None:
-                self.context.tell(ShadowedShare(recording.shadowed))
-            if recording.table is not None:
-                self.context.tell(recording.table)
-            for limit in recording.limits:
-                self.cannot(limit)
+        self._tell_faults(self._summaries)
+        if not self._summaries or OLD_TORCH in blind_spots:
+            return
+        last = self._summaries[-1]  # which has seen the most of its step
+        self.context.tell(last.figures)
+        if last.table is not None:
+            self.context.tell(last.table)
+        for limit in last.limits:
+            self.cannot(limit)
+
+    def interrupted(self) -> None:
+        """The pass under way has no loss, so any of its results may be what went wrong."""
+        recorder = self._recorder
+        self.close()
+        cut_short = [summarize_pass(recorder.finish(has_failed=True))] if recorder else []
+        self._tell_faults([*self._summaries, *cut_short])
 
     def close(self) -> None:
         self._recorder, self.follows_backward = None, False
+
+    def _tell_faults(self, summaries: Sequence[PassSummary]) -> None:
+        for summary in reversed(summaries):  # a later pass has seen more of its step
+            for fact in (*summary.faults, *summary.outcomes):
+                if isinstance(fact, self.facts):  # a loss that is not finite has a probe of its own
+                    self.context.tell(fact)

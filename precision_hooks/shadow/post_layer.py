@@ -3,8 +3,7 @@
 import torch
 
 from ..compat.tensors import plain, same_rows
-from ..policy.precision import HALF
-from ..trace.graph import OpGraph, walk
+from ..trace.graph import OpGraph
 from ..trace.op import Node, Op
 from ..trace.op_table import LAYERS, MOVES, Kind, kind_in
 from .engine import Measured, Shadow
@@ -12,11 +11,9 @@ from .sampling import Budget
 from .second_call import SecondCall
 from .store import Store, can_shadow, wide
 
-_HOPS = 24
 
-
-class Tail(Shadow):
-    """It measures nothing by itself."""
+class PostLayerShadow(Shadow):
+    """Shadows the ops between layers, and measures nothing by itself."""
 
     def __init__(self, graph: OpGraph, budget: Budget) -> None:
         super().__init__(graph, budget)
@@ -51,18 +48,3 @@ class Tail(Shadow):
     @staticmethod
     def _dense(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [tensor for tensor in tensors if plain(tensor) is tensor]
-
-
-def since_last_layer(nodes: list[Node], at: int) -> list[Node]:
-    """The ops on the way to this one, from the earliest."""
-
-    def onward(each: int) -> list[int]:
-        return [parent for parent in nodes[each].parents if nodes[parent].kind not in (*LAYERS, Kind.INPUT)]
-
-    return [nodes[each] for each in sorted(walk([at], onward, _HOPS))]
-
-
-def roundings(stretch: list[Node]) -> list[Node]:
-    return [
-        node for node in stretch if node.dtype in HALF and node.name not in MOVES and node.kind is not Kind.COMPILED
-    ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ..facts import Amplification
-from ..policy.precision import HALF
+from ..policy.formats import is_low_precision
 from ..trace.graph import walk
 from ..trace.op_table import AMPLIFYING, DIVISIONS, LOGARITHMS, SOFTMAXES, Kind
 from .blame import distinct, modules_like, region
@@ -21,7 +21,7 @@ _AUTOCAST_OPS = frozenset({"mm", "bmm", "matmul"})  # beside the layers: these m
 def amplifications(graph: ErrorGraph) -> Iterator[Amplification]:
     jumps = (at for at in sorted(graph.leads_to_loss) if _jumps(graph, at))
     consumers = {at: found for at in jumps if (found := _sensitive_consumer(graph, at)) is not None}
-    consumers = {at: found for at, found in consumers.items() if graph.is_suffered(at, _sources(graph, at))}
+    consumers = {at: found for at, found in consumers.items() if graph.occurs_in_compiled_code(at, _sources(graph, at))}
     downstream: set[int] = set()
     for at, equals in distinct(graph, consumers).items():
         before = graph.error_before(at)
@@ -107,7 +107,7 @@ def _sources(graph: ErrorGraph, at: int) -> list[int]:
         return _worst(graph, parents) if graph.nodes[each].is_activation else parents
 
     path = list(walk(starts, onward))
-    rounded = {each for each in path if graph.nodes[each].dtype in HALF}
+    rounded = {each for each in path if is_low_precision(graph.nodes[each].dtype)}
     firsts = [each for each in rounded if rounded.isdisjoint(walk(onward(each), onward))]
     return sorted(firsts) or [at]
 

@@ -15,12 +15,13 @@ from .jumps import GROWTH
 _WRONG = 0.02
 _GROWING = frozenset({"add", "mul", "pow", "sum", "linalg_vector_norm", "_to_copy"})
 _TESTS = frozenset({"isnan", "isinf", "isposinf", "isneginf", "ne"})
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _NEAR_THE_LIMIT = 0.9 * torch.finfo(torch.float16).max
 
 
 def hidden_overflows(graph: ErrorGraph) -> Iterator[HiddenOverflow]:
     hiders = {at: found for at in sorted(graph.leads_to_loss) if _overflows(graph, at) and (found := _hider(graph, at))}
-    hiders = {at: found for at, found in hiders.items() if graph.is_suffered(at, [at])}
+    hiders = {at: found for at, found in hiders.items() if graph.occurs_in_compiled_code(at, [at])}
     told: set[int] = set()
     for at, equals in distinct(graph, hiders).items():
         hider, damage = hiders[at]
@@ -83,6 +84,8 @@ def _hider(graph: ErrorGraph, at: int) -> tuple[int, float | None] | None:
     for reader in (reader for each in spread for reader in graph.readers[each] if graph.is_finite(reader)):
         node = graph.nodes[reader]
         if lacked_range and _answers_overflow(graph, reader, set(spread)):
+            return reader, None
+        if node.kind is Kind.CAST and node.dtype in _INTEGERS:  # no integer stands for inf or NaN
             return reader, None
         if graph.is_measured(reader) and any(graph.readings[parent].overflowed for parent in node.parents):
             is_discarded = reader not in graph.roots and all(map(graph.discards, graph.readers[reader]))

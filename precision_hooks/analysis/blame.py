@@ -3,11 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ..facts import Named, Region
-from ..policy.precision import HALF
+from ..facts import Named, Region, Site
+from ..policy.formats import is_low_precision
 from ..trace.op_table import DIVISIONS, LOGARITHMS, NORMS, Kind
+from ..util.names import summarize
 from .errors import ErrorGraph
 
 _HIDES = 0.0125  # beyond this error in its input, an op's own jump may not stand out
@@ -50,7 +51,9 @@ def region(graph: ErrorGraph, stretch: list[int], at: int, equals: list[int]) ->
         moved = (_moved(name, here.name, other.name) for other in (here, *others) for name in names)
         return tuple(name for name in dict.fromkeys(moved) if name in known and name)
 
-    narrow = [module.name for module, each in zip(found, stretch, strict=True) if graph.nodes[each].dtype in HALF]
+    narrow = [
+        module.name for module, each in zip(found, stretch, strict=True) if is_low_precision(graph.nodes[each].dtype)
+    ]
     holder = ".".join(os.path.commonprefix([module.name.split(".") for module in found]))
     parts = [module.name for module in found]
     return Region(in_each_layer([holder]), in_each_layer(parts), tuple(m.name for m in guarded), in_each_layer(narrow))
@@ -80,6 +83,14 @@ def _moved(name: str, here: str, there: str) -> str:
     """What lies to the module `there` as this one lies to `here`."""
     shared = len(os.path.commonprefix([name.split("."), here.split(".")]))
     return ".".join(there.split(".")[:shared] + name.split(".")[shared:])
+
+
+def place_of(sites: Sequence[Site]) -> str:
+    """For a table: their modules, or else the first one's model or line."""
+    if names := [site.module.name for site in sites if site.module and site.module.name]:
+        return summarize(names)
+    module, line, _ = sites[0]
+    return (module.model or "") if module else os.path.basename(line)
 
 
 def family(module: Named | None) -> object:

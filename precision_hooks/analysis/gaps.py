@@ -1,0 +1,89 @@
+"""The one account of where a value went on without its shadow, and of which figures rest on such a place."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from ..facts import Site
+from ..policy.formats import is_low_precision
+from ..shadow.engine import Gap, Measured
+from ..shadow.recording import Recording
+from ..trace.graph import UNTRACED
+from ..trace.op import Node, Phase
+from ..trace.op_table import Kind, users_name
+from ..util.names import summarize
+
+PAST_A_COLLECTIVE = "past a collective, the figures are this rank's part of the error"
+_MOST_KERNELS = 4
+_OVERWRITTEN = Measured(gap=Gap.KERNEL, reason="has its result overwritten by a kernel that shows no op")
+_UNSEEN = Measured(gap=Gap.KERNEL, reason="shows no op")
+_UNTRACED = Measured(gap=Gap.FIGURES, reason="comes in")
+
+
+class Gaps:
+    def __init__(self, recording: Recording, numbers: list[float]) -> None:
+        self._measured, self._unknown_from, self._nodes = (
+            recording.measured,
+            recording.unknown_from,
+            recording.graph.nodes,
+        )
+        self._own = {at: each for at, each in self._measured.items() if each.gap}
+        self._own |= {at: _OVERWRITTEN for at, flag in recording.overwritten if numbers[flag][0]}
+        self._upstream: list[frozenset[Gap]] = []
+        for node in self._nodes:
+            if node.kind is Kind.UNSEEN and node.index not in self._measured and self._has_error(node):
+                self._own[node.index] = _UNTRACED if node.name == UNTRACED else _UNSEEN
+            inherited = (self._upstream[at] for at in node.parents if node.kind is not Kind.BLANK)
+            self._upstream.append(self._begins_at(node.index).union(*inherited))
+
+    def is_lower_bound(self, at: int | None) -> bool:
+        """Whether some of this op's error was lost on the way. The other ranks' part does not count."""
+        if at is None:
+            return self._unknown_from is not None
+        return bool(self._upstream[at] - {Gap.RANKS})
+
+    def share_shadowed(self, ops: Collection[int]) -> float | None:
+        """Of these ops, less those that had nothing to round."""
+        gaps = [self._own.get(at, Measured()).gap for at in ops if at in self._own or at in self._measured]
+        gaps = [gap for gap in gaps if gap is not Gap.RANKS]
+        return sum(gap in (None, Gap.FIGURES) for gap in gaps) / len(gaps) if gaps else None
+
+    def describe(self, ops: Collection[int], *, for_figures: bool) -> Iterator[str]:
+        """For `not_checked`. A gap that hides no fault counts only where there are figures."""
+        wanted = (Gap.KERNEL, Gap.FIGURES) if for_figures else (Gap.KERNEL,)
+        places: dict[str, list[Site]] = {}
+        own = [(self._nodes[at], each) for at, each in sorted(self._own.items()) if at in ops]
+        for node, measured in own:
+            if measured.gap in wanted:
+                places.setdefault(f"{_name(node)} {measured.reason}", []).append(node.site)
+        if self._unknown_from:
+            _, site, reason = self._unknown_from
+            if reason:
+                places[reason] = [site]
+        if places:
+            named = [f"{what}{in_brackets(sites)}" for what, sites in list(places.items())[:_MOST_KERNELS]]
+            if len(places) > len(named):
+                named.append(f"{len(places) - len(named)} more")
+            yield f"the float32 shadow is lost where {', and where '.join(named)}"
+        if for_figures and any(measured.gap is Gap.RANKS for _, measured in own):
+            yield PAST_A_COLLECTIVE
+
+    def _has_error(self, node: Node) -> bool:
+        return is_low_precision(node.dtype) or any(at in self._measured for at in node.parents)
+
+    def _begins_at(self, at: int) -> frozenset[Gap]:
+        if self._unknown_from and at >= self._unknown_from[0]:
+            return frozenset([Gap.KERNEL])
+        gap = self._own[at].gap if at in self._own else None
+        return frozenset([gap] if gap else [])
+
+
+def _name(node: Node) -> str:
+    if node.phase is Phase.BACKWARD and "backward" not in node.name.lower():
+        return f"{users_name(node.name)}, in the backward pass,"
+    return users_name(node.name)
+
+
+def in_brackets(sites: Sequence[Site]) -> str:
+    """Their modules, or else the first one's line."""
+    if names := [site.module.name or site.module.model or "" for site in sites if site.module]:
+        return f" (in {summarize(names, 120)})"
+    return f" (at {sites[0].line})" if sites[0].line else ""

@@ -1,0 +1,76 @@
+"""How far the model's output is from float32's, and each module's share of that."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..facts import Amplification, Fault, Key
+from ..report.table import NATS, percent
+from ..shadow.distance import Distance
+from ..shadow.output import Output, final_outputs
+from ..shadow.output_meter import OutputNote
+from .errors import ErrorGraph
+
+# Shares are the first term of a series. They are shown only if they add up to about the error.
+_MOST_UNEXPLAINED = 0.4
+_MOST_UNEXPLAINED_BEHIND_A_JUMP = 0.05
+
+
+class OutputError(NamedTuple):
+    """`distance` is None where it was not measured. A `limit` says why, unless a lost shadow does, or what it lacks."""
+
+    nodes: tuple[int, ...]
+    distance: Distance | None
+    is_sampled: bool = False
+    limit: str | None = None
+
+
+def output_error(graph: ErrorGraph) -> OutputError:
+    """Over all calls of the model."""
+    outputs = final_outputs([each for each in graph.recording.outputs if graph.counts(each.origin)], graph.nodes)
+    nodes = tuple(each.node for each in outputs)
+    if not outputs:
+        return OutputError(nodes, None, limit=_why_none(graph))
+    if any(map(graph.gaps.is_lower_bound, nodes)):
+        return OutputError(nodes, None)
+    distance = Distance()
+    for output in outputs:
+        note: OutputNote = output.values
+        if note.sums is None or _has_lost_its_shadow(graph, output):
+            return OutputError(nodes, None, limit="the output's error was not measured, since it has no shadow")
+        distance.include(graph.values(note.sums), are_logits=output.dim is not None)
+    is_sampled = any(output.values.is_sampled for output in outputs)
+    if distance.error is None:
+        return OutputError(nodes, None, limit="the output's error was not measured: it is inf or NaN in float32 too")
+    if distance.undefined:
+        part = f"{percent(distance.undefined / distance.total)} of its {'rows' if distance.unit == NATS else 'values'}"
+        return OutputError(
+            nodes, distance, is_sampled, f"the output's error leaves out {part}, which are inf or NaN in float32 too"
+        )
+    return OutputError(nodes, distance, is_sampled)
+
+
+def module_shares(graph: ErrorGraph, output: OutputError, faults: Sequence[Fault]) -> dict[Key | None, float] | None:
+    """Each module's part of the output's squared error. None where the parts do not explain it."""
+    if output.distance is None or not 0 < output.distance.squares < math.inf:
+        return None
+    shares: dict[Key | None, float] = defaultdict(float)
+    final = set(output.nodes)
+    for note in graph.recording.shares:
+        if final.issuperset(note.outputs):
+            for module, squares in note.squares.items():
+                shares[module] += squares / output.distance.squares
+    has_jump = any(isinstance(fault, Amplification) for fault in faults)
+    unexplained = abs(1 - math.fsum(shares.values()))
+    return shares if unexplained <= (_MOST_UNEXPLAINED_BEHIND_A_JUMP if has_jump else _MOST_UNEXPLAINED) else None
+
+
+def _has_lost_its_shadow(graph: ErrorGraph, output: Output) -> bool:
+    return not output.values.has_shadow and graph.errors[output.node] > 0
+
+
+def _why_none(graph: ErrorGraph) -> str | None:
+    if not graph.recording.module_calls:
+        return None
+    return "the output's error was not measured: no call of the model was seen to return a floating-point tensor"

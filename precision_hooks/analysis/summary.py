@@ -1,0 +1,95 @@
+"""All that is concluded from one recorded pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..facts import ChangedChoice, Fault, Outcome, PassFigures
+from ..report.table import Table
+from ..shadow.recording import Recording
+from ..trace.op_table import users_name
+from ..util.source import short_paths
+from .choices import changed_choices, left_out
+from .errors import ErrorGraph
+from .gradients import GradientError, gradient_error, gradient_makers, gradient_sources
+from .jumps import amplifications
+from .largest import largest_activation
+from .output import OutputError, output_error
+from .overflows import hidden_overflows, non_finite_loss
+from .results import has_exact_zeros, rounded_results, running_sums
+from .table import make_table
+
+
+@dataclass(frozen=True)
+class PassSummary:
+    faults: tuple[Fault, ...]
+    outcomes: tuple[Outcome, ...]
+    figures: PassFigures
+    table: Table | None  # of a full recording
+    limits: tuple[str, ...]  # what was not compared, and why
+    is_undecided: bool  # a later step's pass could show more
+    output_is_partial: bool  # its error leaves out values that are not finite in float32 either
+
+
+def summarize_pass(recording: Recording) -> PassSummary:
+    """This waits for the device."""
+    graph = ErrorGraph(recording)
+    faults, outcomes = find_faults(graph), find_outcomes(graph)
+    output, gradients = output_error(graph), gradient_error(graph)
+    sources = gradient_sources(graph) if gradients.error else []
+    figures = PassFigures(
+        output_error=output.distance.error if output.distance else None,
+        output_unit=output.distance.unit if output.distance else None,
+        largest=largest_activation(graph),
+        largest_in_float16=largest_activation(graph, torch.float16),
+        gradient_error=gradients.error,
+        gradient_norm=gradients.norm,
+        gradient_source=sources[0].nodes[0].site if sources else None,
+        shadowed=graph.gaps.share_shadowed(graph.leads_to_loss),
+        is_sampled=output.is_sampled or _has_samples(graph),
+        ran_short_of_memory=recording.ran_short_of_memory,
+    )
+    return PassSummary(
+        faults,
+        outcomes,
+        figures,
+        table=make_table(graph, faults, output, gradients, sources) if recording.is_full else None,
+        limits=tuple(map(short_paths, _limits(graph, output, gradients))),
+        is_undecided=has_exact_zeros(graph) or any(map(_is_near_miss, outcomes)),
+        output_is_partial=bool(output.distance and output.distance.undefined),
+    )
+
+
+def find_faults(graph: ErrorGraph) -> tuple[Fault, ...]:
+    """A loss that is not finite leaves nothing else to judge."""
+    if graph.non_finite_roots:
+        return tuple(non_finite_loss(graph))
+    return (*hidden_overflows(graph), *amplifications(graph))
+
+
+def find_outcomes(graph: ErrorGraph) -> tuple[Outcome, ...]:
+    if graph.non_finite_roots:
+        return ()
+    return (*changed_choices(graph), *rounded_results(graph), *running_sums(graph))
+
+
+def _limits(graph: ErrorGraph, output: OutputError, gradients: GradientError) -> Iterator[str]:
+    """A light recording shows no table, so only what may hide a fault counts for it."""
+    recording = graph.recording
+    behind_figures = graph.upstream([*recording.losses, *output.nodes, *gradient_makers(graph)])
+    yield from recording.limits
+    yield from graph.gaps.describe(graph.leads_to_loss | behind_figures, for_figures=recording.is_full)
+    if recording.is_full:
+        yield from filter(None, (output.limit, *gradients.limits, left_out(graph, behind_figures)))
+    for node in (graph.nodes[at] for at in graph.unsure[:1]):
+        where = f"{users_name(node.name)} at {node.site.line}"
+        yield f"{where} loses its digits in eager code; whether it does compiled is not known"
+
+
+def _has_samples(graph: ErrorGraph) -> bool:
+    return any(0 < graph.measured[at].values < graph.nodes[at].size for at in graph.leads_to_loss)
+
+
+def _is_near_miss(outcome: Outcome) -> bool:
+    return isinstance(outcome, ChangedChoice) and outcome.is_noise and not outcome.changed
