@@ -49,6 +49,16 @@ SOUND = {
         train(net, optimizer, lambda net, batch: squared_error(net.forward, (first(batch[0]), batch[1])))
         """,
     ),
+    "objects that the collector has frozen": (
+        ["Linear", "Net"],
+        """
+        import gc
+        parts = {"first": torch.nn.Linear(8, 8), "rest": [Net()]}
+        gc.freeze()
+        optimizer = torch.optim.AdamW([*parts["first"].parameters(), *parts["rest"][0].parameters()])
+        train(parts, optimizer, lambda it, batch: squared_error(it["rest"][0], (it["first"](batch[0]), batch[1])))
+        """,
+    ),
     "a compiled model": (
         ["Net"],
         """
@@ -77,6 +87,25 @@ def test_a_sound_script_is_quiet_and_prints_the_same(case):
     assert (guarded.returncode, guarded.stdout) == (0, python("train.py").stdout), guarded.stderr
     assert json.loads(Path("report.json").read_text())["models"] == models
     assert "5 steps, no findings" in our_lines(guarded)[-1] and "Warning" not in guarded.stderr
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_inference_guards_the_models_that_are_called_and_no_other(compiled):
+    """An idle engine's weights may be unmapped, so they must not be read."""
+    script(
+        f"""
+        import gc
+        idle, first, net = torch.nn.Bilinear(64, 64, 64), torch.nn.Linear(8, 8), Net()
+        gc.freeze()
+        infer = lambda x: net(first(x))
+        infer = torch.compile(infer, backend="aot_eager") if {compiled} else infer
+        with torch.no_grad():
+            for batch in points(3):
+                infer(batch[0])
+        """
+    )
+    result = python(*QUIET, "--report-path", "report.json", "train.py")
+    assert sorted(json.loads(Path("report.json").read_text())["models"]) == ["Linear", "Net"], result.stderr
 
 
 def test_a_fault_stops_it_before_the_first_step():

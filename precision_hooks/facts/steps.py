@@ -181,6 +181,7 @@ class Origin(NamedTuple):
     op: str  # empty where the values came from outside the trace
     site: Site
     size: int = 1  # of the result
+    is_certain: bool = True  # or else `op` names a region, or a few ops of which it is one
 
 
 class BadGradients(NamedTuple):
@@ -210,6 +211,7 @@ class NonFinite(NamedTuple):
     weights: Sequence[TensorInfo] = ()
     statistics: Sequence[TensorInfo] = ()
     state: Sequence[TensorInfo] = ()  # the parameters whose optimizer state is bad
+    is_op_certain: bool = True
 
 
 class BadOutput(NamedTuple):

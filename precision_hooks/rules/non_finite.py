@@ -8,17 +8,19 @@ from ..facts import BadOutput, Halt, NonFinite, Run
 from ..policy.precision import BF16_MIXED
 from ..util.names import count, summarize
 from .base import Findings, Rule
-from .wording import ask_for
+from .wording import ask_for, pass_option
 
 NON_FINITE = Rule(
     "non-finite",
     "The loss or the gradients are inf or NaN.",
     severity="error",
     what="""The loss or the gradients are inf or NaN, at any step. The finding gives the first bad step, what went
-        first, and the weights, running statistics and optimizer state that have gone bad. In the watched steps, and if
-        the fault recurs within four steps, it follows the bad values back to the op that made them, in the backward
-        pass too. It is an error if the loss is bad in every watched step and so are gradients or weights, or with
-        `stop_on_non_finite`. Otherwise it is a warning. In evaluation it reads the outputs of every pass.""",
+        first, and the weights, running statistics and optimizer state that have gone bad. In a watched pass, and if the
+        fault recurs within four steps, it follows the bad values back to the op that made them, in the backward pass
+        too. In any other step it reads what autograd has saved, if the loss is known before the backward pass: on a
+        CPU, or with `stop_on_non_finite`. It is an error if the loss is bad in every watched step and so are gradients
+        or weights, or with `stop_on_non_finite`. Otherwise it is a warning. In evaluation it reads the outputs of every
+        pass.""",
     why="The run cannot learn, and it goes on for hours without failing.",
     example="model.half()(batch)  # an activation above 65,504",
     fix="""Use bfloat16 if float16 overflowed. Otherwise look at the batch, or at the inputs of the named op.
@@ -26,7 +28,8 @@ NON_FINITE = Rule(
     limits="""A step that a loss scaler skips while the loss is finite passes, and so do values that never reach the
         loss, such as a `-inf` mask. On a GPU the news may come after the update, when less can be known. A late batch
         is seen only if it comes from Lightning's or Accelerate's data loader. In the backward pass of a compiled graph
-        that holds a collective, no op is named. `exclude` does not apply.""",
+        that holds a collective, no op is named. Saved values show only the region where that is a checkpoint, compiled
+        code or a custom Function. `exclude` does not apply.""",
 )
 
 FROM_ANOTHER_RANK = "they may have come from another rank, which then says more"
@@ -45,6 +48,25 @@ _FIXES = {
     "batch": "clean or skip that batch",
     "backward": "look for an infinite slope, as sqrt, log and acos have at their edges, and add an epsilon there",
     "update": "raise the optimizer's eps, or lower its learning rate",
+}
+_FIXES_BY_OP = {
+    (
+        "exp",
+        "exp2",
+        "expm1",
+        "sinh",
+        "cosh",
+    ): "clamp its argument: exp overflows from 88.7 on, and in float16 from 11.1",
+    (
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "logit",
+    ): "keep its argument off the edge with a clamp, or use log_softmax or logsigmoid",
+    ("div", "reciprocal", "rsqrt"): "keep the divisor from zero, with a clamp or an epsilon",
+    ("sqrt", "pow", "acos", "asin", "atanh"): "clamp its argument to where the function is defined and finite",
+    ("softmax", "log_softmax"): "look for a row whose values are all masked out",
 }
 
 
@@ -74,11 +96,11 @@ def not_finite(fact: NonFinite, run: Run) -> Findings:
 def bad_output(fact: BadOutput, run: Run) -> Findings:
     source = (fact.source.name or fact.source.model) if fact.source else "the step"
     op, site = fact.origin[:2] if fact.origin else ("", None)
-    came_in = ["they came in with the batch, or from code that is not watched"] * bool(fact.origin)
+    came_in = ["they came in with the batch, or from code that is not watched"] if fact.origin else []
     yield NON_FINITE.finding(
         f"the output of {source} was inf or NaN in evaluation pass {fact.number:,}",
         why="whatever is computed from it is wrong",
-        fix=_fix(NonFinite(0, "batch" if fact.origin and not op else "forward"), run),
+        fix=_fix(NonFinite(0, "batch" if fact.origin and not op else "forward", op), run),
         about=[fact.source] if fact.source and not op else [],
         at=site if op else None,
         evidence=[f"the first op that made inf or NaN is {op}"] if op else came_in,
@@ -110,7 +132,8 @@ def halted(fact: Halt, run: Run) -> Findings:
 
 def _evidence(fact: NonFinite, run: Run) -> Iterator[str]:
     if fact.op:
-        yield f"the first op that made inf or NaN is {'the backward pass of ' * (fact.first == 'backward')}{fact.op}"
+        op = f"the backward pass of {fact.op}" if fact.first == "backward" else fact.op
+        yield f"the first op that made inf or NaN is {op}"
     yield _WENT_FIRST[fact.first].format(step=fact.step, before=fact.step - 1)
     if fact.first == "backward" and not fact.op and run.settings.world_size > 1:
         yield FROM_ANOTHER_RANK
@@ -124,9 +147,16 @@ def _evidence(fact: NonFinite, run: Run) -> Iterator[str]:
 
 
 def _fix(fact: NonFinite, run: Run) -> str:
-    fix = _FIXES.get(
-        fact.first, "check the batch, and the inputs where it starts, for NaN, a division by zero or a log of zero"
-    )
+    """Without the op, no cause is guessed."""
+    if fact.first in _FIXES:
+        fix = _FIXES[fact.first]
+    elif fact.op:
+        by_op = (text for ops, text in _FIXES_BY_OP.items() if fact.op.strip("_") in ops)
+        fix = next(by_op, "look at the values that go into it")
+    else:
+        fix = "check the batch"
+        if not run.options.stop_on_non_finite and run.settings.device.type != "cpu":
+            fix += f"; to get the op, {pass_option('stop_on_non_finite', 'true', run)}"
     if run.precision.compute_dtype == torch.float16 and fact.first != "batch":
         fix = f"float16 ends at 65,504: use {ask_for(BF16_MIXED, run)}; if that does not help, {fix}"
     if (fact.weights or fact.statistics or fact.state) and not fact.watched:

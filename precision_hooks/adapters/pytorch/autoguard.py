@@ -1,7 +1,8 @@
 """Guard the loop of a script that makes no Trainer, Fabric or Accelerator.
 
 A new optimizer starts a wait for the first forward pass through its parameters. By then the model has its dtype, its
-device and its wrappers. Before any optimizer, a call without gradients is taken for inference.
+device and its wrappers. Before any optimizer, a call without gradients is taken for inference, and each model is
+guarded when it is first called.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...compat.calls import before_calls
 from ...compat.events import STEPS
 from ...compat.frames import frames
-from ...compat.walk import outermost_modules
+from ...compat.scope import modules_in_scope, modules_of_compiled_call
 from ...errors import PrecisionError, PrecisionWarning
 from ...facts import ENGINES
 from ...guard.console import say
@@ -28,7 +29,7 @@ from .. import launched
 from .model import PlainRun, run_of
 
 _MOST_SEARCHES = 32  # a loop may make a new optimizer at every step
-_MOST_CALLS = 10_000  # of modules with gradients on, while there is no optimizer
+_MOST_CALLS = 100_000  # of modules, while there is no optimizer: a pipeline calls its last model late
 _MOST_MODELS = 8
 _FRAMEWORKS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning", "trl", "transformers.trainer"})
 
@@ -36,7 +37,7 @@ _FRAMEWORKS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning", "
 class LoopFinder:
     def __init__(self) -> None:
         self._waiting: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # optimizers, in order
-        self._cleared: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules that hold none of their parameters
+        self._cleared: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules whose calls show nothing new
         self._searches, lifetime = 0, launched.until_claimed
         self._wait = lifetime.child()
         self._unstopped: list[Report] = []
@@ -95,22 +96,31 @@ class LoopFinder:
         run.add([engine], [])
 
     def _before_inference(self, module: nn.Module | None) -> None:
-        """A call without gradients, before any optimizer exists. All the models that are loaded by then are guarded."""
+        """Before any optimizer exists. `None` is a compiled function, inside which this patch must not be."""
         self._calls_left -= 1
-        if module is None or not self._calls_left or not torch.is_grad_enabled():
+        if module is None or not self._calls_left:
             self._wait.close()
-        with self._shield():
-            if not torch.is_grad_enabled() and (models := _largest_models()):
-                self._inference = self._start(models[0], steps_before=0, may_stop=False)
-                self._inference.add(models, [])
+        if not torch.is_grad_enabled() and (module is None or module not in self._cleared):
+            with self._shield():
+                self._guard_inference(module)
+
+    def _guard_inference(self, called: nn.Module | None) -> None:
+        if called is None:
+            roots = modules_of_compiled_call()
+        else:
+            roots = [root for root in modules_in_scope() if any(each is called for each in root.modules())][:1]
+        self._cleared.update(module for root in roots for module in root.modules())
+        models = [root for root in roots if _has_weights(root) and not run_of(root)]
+        guarded = len(self._inference.guard.report.models) if self._inference else 0
+        if models and guarded < _MOST_MODELS:
+            self._inference = self._inference or self._start(models[0], steps_before=0, may_stop=False)
+            self._inference.add(models[: _MOST_MODELS - guarded], [])
 
     def _end_inference(self) -> None:
-        """It was only the start of a script that trains."""
-        if run := self._inference:
-            self._inference, self._unstopped[:] = (
-                None,
-                [each for each in self._unstopped if each is not run.guard.report],
-            )
+        """What looked like inference was only the start of a script that trains."""
+        run, self._inference = self._inference, None
+        if run:
+            self._unstopped[:] = [each for each in self._unstopped if each is not run.guard.report]
             run.handle.abandon()
 
     def _before_call(self, module: nn.Module | None) -> None:
@@ -164,12 +174,15 @@ class LoopFinder:
 
     def _start(self, model: nn.Module, steps_before: int, *, may_stop: bool = True) -> PlainRun:
         options = launched.options_over({})
-        if in_doubt := _may_make_framework():
+        may_make_framework = _may_make_framework()
+        in_doubt = may_make_framework or not may_stop
+        if may_make_framework:
             options = dataclasses.replace(options, stop_on_non_finite=False)
-        if in_doubt := in_doubt or not may_stop:
+        if in_doubt:
             options = dataclasses.replace(options, fail_on="never")
         run = PlainRun(model, options, steps_before=steps_before)
-        self._unstopped += [run.guard.report] * in_doubt
+        if in_doubt:
+            self._unstopped.append(run.guard.report)
         launched.until_claimed.callback(run.handle.abandon)
         return run
 
@@ -178,7 +191,7 @@ def _owners(waiting_ids: dict[int, int], called: nn.Module | None) -> list[nn.Mo
     """The outermost modules that hold these parameters, in an order that is the same on every rank."""
     if called is not None and waiting_ids.keys() <= set(map(id, called.parameters())):
         return [called]
-    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in outermost_modules()]
+    roots = [(root, waiting_ids.keys() & map(id, root.parameters())) for root in modules_in_scope()]
     owners, covered = [], set[int]()
     for root, own in sorted(roots, key=lambda pair: -len(pair[1])):
         if not own <= covered:
@@ -187,13 +200,8 @@ def _owners(waiting_ids: dict[int, int], called: nn.Module | None) -> list[nn.Mo
     return [root for _, root in sorted(owners, key=lambda pair: pair[0])]
 
 
-def _largest_models() -> list[nn.Module]:
-    weights = {
-        root: [p for p in root.parameters() if not (p.is_meta or nn.parameter.is_lazy(p))]
-        for root in outermost_modules()
-    }
-    sizes = {root: sum(map(torch.numel, own)) for root, own in weights.items() if own}
-    return sorted(sizes, key=lambda root: (-sizes[root], type(root).__name__))[:_MOST_MODELS]
+def _has_weights(model: nn.Module) -> bool:
+    return any(not (weight.is_meta or nn.parameter.is_lazy(weight)) for weight in model.parameters())
 
 
 def _may_make_framework() -> bool:

@@ -19,7 +19,8 @@ from ...guard.guard import Guard, Host
 from ...guard.lifecycle import Phase
 from ...options import Options
 from ...policy.devices import parse_device
-from ...policy.precision import HALF, Precision
+from ...policy.formats import is_16_bit
+from ...policy.precision import Precision
 from .. import launched
 from ..handle import GuardHandle
 
@@ -125,7 +126,7 @@ def _is_distributed(model: nn.Module) -> bool:
 
 
 def _ask_for(precision: Precision, *, device: str) -> str | None:
-    if precision.weight_dtype != torch.float32 or precision.compute_dtype not in HALF:
+    if precision.weight_dtype != torch.float32 or not is_16_bit(precision.compute_dtype):
         return None
-    scaler = " and a torch.amp.GradScaler" * (precision.compute_dtype == torch.float16)
-    return f'torch.autocast("{device}", {precision.compute_dtype}){scaler}'
+    autocast = f'torch.autocast("{device}", {precision.compute_dtype})'
+    return f"{autocast} and a torch.amp.GradScaler" if precision.compute_dtype == torch.float16 else autocast

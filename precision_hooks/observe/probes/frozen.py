@@ -7,7 +7,7 @@ import torch
 
 from ...compat.tensors import WeakTensor, plain
 from ...facts import FrozenChange, LostMerge, TensorInfo
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
 from ..model.tensors import LiveTensor
 from ..samples import spread
 from .base import EngineLimit, Monitor, ProbeContext
@@ -15,6 +15,12 @@ from .base import EngineLimit, Monitor, ProbeContext
 _MOST_TENSORS = 64
 _SIDE = 64  # of the block that is sampled
 _FEWEST = 16  # changed values
+_FAR = 0.1  # of the usual weight. Rounding moves values this far only once it has moved most of them
+_ONE_SIDED = 0.8  # rounding moves about as many values towards zero as away from it
+_LIKE_A_TRAINED_WEIGHT = 0.9  # a cosine: then it is a teacher or an average
+# A merge that was lost left most values as they were, and moved most of the smallest, by more than all the others.
+_MOSTLY_UNCHANGED = 0.75
+_SMALLEST_MOSTLY_CHANGED = 0.7
 
 
 class _Followed(NamedTuple):
@@ -56,7 +62,9 @@ class FrozenProbe(Monitor):
             before, after = first.cpu().float(), now.cpu().float()
             before = before.where(after != 0, 0)  # those were pruned
             change = after - before
-            if change.any() and change.isfinite().all() and not self._follows_trained(fact, after):
+            if not change.any() or not change.isfinite().all():
+                continue
+            if not (_is_deliberate(before, change) or self._follows_trained(fact, after)):
                 moved.append((fact, before, change))
         if moved:
             self._judge(*map(list, zip(*moved, strict=True)))
@@ -66,7 +74,8 @@ class FrozenProbe(Monitor):
         if (changed := int(change.count_nonzero())) < _FEWEST:
             return
         unchanged, smallest = 1 - changed / len(change), change[before.abs().argsort()[: max(4, changed // 8)]].abs()
-        if unchanged > 0.75 and (smallest > 0).float().mean() > 0.7 and change.abs().mean() < smallest.mean() / 3:
+        only_smallest_moved = (smallest > 0).float().mean() > _SMALLEST_MOSTLY_CHANGED
+        if unchanged > _MOSTLY_UNCHANGED and only_smallest_moved and change.abs().mean() < smallest.mean() / 3:
             self.context.tell(LostMerge(facts, unchanged))
         else:
             steps = torch.cat(list(map(_in_steps, befores, changes, (fact.dtype for fact in facts))))
@@ -75,7 +84,7 @@ class FrozenProbe(Monitor):
 
     def _frozen(self) -> list[LiveTensor]:
         narrow = (
-            live for live in self.context.inventory.parameters() if live.fact.dtype in HALF and live.fact.is_float
+            live for live in self.context.inventory.parameters() if is_16_bit(live.fact.dtype) and live.fact.is_float
         )
         return [live for live in narrow if not live.fact.trained and len(live.fact.shape or ()) > 1]
 
@@ -85,7 +94,8 @@ class FrozenProbe(Monitor):
         )
         blocks = (block for live in alike if (block := _block(live.tensor)) is not None and block.shape == values.shape)
         return any(
-            torch.cosine_similarity(block.cpu().float().flatten(), values.flatten(), 0) > 0.9 for block in blocks
+            torch.cosine_similarity(block.cpu().float().flatten(), values.flatten(), 0) > _LIKE_A_TRAINED_WEIGHT
+            for block in blocks
         )
 
 
@@ -93,6 +103,14 @@ def _block(tensor: torch.Tensor | None) -> torch.Tensor | None:
     if (dense := plain(tensor)) is None or dense.dim() < 2 or not dense.untyped_storage().size():
         return None
     return dense.detach()[:_SIDE, :_SIDE].flatten(1)[:, :_SIDE].clone()
+
+
+def _is_deliberate(before: torch.Tensor, change: torch.Tensor) -> bool:
+    """A clamp, a reset of some rows or a shrinking leaves most values exactly as they were too."""
+    is_changed = change != 0
+    moves = change[is_changed]
+    few_moved_far = is_changed.float().mean() < 0.5 and moves.abs().median() > _FAR * before.square().mean().sqrt()
+    return bool(few_moved_far or (moves.sign() * before[is_changed].sign()).mean().abs() > _ONE_SIDED)
 
 
 def _in_steps(before: torch.Tensor, change: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -16,10 +16,11 @@ from ...util.readback import Readback
 from ..finite import all_finite, bad_buffers, bad_weights, find_damage, gradients_of, non_finite, norm_flag
 from ..origins import BackwardTrace, forward_origin
 from ..reasons import Reason
+from ..saved_values import Layout, saved_origin
 from .base import Monitor, Need, ProbeContext
 
-_STEPS_TO_RECUR = 4
-_MOST_REOPENINGS = 5
+_STEPS_TO_RECUR = 4  # that are traced after a bad one
+_MOST_REOPENINGS = 5  # of the trace, so that a run with many bad batches does not stay slow
 
 
 class NonFiniteProbe(Monitor):
@@ -34,6 +35,8 @@ class NonFiniteProbe(Monitor):
         # What holds inf or NaN from the start and does no harm: a quantizer's range, or packed bits.
         self._exempt = {fact.key for fact in bad_buffers(context.inventory)}
         self._saw_finite_loss = False
+        self._waits_for_loss = context.run.options.stop_on_non_finite  # so that the op of that very step can be named
+        self._layout = Layout()
         self._pass: Pass | None = None
         self._backward: BackwardTrace | None = None
         self._bad_gradients_from: Origin | None = None
@@ -53,16 +56,35 @@ class NonFiniteProbe(Monitor):
 
     def backward(self, loss: torch.Tensor, batch: object) -> None:
         context, current = self.context, self._pass
-        if (value := plain(loss)) is not None and value.numel() == 1:
-            self._flags.append((context.step, "loss", flag := Readback(self._unscaled(loss, value))))
-            self._read(wait=self._watched is not None or current is not None, batch=batch)
-            if current and not all_finite(flag, wait=True):
-                buffers = (t for fact, t in context.inventory.tensors if fact.is_buffer and plain(t) is t)
-                self._found(forward_origin(current.graph, value, buffers), "forward")
-        if current and (not context.steps or self._steps_left) and loss.grad_fn is not None:
+        value = plain(loss)
+        if value is not None and value.numel() == 1:
+            flag = Readback(self._unscaled(loss, value))
+            self._flags.append((context.step, "loss", flag))
+            wait = self._waits_for_loss or self._watched is not None or current is not None
+            self._read(wait=wait, batch=batch)
+            if self._case and all_finite(flag, wait=wait) is False:
+                self._found(self._forward_origin(loss, value), "forward")
+        if current and loss.grad_fn is not None:
             with suppress(TooDeep):
-                is_settling = context.scaler is not None and not self._steps_left  # then sound runs overflow too
-                self._backward = BackwardTrace.of_pass(loss, current, opens_compiled=not is_settling)
+                if not current.has_gaps:
+                    self._layout = Layout.of(loss, current.graph)
+                if not context.steps or self._steps_left:
+                    is_settling = context.scaler is not None and not self._steps_left  # then sound runs overflow too
+                    self._backward = BackwardTrace.of_pass(loss, current, opens_compiled=not is_settling)
+
+    def _forward_origin(self, loss: torch.Tensor, value: torch.Tensor) -> Origin | None:
+        """From the trace if this pass has one, and else from what autograd has saved."""
+        inventory = self.context.inventory
+        if self._pass:
+            buffers = (tensor for fact, tensor in inventory.tensors if fact.is_buffer and plain(tensor) is tensor)
+            return forward_origin(self._pass.graph, value, buffers)
+        if self._case is None or self._case.first in ("update", "weights", "batch") or loss.grad_fn is None:
+            return None
+        names = inventory.modules.names
+        owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(False)}
+        with suppress(TooDeep):
+            return saved_origin(loss, self._layout, owners)
+        return None
 
     def gradients(self) -> None:
         if self._backward is not None:
@@ -92,7 +114,11 @@ class NonFiniteProbe(Monitor):
             self._read(wait=False)
         if self._steps_left:
             self._trace_for(self._steps_left - 1)
-        if self._case and self._watched is None and (self._case.op or not self._steps_left or self._is_ruined()):
+        if (
+            self._case
+            and self._watched is None
+            and (_knows_op(self._case) or not self._steps_left or self._is_ruined())
+        ):
             self._tell()
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
@@ -164,13 +190,14 @@ class NonFiniteProbe(Monitor):
     def _found(self, origin: Origin | None, stage: str) -> None:
         """Once the weights are ruined, every op that reads them would take the blame."""
         case = self._case
-        if case is None or case.op or origin is None:
+        if case is None or _knows_op(case) or origin is None:
             return
         if case.step != self.context.step and origin.site.is_guarded and self._is_ruined():
             return
         if origin.op:
             first = stage if case.first in ("batch or forward", "unwatched", "loss") else case.first
-            self._case = case._replace(first=first, op=origin.op, site=origin.site, in_activations=origin.size > 1)
+            case = case._replace(first=first, op=origin.op, site=origin.site, in_activations=origin.size > 1)
+            self._case = case._replace(is_op_certain=origin.is_certain)
         elif case.first in ("batch or forward", "unwatched", "batch"):
             saw_all = self._pass is not None and self._pass.saw_start and not self._pass.has_gaps
             first = "batch" if saw_all or case.first == "batch" else "unwatched"
@@ -197,7 +224,13 @@ class NonFiniteProbe(Monitor):
         damage = find_damage(self.context.inventory, self._exempt)
         case, self._case = self._case._replace(**damage._asdict()), None
         self._trace_for(0)
-        known = {"step", *(name for name in ("op", *damage._fields) if getattr(case, name))}
+        known = {"step", *(name for name in damage._fields if getattr(case, name))}
+        if _knows_op(case):
+            known.add("op")
         self.context.tell(case if known - self._told else Recurrence(case))
         self._told |= known
         self.done = bool(damage.weights)
+
+
+def _knows_op(case: NonFinite) -> bool:
+    return bool(case.op) and case.is_op_certain

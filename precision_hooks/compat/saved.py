@@ -1,0 +1,33 @@
+"""What a node of autograd's graph has saved for the backward pass."""
+
+from typing import Any
+
+import torch
+
+_RAW = "_raw_saved_"
+
+
+def saved_tensors(node: Any) -> dict[str, torch.Tensor] | None:
+    """By the name of the op's argument or result. None if unpacking one could call a hook.
+
+    A tensor that has been written to since it was saved is left out.
+    """
+    raw = {name.removeprefix(_RAW): getattr(node, name) for name in dir(node) if name.startswith(_RAW)}
+    single = {name: saved for name, saved in raw.items() if isinstance(saved, torch._C._autograd.SavedTensor)}
+    if any(getattr(saved, "unpack_hook", "not known in this torch") is not None for saved in single.values()):
+        return None
+    found = {}
+    for name in single:
+        try:
+            tensor = getattr(node, f"_saved_{name}")
+        except RuntimeError:
+            continue
+        if tensor is not None:
+            found[name] = tensor
+    return found
+
+
+def output_dtype(node: Any) -> torch.dtype | None:
+    """Of the op's first result."""
+    outputs = getattr(node, "_input_metadata", ())
+    return outputs[0].dtype if outputs else None

@@ -1,0 +1,196 @@
+"""Where the inf or NaN of an untraced step began, from the values that autograd has saved for its backward pass.
+
+Nothing runs again. A value that was saved through hooks is never unpacked, since that could run a checkpoint's forward.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..compat.graph import function_of, node_number, nodes
+from ..compat.saved import output_dtype, saved_tensors
+from ..compat.tensors import plain
+from ..facts import Named, Origin, Site
+from ..trace.graph import OpGraph, extremes
+from ..trace.op_table import users_name
+
+_MOST_SUSPECTS = 3  # more than these say nothing
+_RESULTS = ("result", "result0", "output")
+_INPUTS = ("self", "other", "input", "mat1", "mat2", "target", "tensor1", "tensor2", "query", "key", "value")
+
+_Ends = tuple[float, float]  # a tensor's lowest and highest value
+# For ops that save their input and not their result: whether that input lies where the result is not finite.
+_OUTSIDE_DOMAIN: dict[str, Callable[[float, float], bool]] = {
+    **dict.fromkeys(("log", "log2", "log10"), lambda low, high: low <= 0),
+    **dict.fromkeys(("acos", "asin"), lambda low, high: max(-low, high) > 1),
+    "log1p": lambda low, high: low <= -1,
+    "atanh": lambda low, high: max(-low, high) >= 1,
+    "logit": lambda low, high: low <= 0 or high >= 1,
+}
+_ONLY_OVERFLOW = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})  # from finite values they make inf, and never NaN
+# They can make inf or NaN of ordinary values, in any dtype. In float16, so can all other arithmetic.
+_RISKY = _ONLY_OVERFLOW | {"pow", "sqrt", "rsqrt", "reciprocal", "softmax", "log_softmax", "prod", "cumprod", "acosh"}
+_ONLY_MOVE = re.compile(
+    "view|reshape|expand|squeeze|^t$|transpose|permute|slice|select|split|unbind|cat|stack|clone|alias|index|gather|"
+    "embedding|neg|abs|relu|tanh|sigmoid|where|clamp|max|min|repeat|flip|roll"
+)
+
+
+@dataclass
+class Layout:
+    """The op behind each node of a traced pass, by its distance from the loss. Later passes mostly have the same."""
+
+    ops: dict[int, tuple[str, Origin | None]] = field(default_factory=dict)  # with the node's own name
+
+    @classmethod
+    def of(cls, loss: torch.Tensor, graph: OpGraph) -> "Layout":
+        layout, last = cls(), node_number(loss.grad_fn)
+        for node in _operations(loss):
+            op = graph.by_autograd_node.get(node_number(node))
+            layout.ops[last - node_number(node)] = node.name(), op and Origin(users_name(op.name), op.site)
+        return layout
+
+    def origins_in(self, loss: torch.Tensor) -> dict[Any, Origin]:
+        """From the loss back, for as long as the two graphs agree."""
+        origins, last = {}, node_number(loss.grad_fn)
+        for node in _operations(loss):
+            name, origin = self.ops.get(last - node_number(node), ("", None))
+            if name != node.name():
+                break
+            if origin:
+                origins[node] = origin
+        return origins
+
+
+def saved_origin(loss: torch.Tensor, layout: Layout, owners: Mapping[int, Named]) -> Origin | None:
+    """For a loss that is not finite. `owners` has the module of each parameter, by its `id`. This waits."""
+    search = _Search(loss)
+    known = layout.origins_in(loss)
+
+    def site_of(node: Any) -> Site:
+        if node in known:
+            return known[node].site
+        leaves = (getattr(child, "variable", None) for each in _and_parents(node) for child in _children(each))
+        return Site(next((owners[id(leaf)] for leaf in leaves if id(leaf) in owners), None), "")
+
+    if search.first_bad in search.given_bad_values:
+        return Origin("", site_of(search.first_bad))
+    suspects = search.suspects()
+    if regions := [node for node in suspects if node in search.regions]:
+        return Origin(f"one in {search.regions[regions[0]]}", site_of(regions[0]), is_certain=False)
+    names = list(dict.fromkeys(known[node].op if node in known else _op_name(node) for node in suspects))
+    if not 0 < len(names) <= _MOST_SUSPECTS:
+        return None
+    return Origin(" or ".join(names), site_of(suspects[0]), is_certain=len(suspects) == 1)
+
+
+class _Search:
+    """Goes upstream from the loss, and stops wherever a saved value shows that a node's result was finite."""
+
+    def __init__(self, loss: torch.Tensor) -> None:
+        self.first_bad: Any = loss.grad_fn  # the earliest node whose result is known to be bad
+        self.given_bad_values: set[Any] = set()  # by a tensor without a gradient, such as the batch
+        self.regions: dict[Any, str] = {}  # nodes that cannot be seen into
+        self._results: dict[Any, _Ends] = {loss.grad_fn: (loss.item(), loss.item())}
+        self._outside_domain: dict[Any, bool] = {}
+        reached = {loss.grad_fn}
+        for node in _operations(loss):
+            if node not in reached or self._is_finite(node):
+                continue
+            self._read(node)
+            if self._is_finite(node):
+                continue
+            reached.update(_children(node))
+            if node in self._results or self._outside_domain.get(node) or node in self.given_bad_values:
+                self.first_bad = node
+
+    def suspects(self) -> list[Any]:
+        """The earliest bad node and those before it, back to finite values, less all that cannot have done it."""
+        if self._outside_domain.get(self.first_bad):
+            return [self.first_bad]
+        stretch, waiting = {}, [self.first_bad]
+        while waiting:
+            node = waiting.pop()
+            if node not in stretch and not self._is_finite(node) and not hasattr(node, "variable"):
+                stretch[node] = None
+                waiting += _children(node)
+        if len(stretch) == 1 and self.first_bad in self._results and not _ONLY_MOVE.search(_op_name(self.first_bad)):
+            return [self.first_bad]
+        return sorted(filter(self._may_have_done_it, stretch), key=node_number, reverse=True)
+
+    def _may_have_done_it(self, node: Any) -> bool:
+        name = _op_name(node)
+        if name in _ONLY_OVERFLOW and node in self._results:
+            return not math.isnan(self._results[node][1])
+        is_float16_arithmetic = output_dtype(node) == torch.float16 and not _ONLY_MOVE.search(name)
+        return node in self.regions or name in _RISKY or is_float16_arithmetic
+
+    def _is_finite(self, node: Any) -> bool:
+        """Minus infinity passes, as masks hold it. The loss is bad whatever it holds."""
+        return node in self._results and self._results[node][1] < math.inf and node is not self.first_bad
+
+    def _read(self, node: Any) -> None:
+        function, saved = function_of(node), saved_tensors(node)
+        if function is not None:  # what it has saved may be anything, even memory that was never written
+            self.regions[node] = _region_name(function.__name__)
+        elif saved is None:
+            self.regions[node] = "a part whose saved tensors go through hooks, as a checkpoint's do"
+        else:
+            for name, tensor in saved.items():
+                self._read_saved(node, name, tensor)
+
+    def _read_saved(self, node: Any, name: str, tensor: torch.Tensor) -> None:
+        if name not in (*_RESULTS, *_INPUTS) or (ends := _ends(tensor)) is None:
+            return
+        if name in _RESULTS:
+            self._results.setdefault(node, ends)
+            return
+        if tensor.grad_fn is not None:
+            if not self._results.get(tensor.grad_fn, (0, 0))[1] < math.inf:  # a node may have several results
+                return
+            self._results[tensor.grad_fn] = ends
+        elif not ends[1] < math.inf:
+            self.given_bad_values.add(node)
+        op = _op_name(node)
+        if name == "self" and op in _OUTSIDE_DOMAIN:
+            self._outside_domain[node] = _OUTSIDE_DOMAIN[op](*ends)
+        elif name == "other" and op == "div":
+            self._outside_domain[node] = bool(tensor.count_nonzero() < tensor.numel())
+
+
+def _ends(tensor: torch.Tensor) -> _Ends | None:
+    values = plain(tensor)
+    if values is None or values.is_complex() or values.itemsize == 1 or not values.untyped_storage().size():
+        return None  # FSDP frees the storage under a saved weight
+    low, high = extremes(values.detach())
+    return float(low), float(high)
+
+
+def _operations(loss: torch.Tensor) -> Iterable[Any]:
+    return (node for node in nodes([loss]) if not hasattr(node, "variable"))
+
+
+def _children(node: Any) -> list[Any]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def _and_parents(node: Any) -> list[Any]:
+    """A weight comes to its op through a cast and a transpose."""
+    near = [node, *_children(node)]
+    return near + [each for child in near[1:] for each in _children(child)]
+
+
+def _op_name(node: Any) -> str:
+    """`log_softmax` for `LogSoftmaxBackward0`."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", node.name().partition("Backward")[0])
+    return users_name(words.lower().replace("log1_p", "log1p"))
+
+
+def _region_name(function: str) -> str:
+    if function.startswith("Compiled"):
+        return "compiled code"
+    return "a checkpointed part" if "Checkpoint" in function else function
