@@ -66,7 +66,7 @@ def passes(monkeypatch):
 def test_the_loss_code_before_the_model_is_covered_and_the_fix_names_the_cast():
     found = finding(loop(Net(), points(3), "bf16", loss=with_timesteps(BF16)).report, "amplified-rounding")
     assert re.fullmatch(r"cos turned an error of 0\.\d+% into \d\d%", found.message) and "fp32_modules" not in found.fix
-    path, line = re.search(r"float32 from (\S+):(\d+) up to cos", found.fix).groups()
+    line = re.search(r"float32 from \S*test_shadow.py:(\d+) up to cos", found.fix)[1]
     assert ".to(dtype)" in Path(__file__).read_text().splitlines()[int(line) - 1]
     assert rules(loop(Net(), points(3), "bf16", loss=with_timesteps(FP32)).report) == []
 

@@ -12,6 +12,7 @@ from ..util.names import summarize
 from .errors import ErrorGraph
 
 _HIDES = 0.0125  # beyond this error in its input, an op's own jump may not stand out
+_AS_LARGE = 0.25  # of the values at which an op lost its digits: from here on, its equals may too
 
 
 def distinct(graph: ErrorGraph, numbers: Iterable[int]) -> dict[int, list[int]]:
@@ -75,7 +76,7 @@ def _also_at_risk(graph: ErrorGraph, at: int) -> list[int]:
         for each in later
         if graph.nodes[each].site.line == node.site.line
         if not graph.is_finite(each)
-        or (graph.error_before(each) > _HIDES and (not needs_size or 4 * size(each) >= size(at)))
+        or (graph.error_before(each) > _HIDES and (not needs_size or size(each) >= _AS_LARGE * size(at)))
     ]
 
 

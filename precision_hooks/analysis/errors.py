@@ -1,13 +1,14 @@
 """A recorded pass with its numbers read: each op's error, and what leads to the loss."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..facts import OpCall
+from ..policy.formats import format_of
 from ..shadow.engine import Measured
 from ..shadow.measure import Reading
 from ..shadow.recording import Recording
-from ..trace.fusion import is_suffered
+from ..trace.fusion import occurs_in_compiled_code
 from ..trace.graph import walk
 from ..trace.op import Node, Phase
 from ..trace.op_table import ANGLES, LOGARITHMS, Kind, users_name
@@ -31,6 +32,7 @@ class ErrorGraph:
         self.measured = [recording.measured.get(node.index, nothing) for node in self.nodes]
         self.readings = [self.reading(measured.result) for measured in self.measured]
         self.errors = list(map(self._error, self.nodes))
+        self.roundoffs = _coarsest_roundoffs(self.nodes)
         self.gaps = Gaps(recording, self._numbers)
         self.roots = self._roots()
         self.non_finite_roots = set(filter(self._has_gone_bad, self.roots))
@@ -75,7 +77,7 @@ class ErrorGraph:
 
     def occurs_in_compiled_code(self, at: int, roundings: Iterable[int], *, may_doubt: bool = True) -> bool:
         """Whether the real run has the damage that this op shows. In eager code it always has."""
-        verdict = is_suffered(self.recording.graph, self.nodes[at], roundings)
+        verdict = occurs_in_compiled_code(self.recording.graph, self.nodes[at], roundings)
         if verdict is None and may_doubt:
             self.unsure.append(at)
         return bool(verdict)
@@ -116,3 +118,12 @@ class ErrorGraph:
         reading, extremes = self.readings[at], self.values(self.nodes[at].extremes)
         is_bad = bool(reading.overflowed) or reading.non_finite == reading.values > 0
         return is_bad or not all(value < math.inf for value in extremes)
+
+
+def _coarsest_roundoffs(nodes: Sequence[Node]) -> list[float]:
+    """For each op, the roundoff of the coarsest format that a value on the way to it was stored in."""
+    found: list[float] = []
+    for node in nodes:
+        own = format_of(node.dtype)
+        found.append(max([own.roundoff if own else 0.0, *(found[at] for at in node.parents)]))
+    return found

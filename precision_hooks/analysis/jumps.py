@@ -10,22 +10,33 @@ from ..trace.op_table import AMPLIFYING, DIVISIONS, LOGARITHMS, SOFTMAXES, Kind
 from .blame import distinct, modules_like, region
 from .errors import ErrorGraph
 
-FAR_OFF = 0.1
-GROWTH = 8
-_ORDINARY = 0.01
-_WIDESPREAD = 0.03  # the error in L1, which a few flipped values do not reach
+GROWTH = 8  # a jump's error is this many times its inputs'
+_FAR_OFF = 0.1  # and at least this
+_ROUNDOFFS = 8  # or, behind a coarser format, this many of its roundings: 50% for float8_e4m3fn
+_ORDINARY = 0.1  # of what is far off
+_WIDESPREAD = 0.3  # of what is far off, for the error in L1, which a few flipped values do not reach
+_FEWEST_OFF = 4  # values, or a quarter of a small result
+_NEEDED = 0.25  # an input with less than this part of an op's error is not its cause
+_MOST_HOPS = 6  # back from a difference, to the value that both its sides come from
 _FACTORIES = frozenset({"arange", "linspace", "logspace", "full", "full_like", "scalar_tensor"})
 _AUTOCAST_OPS = frozenset({"mm", "bmm", "matmul"})  # beside the layers: these may be outer products
 
 
+def far_off(graph: ErrorGraph, at: int) -> float:
+    """The error that is too large for ordinary rounding, in the formats that lead to this op."""
+    return max(_FAR_OFF, _ROUNDOFFS * graph.roundoffs[at])
+
+
 def amplifications(graph: ErrorGraph) -> Iterator[Amplification]:
-    jumps = (at for at in sorted(graph.leads_to_loss) if _jumps(graph, at))
-    consumers = {at: found for at in jumps if (found := _sensitive_consumer(graph, at)) is not None}
-    consumers = {at: found for at, found in consumers.items() if graph.occurs_in_compiled_code(at, _sources(graph, at))}
+    consumers: dict[int, int] = {}
+    for at in sorted(graph.leads_to_loss):
+        consumer = _sensitive_consumer(graph, at) if _jumps(graph, at) else None
+        if consumer is not None and graph.occurs_in_compiled_code(at, _sources(graph, at)):
+            consumers[at] = consumer
     downstream: set[int] = set()
     for at, equals in distinct(graph, consumers).items():
         before = graph.error_before(at)
-        if at in downstream and before > _ORDINARY:  # it only passes on the damage of an earlier one
+        if at in downstream and before > _ORDINARY * far_off(graph, at):  # it passes on the damage of an earlier one
             continue
         downstream.update(walk([at], graph.readers.__getitem__))
         sources, consumer = _sources(graph, at), consumers[at]
@@ -42,39 +53,44 @@ def amplifications(graph: ErrorGraph) -> Iterator[Amplification]:
         )
 
 
+def _is_far_off(graph: ErrorGraph, at: int) -> bool:
+    return graph.errors[at] > far_off(graph, at)
+
+
 def _jumps(graph: ErrorGraph, at: int) -> bool:
-    node, error = graph.nodes[at], graph.errors[at]
-    if error <= FAR_OFF or graph.measured[at].mixes_lost_shadows or error <= GROWTH * graph.error_before(at):
+    if not _is_far_off(graph, at) or graph.measured[at].mixes_lost_shadows:
         return False
-    return all(graph.readings[each].overflowed == 0 for each in (at, *node.parents))
+    has_grown = graph.errors[at] > GROWTH * graph.error_before(at)
+    return has_grown and not any(graph.readings[each].overflowed for each in (at, *graph.parents(at)))
 
 
 def _sensitive_consumer(graph: ErrorGraph, at: int) -> int | None:
-    """The op that needed the lost digits.
+    """The op that amplifies this one's error.
 
     Differences and means come out far off in sound runs too, whenever they are near zero: a converged regression, or
     DPO's first step. They count only if the result, still far off, goes where its digits matter.
     """
     if graph.nodes[at].kind in AMPLIFYING:
         return at if _is_damaged(graph, at) else None
-    for far_off in walk([at], lambda each: (r for r in graph.readers[each] if graph.errors[r] > FAR_OFF)):
-        for reader in graph.readers[far_off]:
+    for wrong in walk([at], lambda each: (reader for reader in graph.readers[each] if _is_far_off(graph, reader))):
+        for reader in graph.readers[wrong]:
             node = graph.nodes[reader]
-            if far_off in node.sensitive and (node.kind is Kind.CHOICE or _is_damaged(graph, reader, by_log=True)):
+            if wrong in node.sensitive and (node.kind is Kind.CHOICE or _is_damaged(graph, reader, by_log=True)):
                 return reader
-            if node.kind is Kind.MATMUL and not graph.nodes[far_off].is_activation and graph.errors[reader] > FAR_OFF:
+            if node.kind is Kind.MATMUL and not graph.nodes[wrong].is_activation and _is_far_off(graph, reader):
                 return reader  # the batch itself lost its digits
     return None
 
 
 def _is_damaged(graph: ErrorGraph, at: int, *, by_log: bool = False) -> bool:
     """An amplifier's result is far off in more than a few values, and the ops after it do not discard those."""
-    reading = graph.readings[at]
+    reading, limit = graph.readings[at], far_off(graph, at)
     if by_log and graph.nodes[at].name in LOGARITHMS:  # its gradient divides by the wrong value
-        return reading.gap > FAR_OFF * math.sqrt(reading.values)
-    if graph.errors[at] <= FAR_OFF or reading.gap_l1 < _WIDESPREAD * reading.size_l1:
+        return reading.gap > limit * math.sqrt(reading.values)
+    if graph.errors[at] <= limit or reading.gap_l1 < _WIDESPREAD * limit * reading.size_l1:
         return False
-    if (reading.gap_l1 / reading.gap) ** 2 < min(4, reading.values / 4):  # about how many values are off
+    values_off = (reading.gap_l1 / reading.gap) ** 2  # about
+    if values_off < min(_FEWEST_OFF, reading.values / 4):
         return False
 
     def discards(each: int) -> bool:
@@ -82,27 +98,28 @@ def _is_damaged(graph: ErrorGraph, at: int, *, by_log: bool = False) -> bool:
         if node.name in LOGARITHMS and graph.nodes[at].name in SOFTMAXES | {"exp"}:  # a log-softmax, written out
             return True
         if node.name in LOGARITHMS | DIVISIONS and graph.is_measured(each):
-            return graph.errors[each] <= FAR_OFF
+            return not _is_far_off(graph, each)
         return graph.discards(each)
 
-    for each in walk([at], lambda each: (r for r in graph.readers[each] if not discards(r))):
-        is_mixed_in = graph.errors[each] <= FAR_OFF and graph.nodes[each].name != "sum"  # a sum may be a softmax's
+    for each in walk([at], lambda each: (reader for reader in graph.readers[each] if not discards(reader))):
+        is_mixed_in = not _is_far_off(graph, each) and graph.nodes[each].name != "sum"  # a sum may be a softmax's
         if is_mixed_in or each in graph.roots or graph.nodes[each].kind is Kind.MATMUL:
             return True
     return False
 
 
 def _sources(graph: ErrorGraph, at: int) -> list[int]:
-    """Where the rounding came in: the first 16-bit ops on the way here that the error cannot do without."""
+    """Where the rounding came in: the first low-precision ops on the way here that the error cannot do without."""
     node = graph.nodes[at]
     starts = [parent for parent in node.sensitive or node.parents if graph.errors[parent]]
-    above = [set(walk([start], graph.parents, 6)) for start in starts]
+    above = [set(walk([start], graph.parents, _MOST_HOPS)) for start in starts]
     cancelled = set.intersection(*above) - set(starts) if len(starts) > 1 and not node.sensitive else set()
 
     def onward(each: int) -> list[int]:
         if graph.nodes[each].kind is Kind.MATMUL:
             return []
-        parents = [p for p in graph.nodes[each].parents if 4 * graph.errors[p] > graph.errors[each] > 0]
+        least = _NEEDED * graph.errors[each]
+        parents = [parent for parent in graph.parents(each) if graph.errors[parent] > least > 0]
         parents = [parent for parent in parents if parent not in cancelled]
         return _worst(graph, parents) if graph.nodes[each].is_activation else parents
 

@@ -1,4 +1,4 @@
-"""Finds the inf and NaN that 16 bits made, and that became wrong finite values on the way to the loss."""
+"""Finds the inf and NaN that a narrow range made, and that became wrong finite values on the way to the loss."""
 
 import math
 from collections.abc import Iterator
@@ -6,22 +6,26 @@ from collections.abc import Iterator
 import torch
 
 from ..facts import HiddenOverflow, NonFiniteLoss
+from ..policy.formats import FLOAT16
 from ..trace.graph import walk
 from ..trace.op_table import AMPLIFYING, DIVISIONS, Kind
 from .blame import distinct, modules_like, region
 from .errors import ErrorGraph
 from .jumps import GROWTH
 
-_WRONG = 0.02
+_WRONG = 0.02  # an error that ordinary rounding does not explain
 _GROWING = frozenset({"add", "mul", "pow", "sum", "linalg_vector_norm", "_to_copy"})
 _TESTS = frozenset({"isnan", "isinf", "isposinf", "isneginf", "ne"})
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_NEAR_THE_LIMIT = 0.9 * torch.finfo(torch.float16).max
+_NEAR_THE_LIMIT = 0.9 * FLOAT16.largest  # models clamp to 1,000 below it
 
 
 def hidden_overflows(graph: ErrorGraph) -> Iterator[HiddenOverflow]:
-    hiders = {at: found for at in sorted(graph.leads_to_loss) if _overflows(graph, at) and (found := _hider(graph, at))}
-    hiders = {at: found for at, found in hiders.items() if graph.occurs_in_compiled_code(at, [at])}
+    hiders: dict[int, tuple[int, float | None]] = {}
+    for at in sorted(graph.leads_to_loss):
+        found = _hider(graph, at) if _overflows(graph, at) else None
+        if found and graph.occurs_in_compiled_code(at, [at]):
+            hiders[at] = found
     told: set[int] = set()
     for at, equals in distinct(graph, hiders).items():
         hider, damage = hiders[at]
@@ -52,7 +56,8 @@ def _overflows(graph: ErrorGraph, at: int) -> bool:
     if graph.readings[at].overflowed:
         return not any(graph.readings[parent].overflowed or _has_inf(graph, parent) for parent in node.parents)
     # Beyond the budget there is no shadow to ask. These ops make +inf from finite values only for lack of range.
-    can_grow = node.kind is Kind.MATMUL or (node.name in _GROWING and len(node.parents) > (node.name == "add"))
+    fewest_inputs = 2 if node.name == "add" else 1  # or else it may add a mask
+    can_grow = node.kind is Kind.MATMUL or (node.name in _GROWING and len(node.parents) >= fewest_inputs)
     is_candidate = node.dtype == torch.float16 and node.is_activation and can_grow and _has_inf(graph, at)
     has_finite_inputs = bool(node.parents) and all(map(graph.is_finite, node.parents))
     return is_candidate and has_finite_inputs and not graph.readings[at].non_finite
@@ -89,7 +94,8 @@ def _hider(graph: ErrorGraph, at: int) -> tuple[int, float | None] | None:
             return reader, None
         if graph.is_measured(reader) and any(graph.readings[parent].overflowed for parent in node.parents):
             is_discarded = reader not in graph.roots and all(map(graph.discards, graph.readers[reader]))
-            if not is_discarded and (damage := _damage(graph, reader)) > max(_WRONG, GROWTH * graph.error_before(at)):
+            damage = _damage(graph, reader)
+            if not is_discarded and damage > max(_WRONG, GROWTH * graph.error_before(at)):
                 return reader, damage
         elif lacked_range and (node.name == "nan_to_num" or node.name in DIVISIONS):  # no shadow came this far
             return reader, None

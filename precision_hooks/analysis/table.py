@@ -16,7 +16,7 @@ from .blame import place_of
 from .choices import choices_for_table, left_out
 from .errors import ErrorGraph
 from .gradients import GradientError, Source
-from .jumps import FAR_OFF
+from .jumps import far_off
 from .largest import largest_activation
 from .output import OutputError, module_shares
 
@@ -86,7 +86,9 @@ def _rows(graph: ErrorGraph, faults: Sequence[Fault], shares: dict[Key | None, f
         by_module[call.module.key].append(call)
     added = _added_errors(graph, calls)
     at_fault = {_key(fault.op.site.module) for fault in faults}
-    at_fault |= {other.key for fault in faults for other in fault.modules if added.get(other.key, 0) > FAR_OFF}
+    limits = {call.module.key: far_off(graph, call.writer) for call in calls if call.writer is not None}
+    equals = {module.key for fault in faults for module in fault.modules}
+    at_fault |= {key for key in equals & limits.keys() if added.get(key, 0.0) > limits[key]}
     return tuple(
         _row(graph, each, added.get(key, 0.0), key in at_fault, None if shares is None else shares.get(key, 0.0))
         for key, each in by_module.items()

@@ -24,7 +24,6 @@ from ..policy.precision import precision_of
 from ..report import Finding, Report
 from ..report.page import render_page
 from ..report.table import NOT_MEASURED, Table, amount, percent, signed
-from ..shadow.recording import Recording
 from ..trace.listeners import Listener
 from ..trace.op import Op, Phase
 from ..trace.session import OLD_TORCH
@@ -72,10 +71,13 @@ class _Progress(Listener):
 class Comparison:
     """A context manager. Its results are there once the block has ended."""
 
-    def __init__(self, model: nn.Module | None = None, listener: Listener | None = None) -> None:
-        """Without a model, it is of a whole script. A `listener` takes the place of the word on progress."""
+    def __init__(self, model: nn.Module | None = None, listener: Listener | None = None, *, full: bool = True) -> None:
+        """Without a model, it is of a whole script. A `listener` takes the place of the word on progress.
+
+        One that is not `full` has only the findings that a guard would have, and no table.
+        """
         self.faults: tuple[Fault, ...] = ()  # what the findings are made from
-        self._recorder: BlockRecorder | None = BlockRecorder(model, [listener or _Progress()])
+        self._recorder: BlockRecorder | None = BlockRecorder(model, [listener or _Progress()], full=full)
         self._label = self._recorder.label
         self._report: Report | None = None
         self._output_is_partial = False
@@ -210,6 +212,7 @@ class Comparison:
         try:
             if self._recorder is None:
                 raise PrecisionValueError("it has ended already")
+            weight_dtype = self._recorder.weight_dtype()
             recording, blind_spots = self._recorder.finish(), self._recorder.blind_spots
             summary = summarize_pass(recording)
         except Exception as error:
@@ -218,7 +221,7 @@ class Comparison:
             return
         finally:
             self.cancel()
-        run = _run_of(recording, options or Options(), wording)
+        run = _run_of(recording.device_type, weight_dtype, options or Options(), wording)
         queue = FindingQueue(lambda: run, lambda: True, [])
         for fact in (*summary.faults, *summary.outcomes):
             queue.judge(fact)
@@ -253,10 +256,10 @@ class Comparison:
         yield f"{problem}; the largest parts: {named}" if named else problem
 
 
-def _run_of(recording: Recording, options: Options, wording: Wording) -> Run:
+def _run_of(device_type: str, weight_dtype: torch.dtype | None, options: Options, wording: Wording) -> Run:
     """What the rules need to know, where there is no guard to ask."""
-    stored = recording.weight_dtype if recording.weight_dtype and is_16_bit(recording.weight_dtype) else torch.float32
-    return Run(options, Settings(Device(recording.device_type), wording=wording), precision_of(stored, stored))
+    stored = weight_dtype if weight_dtype and is_16_bit(weight_dtype) else torch.float32
+    return Run(options, Settings(Device(device_type), wording=wording), precision_of(stored, stored))
 
 
 def checked_tolerance(tolerance: object, name: str = "tolerance") -> float | None:

@@ -6,7 +6,7 @@ from ..util.names import summarize
 from .chart import error_chart
 from .finding import CODE, Finding
 from .markup import text
-from .table import Table, figures
+from .table import Grid, Table, figures
 
 _SHOWN = 10
 _MODULE_LEGEND = {
@@ -41,7 +41,8 @@ _STYLE = """
 .precision-hooks dt, .precision-hooks dd { margin: 0; width: auto; float: none; overflow-wrap: anywhere }
 .precision-hooks .legend { font-size: 13px; color: var(--soft) }
 .precision-hooks .legend dt { font-weight: 600 }
-.precision-hooks code { font: 13px ui-monospace, monospace }
+.precision-hooks pre { overflow-x: auto }
+.precision-hooks code, .precision-hooks pre { font: 13px ui-monospace, monospace }
 .precision-hooks section { border-left: 3px solid var(--bad); padding-left: 14px; margin: 12px 0 }
 .precision-hooks table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
 .precision-hooks th, .precision-hooks td { padding: 4px 0 4px 14px; text-align: right; white-space: nowrap;
@@ -78,10 +79,14 @@ def render_page(
         rows = [_cells(each.name, figures(each), each.has_finding, each.share) for each in groups]
         parts += _section(table.heading, ("module", *table.columns), rows, table.notes, _MODULE_LEGEND)
     for grid in table.grids() if table.dtypes else ():
-        rows = [_cells(name, values) for name, *values in grid.rows]
-        parts += _section(grid.columns[0], ("name", *grid.columns[1:]), rows, (), _GRID_LEGEND)
+        parts += _grid_section(grid, _GRID_LEGEND)
     body = _fragment(parts, not_checked)
     return body if as_fragment else _document(table.title, body)
+
+
+def _grid_section(grid: Grid, legend: Mapping[str, str]) -> list[str]:
+    rows = [_cells(name, values) for name, *values in grid.rows]
+    return _section(grid.columns[0], ("name", *grid.columns[1:]), rows, (), legend)
 
 
 def _section(
@@ -94,15 +99,45 @@ def _section(
     return [*parts, _pairs([(column, legend[column]) for column in columns if column in legend], "legend")]
 
 
-def render_plans(
-    title: str, grid: Sequence[Sequence[str]], best: int, paragraphs: Sequence[str], *, as_fragment: bool
+def render_verdict(
+    title: str,
+    verdict: str,
+    pairs: Sequence[tuple[str, str]],
+    chart: str,
+    grid: Grid,
+    legend: Mapping[str, str],
+    not_checked: Sequence[str],
+    *,
+    is_bad: bool,
+    as_fragment: bool,
 ) -> str:
-    """The first row of `grid` is its head. The best of the others is marked."""
+    """A verdict with its evidence. `chart` is HTML, and may be empty, as may the grid."""
+    mood = "bad" if is_bad else "good"
+    parts = [f"<h1>{text(title)}</h1>", f'<p class="{mood}"><b>{text(verdict)}</b></p>', _pairs(pairs), chart]
+    if grid.rows:
+        parts += _grid_section(grid, legend)
+    body = _fragment(parts, not_checked)
+    return body if as_fragment else _document(title, body)
+
+
+def render_plans(
+    title: str,
+    grid: Sequence[Sequence[str]],
+    best: int,
+    paragraphs: Sequence[str],
+    *,
+    as_fragment: bool,
+    code: str = "",
+) -> str:
+    """The first row of `grid` is its head. The best of the others is marked. `code` is for the reader to paste."""
     rows = [
         _cells(name, values).replace("<tr>", '<tr class="good">' if at == best else "<tr>")
         for at, (name, *values) in enumerate(grid[1:])
     ]
-    body = _fragment([f"<h1>{text(title)}</h1>", _grid(grid[0], rows), *(f"<p>{text(p)}</p>" for p in paragraphs)], ())
+    parts = [f"<h1>{text(title)}</h1>", _grid(grid[0], rows), *(f"<p>{text(each)}</p>" for each in paragraphs)]
+    if code:
+        parts.append("<pre>" + "\n".join(map(text, code.splitlines())) + "</pre>")
+    body = _fragment(parts, ())
     return body if as_fragment else _document(title, body)
 
 

@@ -249,10 +249,10 @@ class Table:
         lines = [self.title, *(f"  {name:20}{text}" for name, text in self.summary())]
         if self.dtypes and (groups := self.groups()):
             rows = [(f"{each.name} !" if each.has_finding else each.name, *figures(each)) for each in groups]
-            lines += ["", *_aligned(Grid((self.heading, *self.columns), rows, _SHOWN))]
+            lines += ["", *aligned(Grid((self.heading, *self.columns), rows, _SHOWN))]
             lines += [f"  {note}" for note in self.notes]
         for grid in self.grids() if self.dtypes else ():
-            lines += ["", *_aligned(grid)]
+            lines += ["", *aligned(grid)]
         return "\n".join(map(printable, lines))
 
     def to_dict(self) -> dict[str, Any]:
@@ -422,7 +422,7 @@ def _describe_source(source: GradientSource) -> str:
     return " ".join([f"about {percent(source.part)} comes from {op}", *places])
 
 
-def _aligned(grid: Grid) -> Iterator[str]:
+def aligned(grid: Grid) -> Iterator[str]:
     """Words go to the left of their columns, and figures to the right."""
     cells = [tuple(map(printable, row)) for row in (grid.columns, *grid.rows[: grid.shown])]
     name_width = max(len(row[0]) for row in cells if len(row[0]) <= _NAME_WIDTH)

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from ..facts import Amplification, HiddenOverflow, Named, NonFiniteLoss, OpCall, Region, Run
-from ..policy.precision import BF16_MIXED, HALF, dtype_name
+from ..policy.formats import is_16_bit, is_low_precision
+from ..policy.precision import BF16_MIXED, dtype_name
 from ..report import Finding
 from ..report.table import percent
 from ..util.patterns import suggest_modules
 from .base import Findings, Rule
 from .non_finite import NON_FINITE
-from .wording import ask_for, describe, dtypes, either, in_float32, inside
+from .own_casts import casts_down_by_itself
+from .wording import ask_for, at, autocast_off, describe, dtypes, either, in_float32, inside
 
 AMPLIFIED_ROUNDING = Rule(
     "amplified-rounding",
@@ -18,13 +20,13 @@ AMPLIFIED_ROUNDING = Rule(
     why="""bfloat16 keeps under three digits. That is enough for a matmul, but the cosine of 1,000 needs more, and so
         does a divisor that is the difference of two large numbers. The loss stays finite and looks normal. The guard
         runs each op again on float32 shadows, and looks for a result that is over 10% off, and over 8 times as far off
-        as its inputs.""",
+        as its inputs. Behind an 8-bit layer, where a few percent are ordinary, it must be over 50% off.""",
     example="embedding = (timesteps.to(torch.bfloat16).float()[:, None] * frequencies).cos()",
     fix="""Keep the value in float32 from where the rounding came in up to the op. Where both lie in one module, name
         it in `fp32_modules`.""",
     limits="""Differences and means are far off in sound runs too, so they count only if the result goes on into a
         division, a logarithm or another op that needs its digits. Errors that build up slowly and other
-        libraries' kernels are not judged. By default one forward pass is shadowed, and large tensors only in their last
+        libraries' kernels are not judged. By default only the forward pass is shadowed, and of large tensors only some
         rows; see [Comparing with float32](compare.md).""",
     applies=lambda run: run.uses_16_bits,
 )
@@ -33,13 +35,13 @@ HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
     "An overflow is turned into wrong finite values.",
     what="""A 16-bit op made inf or NaN from finite values, where float32 would not have, and a later op turned them
-        into wrong finite values that reach the loss or a result.""",
-    why="""`nan_to_num`, a clamp or a division hides the overflow from the loss and from the loss scaler. The model then
-        trains on zeros or on clipped values.""",
+        into wrong finite values that reach the loss or a result, or that end the step with an exception.""",
+    why="""`nan_to_num`, a clamp, a division or a cast to an integer hides the overflow from the loss and from the loss
+        scaler. The model then trains on zeros or on clipped values.""",
     example="latents = vae.half().encode(images.half()).nan_to_num(0.0)",
     fix="Run that part in float32, or in bfloat16, which has float32's range.",
     limits="""A mask that overflows to `-inf` does not count, nor an inf that does no harm, as in `tanh(inf)`.
-        By default one forward pass is shadowed, so an overflow that starts later is not.""",
+        Only watched passes are shadowed, so an overflow that comes and goes between them is not seen.""",
     applies=lambda run: run.uses_16_bits,
 )
 
@@ -48,8 +50,8 @@ HIDDEN_OVERFLOW = Rule(
 def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
     if _is_excluded(fact.modules, run):
         return
-    op, kinds = fact.op, dtypes(call.dtype for call in fact.roundings if call.dtype in HALF) or "16-bit"
-    onward = f", and {fact.feeds.name} then needs its digits" if fact.feeds else ""
+    op, kinds = fact.op, dtypes(call.dtype for call in fact.roundings if is_low_precision(call.dtype)) or "16-bit"
+    onward = f", and {fact.feeds.name} then amplifies that error" if fact.feeds else ""
     sources = [f"the rounding came in with {describe(call)}" for call in fact.roundings[:3]]
     lines = {f"at {call.site.line}" for call in (op, *fact.roundings)}
 
@@ -65,7 +67,7 @@ def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
         why=f"{kinds} had rounded away the digits that the result depends on, and the error reaches the loss",
         fix=_keep_the_digits(fact, run),
         about=fact.modules,
-        evidence=[f"at {op.site.line}"] * bool(op.site.line) + sources,
+        evidence=[*at(op.site.line), *sources],
         explained_by=is_same_cause,
     )
 
@@ -77,12 +79,13 @@ def overflow_was_hidden(fact: HiddenOverflow, run: Run) -> Findings:
     op, hider = fact.op, fact.hidden_by
     share = "" if fact.share is None else f" in {percent(fact.share)} of its values"
     result = "wrong" if fact.after is None else f"{percent(fact.after)} off"
+    hidden_by = f"the cast to {dtype_name(hider.dtype)}" if hider.name == "cast" else hider.name
     yield HIDDEN_OVERFLOW.finding(
-        f"{op.name}{inside(op)} gave inf or NaN in {dtype_name(op.dtype)}{share}, and {hider.name} hid it",
-        why=f"what reaches the loss is finite and {result}; float32 would not have overflowed",
+        f"{op.name}{inside(op)} gave inf or NaN in {dtype_name(op.dtype)}{share}, and {hidden_by} hid it",
+        why=f"what goes on from there is finite and {result}; float32 would not have overflowed",
         fix=_widen(op, fact.region, fact.is_cast, run),
         about=fact.modules,
-        evidence=[f"at {op.site.line}"] * bool(op.site.line) + [f"hidden by {describe(hider)}"],
+        evidence=[*at(op.site.line), f"hidden by {describe(hider)}"],
     )
 
 
@@ -101,19 +104,24 @@ def _is_excluded(modules: Iterable[Named], run: Run) -> bool:
     return bool(modules) and all(map(run.excludes, modules))
 
 
-def _autocast_off(run: Run) -> str:
-    return f'`with torch.autocast("{run.settings.device.type}", enabled=False):`'
-
-
 def _keep_the_digits(fact: Amplification, run: Run) -> str:
-    option, last = _option(fact.region, run), fact.op.name
+    calls = [_by_autocast(call) if call.name == "cast" and call not in fact.casts else call for call in fact.roundings]
+    option = None if casts_down_by_itself(calls) else _option(fact.region, run)
+    first, last = fact.roundings[0], fact.op.name
     if fact.casts:
         lines = " and ".join(dict.fromkeys(call.site.line for call in fact.casts))
-        by_hand = f"keep the value in float32 from {lines} up to {last}, and cast only the result"
-        return either(by_hand, option and f"if the cast there only follows another tensor's dtype, {option}")
-    first = fact.roundings[0]
-    span = last if first == fact.op else f"everything from {first.name} at {first.site.line} up to {last}"
-    return either(option, f"compute {span} on .float() values, inside {_autocast_off(run)}")
+        return either(option, f"keep the value in float32 from {lines} up to {last}, and cast only the result")
+    if first == fact.op:
+        span = last
+    elif first.site.module and first.site.module.name and first.site.module != fact.op.site.module:
+        span = f"{first.site.module.name} and what follows it up to {last}"
+    else:
+        span = f"from {first.name} at {first.site.line} up to {last}"
+    return either(option, f"compute {span} on .float() values, inside {autocast_off(run)}")
+
+
+def _by_autocast(cast: OpCall) -> OpCall:
+    return cast._replace(name="autocast")
 
 
 def _widen(op: OpCall, region: Region | None, is_cast: bool, run: Run) -> str:
@@ -121,19 +129,17 @@ def _widen(op: OpCall, region: Region | None, is_cast: bool, run: Run) -> str:
     other = f"use {way}, which has float32's range" if dtype_name(op.dtype) == "float16" else None
     module = op.site.module
     if module and not op.site.is_guarded:
-        return either(f"keep {module.model} and its input in float32, and call it inside {_autocast_off(run)}", other)
-    by_hand = f"compute {op.name} at {op.site.line} on .float() values, inside {_autocast_off(run)}"
+        return either(f"keep {module.model} and its input in float32, and call it inside {autocast_off(run)}", other)
+    option = None if casts_down_by_itself([op]) else _option(region, run, is_overflow=True)
     if is_cast:
-        by_hand = f"keep the value in float32 at {op.site.line}, inside {_autocast_off(run)}"
-        option = _option(region, run, is_overflow=True)
-        return either(by_hand, option and f"if the cast there only follows another tensor's dtype, {option}", other)
-    return either(_option(region, run, is_overflow=True), by_hand, other)
+        return either(option, f"keep the value in float32 at {op.site.line}, inside {autocast_off(run)}", other)
+    return either(option, f"compute {op.name} at {op.site.line} on .float() values, inside {autocast_off(run)}", other)
 
 
 def _option(region: Region | None, run: Run, *, is_overflow: bool = False) -> str | None:
     if region is None:
         return None
-    names = region.cure(is_true=run.weight_dtype in HALF, is_overflow=is_overflow)
+    names = region.cure(is_true=is_16_bit(run.weight_dtype), is_overflow=is_overflow)
     patterns = suggest_modules(names, region.all_names)
     is_applied = all(run.options.fp32_modules.match_module([name]) for name in names)
     return in_float32(patterns, run) if patterns and not is_applied else None

@@ -10,7 +10,7 @@ from ..report.table import number, percent
 from ..util.names import count
 from .base import Findings, Rule, by_model
 from .updates import LOST_UPDATES
-from .wording import describe, dtypes, inside
+from .wording import at, describe, dtypes, inside
 
 DECISION = Rule(
     "decision-rounded",
@@ -27,10 +27,13 @@ DECISION = Rule(
     fix="Call `.float()` on the layer's result, and keep it in float32 up to the choice.",
     limits="""A few choices must differ by more than chance would explain. A threshold's flips count against its rarer
         outcome, and not where a probability is within 0.01 of one half. A rounding counts only where the value is off
-        by a whole 1, so a quantizer that lands on the next step passes. By default, a row of over 131,072 values is not
-        judged, nor are large batches of rows of over 32,768.""",
+        by a whole 1, so a quantizer that lands on the next step passes, and so do the int16 samples of a signal.
+        By default, only some rows of a large tensor are judged.""",
     applies=lambda run: run.uses_16_bits,
 )
+_REAL_SHARE = 0.2  # of a line's choices. Sound runs stayed below 11%, and faulty ones began at 56%.
+_FEWEST_CHANGED = 8
+_FEWEST_OF_A_HANDFUL = 3  # where they are a quarter of all
 
 RESULT = Rule(
     "result-rounded",
@@ -44,10 +47,13 @@ RESULT = Rule(
     example="pressure = (model(x) * 1300 + 101_000).float()",
     fix="Call `.float()` before the arithmetic, not after it. Make a total with `dtype=torch.float32`.",
     limits="""The rounded values must lie beyond 4, or beyond 16 after a logarithm, so an untrained classifier passes.
-        A single number counts only if the values that it was made from lost their spread. Single channels are judged
-        only for results that are made outside the model's inner modules.""",
+        A factor does not take them there, so shares pass in percent and as counts too. A norm is read for its size, and
+        passes unless something is subtracted from it. A single number counts only if the values that it was made from
+        lost their spread. Single channels are judged only for results that are made outside the model's inner modules.""",
     applies=lambda run: run.uses_16_bits,
 )
+_LOST_SPREAD = 0.07  # sound runs stayed below 1%, and faulty ones began at 11%
+_SUM_FIX = "keep the total in float32: start it with dtype=torch.float32, and call .float() on each term"
 
 FROZEN = Rule(
     "frozen-weights-drift",
@@ -65,23 +71,24 @@ FROZEN = Rule(
     """,
     fix="Merge into a copy, or save the weights before the merge and copy them back after it.",
     limits="""It comes at a light check, from a 64 by 64 block of up to 64 matrices. Weights that resemble trained ones
-        pass, as teachers and averages do, and so do weights that became zero.""",
+        pass, as teachers and averages do. So do weights that became zero, and deliberate changes such as a clamp, which
+        move some values far and hardly any by a few steps.""",
     applies=lambda run: run.uses_16_bits,
 )
-
-_REAL_SHARE = 0.2
-_SPARED = 1.7
-_LOST_SPREAD = 0.07
+# Values that are as they were, for each that moved by one of the four smallest steps.
+_FEWEST_SPARED = 1.7  # a real update stayed below 1.5
+_MOST_SPARED = 100  # rounding stayed below 26, and a clamp is above 250
+_FEWEST_VALUES = 16
+_LEAST_DRIFT = 0.0015  # less than one rounding to bfloat16
+_MOST_DRIFT = 0.5  # these are other weights
 
 
 @DECISION.check
 def choice_changed(fact: ChangedChoice, run: Run) -> Findings:
-    by_chance = _REAL_SHARE * fact.total + 3 * math.sqrt(_REAL_SHARE * (1 - _REAL_SHARE) * fact.total)
-    if fact.changed < (1 if fact.is_noise else max(by_chance, 3 if 4 * fact.changed >= fact.values else 8)):
+    if not _is_beyond_chance(fact) or (fact.modules and all(map(run.excludes, fact.modules))):
         return
-    if fact.modules and all(map(run.excludes, fact.modules)):
-        return
-    op, first, lines = fact.op, fact.roundings[0], {f"at {call.site.line}" for call in (fact.op, *fact.roundings)}
+    op, first = fact.op, fact.roundings[0]
+    lines = {f"at {call.site.line}" for call in (op, *fact.roundings)}
     name = "the cast to an integer" if op.name == "cast" else op.name
     yield DECISION.finding(
         f"rounding to {dtype_name(first.dtype)} after the last layer changed {percent(fact.changed / fact.total)} of "
@@ -89,7 +96,7 @@ def choice_changed(fact: ChangedChoice, run: Run) -> Findings:
         why="the choice differs from float32's, and no loss shows it",
         fix=f"{_cast_before(first)}, and keep float32 up to {name}",
         about=fact.modules,
-        evidence=[f"at {op.site.line}"] * bool(op.site.line) + [f"the rounding came in with {describe(first)}"],
+        evidence=[*at(op.site.line), f"the rounding came in with {describe(first)}"],
         explained_by=lambda cause: (
             cause.rule in ("integers-rounded", "amplified-rounding") and not lines.isdisjoint(cause.evidence)
         ),
@@ -129,10 +136,9 @@ def total_stalls(fact: RunningSum, run: Run) -> Findings:
 
 @FROZEN.check
 def wandered(fact: FrozenChange, run: Run) -> Findings:
-    is_rounding = fact.spared > max(16, _SPARED * fact.nudged / 4 + math.sqrt(fact.spared))
-    for tensors in by_model(
-        t for t in fact.tensors if is_rounding and 0.0015 < fact.distance < 0.5 and not run.excludes(t)
-    ):
+    if not _is_from_rounding(fact):
+        return
+    for tensors in by_model(tensor for tensor in fact.tensors if not run.excludes(tensor)):
         yield FROZEN.finding(
             f"{count(len(tensors), 'frozen tensor')} in {dtypes(t.dtype for t in tensors)} moved by "
             f"{percent(fact.distance)} in {count(fact.steps, 'step')}, by rounding alone",
@@ -154,12 +160,22 @@ def merge_lost(fact: LostMerge, run: Run) -> Findings:
         )
 
 
-_SUM_FIX = "keep the total in float32: start it with dtype=torch.float32, and call .float() on each term"
+def _is_beyond_chance(fact: ChangedChoice) -> bool:
+    if fact.is_noise:
+        return fact.changed >= 1
+    deviation = math.sqrt(_REAL_SHARE * (1 - _REAL_SHARE) * fact.total)
+    fewest = _FEWEST_OF_A_HANDFUL if fact.changed >= fact.values / 4 else _FEWEST_CHANGED
+    return fact.changed >= max(_REAL_SHARE * fact.total + 3 * deviation, fewest)
+
+
+def _is_from_rounding(fact: FrozenChange) -> bool:
+    for_each_step = fact.nudged / 4
+    fewest = max(_FEWEST_VALUES, _FEWEST_SPARED * for_each_step + math.sqrt(fact.spared))
+    return fewest < fact.spared <= _MOST_SPARED * for_each_step and _LEAST_DRIFT < fact.distance < _MOST_DRIFT
 
 
 def _cast_before(rounding: OpCall) -> str:
+    line = rounding.site.line
     if rounding.name == "cast":
-        return (
-            f"leave out the cast to {dtype_name(rounding.dtype)} at {rounding.site.line}, or use its result throughout"
-        )
-    return f"call .float() on the input of {rounding.name} at {rounding.site.line}"
+        return f"leave out the cast to {dtype_name(rounding.dtype)} at {line}, or use its result throughout"
+    return f"call .float() on the input of {rounding.name} at {line}"

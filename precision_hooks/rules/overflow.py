@@ -7,7 +7,7 @@ import torch
 from ..facts import Backward, BackwardAutocast, LossScale, Run, ScaledGradients
 from ..policy.precision import BF16_MIXED, FP16_MIXED, dtype_name
 from .base import Findings, Rule
-from .wording import ask_for
+from .wording import ask_for, at
 
 MISSING_SCALE = Rule(
     "missing-loss-scale",
@@ -36,6 +36,9 @@ SCALED_CLIP = Rule(
         clipping threshold above about 32 is missed.""",
     applies=lambda run: run.computes_in_float16,
 )
+_LARGEST_THRESHOLD = 32  # that anybody clips to
+_SMALLEST_SCALE = 64  # below this, scaled gradients cannot be told from true ones by their size
+_EXACTLY = 3e-7  # a few roundings to float32
 
 COLLAPSE = Rule(
     "loss-scale-collapse",
@@ -48,6 +51,7 @@ COLLAPSE = Rule(
     limits="A scaler of your own making is not seen.",
     applies=lambda run: run.computes_in_float16,
 )
+_MOST_BACKOFFS = 25  # a sound start takes up to 16, from 65,536 down to 1
 
 DOUBLE_UNSCALE = Rule(
     "double-unscale",
@@ -82,11 +86,12 @@ BACKWARD_AUTOCAST = Rule(
         mostly zero in float16. A graph that DDP has split, or that holds DTensors, is not judged.""",
     needs_compile=True,
 )
+_FAR_OFF = 0.25  # sound 16-bit gradients are within a few percent
 
 
 @BACKWARD_AUTOCAST.check
 def lowered_in_backward(fact: BackwardAutocast, run: Run) -> Findings:
-    if fact.error <= 0.25:
+    if fact.error <= _FAR_OFF:
         return
     result = "overflowed" if math.isinf(fact.error) else f"came out {fact.error:.0%} off"
     yield BACKWARD_AUTOCAST.finding(
@@ -94,7 +99,7 @@ def lowered_in_backward(fact: BackwardAutocast, run: Run) -> Findings:
         why="torch compiles the backward pass under the autocast around the forward call",
         fix='set torch._functorch.config.backward_pass_autocast = "off" before the first compiled call',
         about={site.module.key: site.module for site in fact.sites if site.module}.values(),
-        evidence=[f"at {fact.sites[0].line}"] * bool(fact.sites[0].line),
+        evidence=at(fact.sites[0].line),
     )
 
 
@@ -118,10 +123,11 @@ def unscaled(fact: Backward, run: Run) -> Findings:
 def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
     if fact.is_unscaled or _shrank_by_the_scale(fact):
         return
-    if not (0 < fact.after <= min(32, fact.scale / 64) and fact.before >= 2 * fact.after):
+    looks_unscaled = 0 < fact.after <= min(_LARGEST_THRESHOLD, fact.scale / _SMALLEST_SCALE)
+    if not (looks_unscaled and fact.before >= 2 * fact.after):
         return
     factor = fact.before / fact.after
-    is_mean = math.isfinite(factor) and math.isclose(factor, round(factor), rel_tol=3e-7)  # over batches or tokens
+    is_mean = math.isfinite(factor) and math.isclose(factor, round(factor), rel_tol=_EXACTLY)  # over batches or tokens
     if is_mean and not math.isclose(fact.after, float(f"{fact.after:.2g}"), rel_tol=1e-6):  # a threshold is round
         return
     yield SCALED_CLIP.finding(
@@ -130,7 +136,7 @@ def clipped_too_early(fact: ScaledGradients, run: Run) -> Findings:
         fix=run.settings.wording.clip,
         evidence=[
             f"the largest fell from {fact.before:.3g} to {fact.after:.3g} before the division by {fact.scale:,.0f}",
-            *([f"at {fact.line}"] if fact.line else []),
+            *at(fact.line),
         ],
     )
 
@@ -142,25 +148,30 @@ def unscaled_twice(fact: ScaledGradients, run: Run) -> Findings:
             "gradients were divided by the loss scale twice",
             why="the step is far too small",
             fix="remove your own division by the scale; to read or clip true gradients, call the scaler's unscale_",
-            evidence=[f"the scale was {fact.scale:,.0f}", *([f"at {fact.line}"] if fact.line else [])],
+            evidence=[f"the scale was {fact.scale:,.0f}", *at(fact.line)],
         )
 
 
 def _shrank_by_the_scale(fact: ScaledGradients) -> bool:
-    return 0 < fact.after <= fact.scale / 64 >= 1 and math.isclose(fact.before / fact.after, fact.scale, rel_tol=1e-4)
+    looks_unscaled = fact.scale >= _SMALLEST_SCALE and 0 < fact.after <= fact.scale / _SMALLEST_SCALE
+    return looks_unscaled and math.isclose(fact.before / fact.after, fact.scale, rel_tol=1e-4)
 
 
 @COLLAPSE.check
 def collapsed(fact: LossScale, run: Run) -> Findings:
     skipped = fact.stuck_for or round(math.log(max(fact.now, 1e-45) / fact.peak, fact.backoff))
+    if not (fact.stuck_for or (skipped >= _MOST_BACKOFFS and fact.now < 1)):
+        return
     op, site = fact.origin[:2] if fact.origin else ("", None)
-    if fact.stuck_for or (skipped >= 25 and fact.now < 1):
-        yield COLLAPSE.finding(
-            "the loss scaler keeps skipping steps",
-            why="the gradients are inf or NaN at any scale, so the weights no longer change",
-            fix=f"use {ask_for(BF16_MIXED, run)}, or run the module that overflows in float32"
-            + ("; if the op has an infinite slope, as sqrt has at 0, add an epsilon to its input" if op else ""),
-            at=site,
-            evidence=[f"{skipped} skipped steps took the scale from {fact.peak:g} to {fact.now:.2g}"]
-            + [f"the first op that made inf or NaN is the backward pass of {op}"] * bool(op),
-        )
+    fix = f"use {ask_for(BF16_MIXED, run)}, or run the module that overflows in float32"
+    evidence = [f"{skipped} skipped steps took the scale from {fact.peak:g} to {fact.now:.2g}"]
+    if op:
+        fix += "; if the op has an infinite slope, as sqrt has at 0, add an epsilon to its input"
+        evidence.append(f"the first op that made inf or NaN is the backward pass of {op}")
+    yield COLLAPSE.finding(
+        "the loss scaler keeps skipping steps",
+        why="the gradients are inf or NaN at any scale, so the weights no longer change",
+        fix=fix,
+        at=site,
+        evidence=evidence,
+    )

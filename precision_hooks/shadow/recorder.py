@@ -140,6 +140,9 @@ class Recorder(Listener):
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         if call.trains:
             self._awaits_backward = False
+        if call.trains and not call.is_nested:
+            self._safely(self._note_losses, call.outputs if call.scaler is None else [call.loss])
+            self._safely(untracked, self._measure_outputs)
 
     def free_memory(self) -> bool:
         """Drop the shadows that there are. All figures from here on are lower bounds."""
@@ -231,7 +234,6 @@ class FullRecorder(Recorder):
         self._modules = ModuleMeter(self.shadow)
         self._headroom, self._flops = Headroom(), FlopCount()
         self._models: set[int] = set()  # those that have returned
-        self._weight_dtype: torch.dtype | None = None
         self._loss_scale: slice | None = None
 
     def expect_backward(self, loss: torch.Tensor) -> None:
@@ -248,7 +250,6 @@ class FullRecorder(Recorder):
             gradients=self.gradients.notes,
             shares=self._outputs.shares,
             flops=self._flops.shares(),
-            weight_dtype=self._weight_dtype,
         )
 
     def after_op(self, op: Op) -> None:
@@ -265,9 +266,7 @@ class FullRecorder(Recorder):
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         super().before_backward(call, during)
         if call.trains and not call.is_nested:
-            self._safely(self._note_losses, call.outputs if call.scaler is None else [call.loss])
             self._safely(self._note_loss_scale, call)
-            self._safely(untracked, self._measure_outputs)
         try:
             hook_graph(call.outputs, self.current, self._on_gradient if call.trains else None, during)
         except TooDeep as limit:
@@ -303,13 +302,9 @@ class FullRecorder(Recorder):
 
     def _note_model_output(self, module: nn.Module, result: Any) -> None:
         super()._note_model_output(module, result)
-        if id(module) in self._models:
-            return
-        self._models.add(id(module))
-        self.gradients.learn_names(place.module for place in places(module))
-        weight = max(module.parameters(), key=torch.numel, default=None)
-        if weight is not None and self.current.modules.is_guarded(self.current.modules.names.get(id(module))):
-            self._weight_dtype = weight.dtype
+        if id(module) not in self._models:
+            self._models.add(id(module))
+            self.gradients.learn_names(place.module for place in places(module))
 
     def _note_losses(self, losses: Sequence[Any]) -> None:
         super()._note_losses(losses)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from ..facts import Site
 from ..trace.graph import OpGraph
 from ..trace.modules import ModuleIndex
@@ -55,4 +53,3 @@ class Recording:
     gradients: Sequence[GradientNote] = ()
     shares: Sequence[SharesNote] = ()
     flops: Mapping[str, float] = field(default_factory=dict)
-    weight_dtype: torch.dtype | None = None  # of the model's largest weight
