@@ -25,6 +25,11 @@ def is_capturing() -> bool:
     return _core._len_torch_dispatch_stack() > 0 and any(map(_core._get_dispatch_mode, _kinds_of_torchs_own_modes()))
 
 
+def in_function_transform() -> bool:
+    """Such as `torch.vmap` or `torch.func.grad`."""
+    return bool(_core._are_functorch_transforms_active())
+
+
 def in_cuda_graph() -> bool:
     """Whether one is being captured. An op of ours would join it, and a wait or a query of an event would spoil it."""
     return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import fx, nn
@@ -18,46 +18,37 @@ from .patching import Lifetime
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 _EAGER_KERNELS = ("eager", "aot_eager", "cudagraphs")
-_KEPT = ("nn_module_stack", "stack_trace")
 _OURS = "_is_wrapped_by_precision_hooks"
 
 
-@dataclass(eq=False)
-class CapturedGraph:
-    """A copy from before the backend changed it. It holds no tensor that the compiled code does not."""
+class Backend(NamedTuple):
+    """What a graph's backend does with it."""
 
-    graph: fx.Graph
-    attributes: dict[str, Any]
-    written: frozenset[int]  # the inputs that it may change in place
     may_fuse: bool  # and so round less often than eager ops do
-    backward_autocast: bool  # its backward pass is compiled under the forward's autocast
-    is_eager: bool = False  # the backend has left it as it was
+    backward_autocast: bool  # the backward pass is compiled under the forward's autocast
 
 
-def on_compile(lifetime: Lifetime, wrap: Callable[[CapturedGraph, Callable[..., Any]], Callable[..., Any]]) -> None:
-    """What `wrap` returns stands for each compiled function from now on, for good."""
+def on_compile(lifetime: Lifetime, around: Callable[[fx.GraphModule, Backend, Callable[[], Any]], Any]) -> None:
+    """`around` gets each new graph, and a function that compiles it. What it returns stands for that, for good."""
     from torch._dynamo.output_graph import OutputGraph
 
     def compile_graph(proceed: Callable[..., Any], output: Any, module: fx.GraphModule, *args: Any) -> Any:
         if output.export or getattr(output, "package", None) is not None:  # they store what the backend returns
             return proceed(output, module, *args)
-        try:
-            captured, code = _capture(module, output.compiler_fn), module.code
-        except Exception:  # it will be taken for a graph from before the guard
-            return proceed(output, module, *args)
-        compiled = proceed(output, module, *args)
-        captured.is_eager = module in (compiled, getattr(compiled, "__self__", None)) and module.code == code
-        setattr(wrapped := wrap(captured, compiled), _OURS, True)
+        wrapped = around(module, _backend_of(output.compiler_fn), functools.partial(proceed, output, module, *args))
+        setattr(wrapped, _OURS, True)
         return wrapped
 
     lifetime.intercept(OutputGraph, "call_user_compiler", compile_graph)
 
 
-def wrap_earlier_graphs(lifetime: Lifetime, wrap: Callable[[None, Callable[..., Any]], Callable[..., Any]]) -> None:
+def wrap_earlier_graphs(lifetime: Lifetime, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Of those that were compiled before `on_compile`, only the call can be seen. Dynamo keeps them in globals."""
     for hook in _compiled_functions():
-        if (function := hook.scope.get(hook.name)) is not None and not hasattr(function, _OURS):
-            setattr(wrapped := torch.compiler.disable(wrap(None, function)), _OURS, True)
+        function = hook.scope.get(hook.name)
+        if function is not None and not hasattr(function, _OURS):
+            wrapped = torch.compiler.disable(wrap(function))
+            setattr(wrapped, _OURS, True)
             lifetime.on_close(_put_back, hook.scope, hook.name, function)
             hook.scope[hook.name] = wrapped
 
@@ -102,26 +93,13 @@ def _put_back(scope: dict[str, Any], name: str, function: object) -> None:
         scope[name] = function
 
 
-def _capture(module: fx.GraphModule, backend: Any) -> CapturedGraph:
+def _backend_of(compiler: Any) -> Backend:
     from torch._functorch import config
 
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    examples = [node.meta.get("example_value") for node in graph.nodes if node.op == "placeholder"]
-    has_raw_kernel = any(higher_order_name(node.target).startswith("triton") for node in graph.nodes)
-    written = frozenset(
-        at
-        for at, example in enumerate(examples)
-        if torch.is_tensor(example) and (example._version or (has_raw_kernel and not isinstance(example, nn.Parameter)))
-    )
-    for node in graph.nodes:
-        node.meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
-    names = (node.target for node in graph.nodes if node.op in ("get_attr", "call_module"))
-    attributes = {name: functools.reduce(getattr, name.split("."), module) for name in names}
-    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP's splitter
-    name = getattr(backend, "_compiler_name", None) or getattr(backend, "compiler_name", "")
+    compiler = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)  # DDP's splitter
+    name = getattr(compiler, "_compiler_name", None) or getattr(compiler, "compiler_name", "")
     follows_autocast = getattr(config, "backward_pass_autocast", "same_as_forward") == "same_as_forward"
-    return CapturedGraph(graph, attributes, written, name not in _EAGER_KERNELS, follows_autocast)
+    return Backend(name not in _EAGER_KERNELS, follows_autocast)
 
 
 def caller_of_graph() -> FrameType | None:
@@ -182,3 +160,26 @@ def flex_attention_in_pieces(query: torch.Tensor, key: torch.Tensor, value: torc
         scoring, masking = from_row(first, score, 3), (*mask[:-1], from_row(first, mask[-1], 2))
         pieces.append(math_attention(query[:, :, first : first + rows], key, value, scoring, masking, *rest_))
     return [torch.cat(parts, 2) for parts in zip(*pieces, strict=True)]
+
+
+def with_blocks_in_mask_mod(mask: tuple[Any, ...], query: torch.Tensor, key: torch.Tensor) -> tuple[Any, ...]:
+    """The same block mask, as flex attention is given it, with a `mask_mod` that says all that its blocks do."""
+    partial_counts, partial_indices, full_counts, full_indices = mask[2:6]
+    rows, columns, mask_mod = mask[-3:]
+    width = math.ceil(key.size(-2) / columns)
+
+    def table(counts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        is_used = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
+        places = torch.where(is_used, indices, width).clamp(max=width).long()  # the last column takes the unused
+        dense = places.new_zeros((*places.shape[:-1], width + 1), dtype=torch.bool).scatter(-1, places, True)
+        return dense.expand(*query.shape[:2], -1, -1)
+
+    partial = table(partial_counts, partial_indices)
+    full = None if full_counts is None else table(full_counts, full_indices)
+
+    def with_blocks(batch: Any, head: Any, row: Any, column: Any, *buffers: Any) -> Any:
+        block = batch, head, row // rows, column // columns
+        is_seen = partial[block] & mask_mod(batch, head, row, column, *buffers)
+        return is_seen if full is None else is_seen | full[block]
+
+    return (*mask[:-1], with_blocks)

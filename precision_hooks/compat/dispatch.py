@@ -48,6 +48,11 @@ def schema_of(func: Any) -> Schema | None:
     return Schema(name, tuple(each.name for each in arguments), written, is_view)
 
 
+def wraps_plain_tensors(cls: type) -> bool:
+    """Whether it is a tensor subclass that holds no values itself, and turns each op into ops on tensors that do."""
+    return hasattr(cls, "__tensor_flatten__")
+
+
 def is_copy_by_view_op(args: tuple[Any, ...], result: object) -> bool:
     """Under inference mode `to` and `reshape` arrive whole, and count as views even if they make a copy."""
     if not torch.is_inference_mode_enabled() or type(result) is not torch.Tensor:
@@ -146,6 +151,11 @@ def _stack(of_functions: bool) -> tuple[Callable[[], int], Callable[[Any], None]
 def hidden_from_modes() -> Any:
     """A block whose ops no dispatch mode sees, ours or the user's."""
     return _core._DisableTorchDispatch()
+
+
+def without_subclass_overrides() -> Any:
+    """A block in which no tensor subclass's `__torch_function__` is called."""
+    return _core.DisableTorchFunctionSubclass()
 
 
 def with_lazy_conjugation(function: Callable[[], _Result]) -> _Result:

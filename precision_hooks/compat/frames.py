@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -59,6 +59,16 @@ def threads_in_compiled_calls() -> set[int]:
 def compiled_frame() -> FrameType | None:
     """That of the innermost compiled call."""
     return next((frame for frame in frames() if frame.f_code.co_name == _COMPILED_CALL), None)
+
+
+def in_subclass_dispatch() -> bool:
+    """From a mode's handler: whether the op was called by a tensor subclass's `__torch_dispatch__`."""
+    return any(_is_subclass_dispatch(frame.f_code) for frame in frames())
+
+
+def _is_subclass_dispatch(code: CodeType) -> bool:
+    """Libraries install it under names of their own, as torchao's `_dispatch__torch_dispatch__`."""
+    return code.co_name.endswith("__torch_dispatch__") and code.co_varnames[:1] != ("self",)
 
 
 def records_gradients() -> bool:

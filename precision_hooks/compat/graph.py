@@ -1,6 +1,7 @@
 """The graph that a backward pass is about to walk."""
 
 import heapq
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,18 @@ def nodes(outputs: Iterable[Any]) -> Iterator[Any]:
                 if child not in depths:
                     heapq.heappush(waiting, (-node_number(child), id(child), child))
                 depths[child] = depth
+
+
+def compiles_autograd() -> bool:
+    """Whether a backward pass that starts now is compiled as a whole, with the hooks on its nodes."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def nodes_to_hook(outputs: Iterable[Any]) -> list[Any]:
+    """All nodes, for whoever means to put hooks on some. Raises `CannotCheck` where a hook could change the run."""
+    if compiles_autograd():
+        raise CannotCheck("under compiled autograd, a look at the backward pass would change what is compiled")
+    return list(nodes(outputs))
 
 
 def nearest_leaves(outputs: Iterable[Any]) -> list[torch.Tensor]:

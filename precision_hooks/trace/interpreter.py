@@ -1,23 +1,23 @@
 """Runs a copy of a compiled graph eagerly, and knows each node's module and line."""
 
 import functools
+import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import fx, nn
 
-from ..compat.compiler import CapturedGraph, caller_of_graph, find_module, higher_order_name, module_calls
+from ..compat.compiler import caller_of_graph, find_module, higher_order_name, module_calls, name_of
+from ..compat.fx_graphs import GraphCopy, enters_autocast
+from ..compat.tensors import is_parameter
+from ..errors import CannotCheck
+from .budget import NO_ROOM, OverBudget
 from .op_table import FLEX
-
-# What each of these higher-order ops does, when there is no compiler.
-_BODIES: dict[str, Callable[..., Any]] = {
-    "tag_activation_checkpoint": lambda body, *args, **settings: body(*args),
-    "wrap": lambda body, *args: body(*args),
-    "invoke_subgraph": lambda body, name, *args: body(*args),
-    "cond": lambda condition, yes, no, args: (yes if condition else no)(*args),
-}
+from .seal import CHECKPOINT, FUNCTION, OPENED, Seal
 
 
 class _Running(threading.local):
@@ -27,24 +27,23 @@ class _Running(threading.local):
 running = _Running()  # the compiled graph whose ops this thread is running
 
 
-class GraphRun(fx.Interpreter):
-    """Unless it `is_real`, higher-order ops are opened, so that the ops inside them are seen."""
+class GraphRun:
+    """Runs every node of a graph, as the eager backend does."""
 
-    def __init__(self, captured: CapturedGraph, *, is_real: bool = False) -> None:
-        super().__init__(nn.Module(), graph=captured.graph)
-        self.extra_traceback = False
+    follows_gradients = True  # not so in an ATen graph, which has lost its blocks of `no_grad`
+    has_baked_autocast = False  # its casts are nodes of their own, and it runs outside autocast
+
+    def __init__(self, copy: GraphCopy) -> None:
         self.node: fx.Node | None = None  # the one that is running
-        self.on_node: Callable[[fx.Node, GraphRun], object] | None = None
-        self.flex: Callable[..., Any] | None = None
-        self._attributes, self._is_real = captured.attributes, is_real
+        self.on_node: Callable[[fx.Node, dict[fx.Node, Any]], object] | None = None  # gets the values that are alive
+        self._copy = copy
         self._frame: FrameType | None = caller_of_graph()
         self._modules: dict[str, nn.Module | None] = {}
 
     def module_of(self, node: fx.Node) -> nn.Module | None:
         """Equal blocks share one graph, so it depends on the call."""
-        return next(
-            (found for _, path in reversed(module_calls(node)) if (found := self.module_at(path)) is not None), None
-        )
+        found = (self.module_at(path) for _, path in reversed(module_calls(node)))
+        return next((module for module in found if module is not None), None)
 
     def module_at(self, path: str) -> nn.Module | None:
         if path not in self._modules and self._frame is not None:
@@ -52,52 +51,166 @@ class GraphRun(fx.Interpreter):
         return self._modules.get(path)
 
     def let_go(self) -> None:
-        """Of the caller's frame and of all tensors. The modules that were looked up stay known."""
-        self._frame = self.on_node = self.flex = None
-        self.env.clear()
-        self.args_iter = iter(())
+        """Of the caller's frame. The modules that were looked up stay known."""
+        self._frame = self.on_node = None
 
-    def run(self, *args: Any, **settings: Any) -> Any:
-        outer = running.graph
+    def run(self, *args: Any) -> Any:
+        return self._run_graph(self._copy, *args)
+
+    def run_node(self, node: fx.Node, args: Any, kwargs: Any, copy: GraphCopy) -> Any:
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        function = copy.attributes[str(node.target)] if node.op == "call_module" else node.target
+        return function(*args, **kwargs)  # type: ignore[operator]
+
+    def _run_graph(self, copy: GraphCopy, *inputs: Any) -> Any:
+        values: dict[fx.Node, Any] = dict(zip(copy.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        last_reads = _last_reads(copy.graph)
+        outer = running.graph, self.node
         try:
             running.graph = self
-            return super().run(*args, **settings)
+            for node in copy.graph.nodes:
+                self.node = node
+                if node.op == "output":
+                    return fx.node.map_arg(node.args[0], values.__getitem__)
+                if node.op == "get_attr":
+                    values[node] = copy.attributes[node.target]
+                elif node.op != "placeholder":
+                    arguments = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                    values[node] = self.run_node(node, *arguments, copy)  # type: ignore[call-arg]
+                    del arguments
+                    if self.on_node:
+                        self.on_node(node, values)
+                for each in last_reads.get(node, ()):
+                    del values[each]
         finally:
-            running.graph = outer
+            running.graph, self.node = outer
 
-    def run_node(self, node: fx.Node) -> Any:
-        outer, self.node = self.node, node
-        try:
-            self.env[node] = result = super().run_node(node)
-        finally:
-            self.node = outer
-        if self.on_node:
-            self.on_node(node, self)
+
+@dataclass(frozen=True)
+class Unknown:
+    """Stands for the result of a node that did not run."""
+
+    reason: str
+
+
+class SealedRun(GraphRun):
+    """Runs only the nodes that a seal allows, and opens higher-order ops, so that the ops inside them are seen.
+
+    A node that may not run gives an `Unknown`, and so does each node that depends on one.
+    """
+
+    def __init__(self, seal: Seal) -> None:
+        super().__init__(seal.copy)
+        self.flex: Callable[..., Any] | None = None
+        self.limits: list[str] = []  # why nodes were left out
+        self._seal = seal
+        self._stale: dict[int, Unknown] = {}  # by storage: a node that did not run may have written to it
+        self._lost_state: Unknown | None = None
+
+    def let_go(self) -> None:
+        super().let_go()
+        self.flex = None
+
+    def run_sealed(self, seal: Seal, inputs: Sequence[Any]) -> Any:
+        """This graph again, or another that was traced from it and has the same modules."""
+        self._seal, self._stale, self._lost_state, self.limits = seal, {}, None, []
+        return self._run_graph(seal.copy, *inputs)
+
+    def run_node(self, node: fx.Node, args: Any, kwargs: Any, copy: GraphCopy) -> Any:
+        ruling, higher_order = self._seal.rulings[node], higher_order_name(node.target)
+        if higher_order in OPENED and self._lost_state is None:
+            return self._open(higher_order, args, kwargs, copy)
+        unknown = self._lost_state or self._unknown_input(node, args, kwargs)
+        if unknown is None and ruling.function is not None:
+            try:
+                return self._call(self.flex if higher_order == FLEX.name else ruling.function, args, kwargs)
+            except OverBudget:
+                unknown = Unknown(f"{name_of(node).partition('.')[0]}, {NO_ROOM}")
+            except CannotCheck as refusal:  # from the fence
+                unknown = Unknown(str(refusal))
+        unknown = unknown or Unknown(ruling.refusal)
+        self._stale |= dict.fromkeys(ruling.may_write, unknown)
+        if ruling.sets_state:
+            self._lost_state = unknown
+        if ruling.matters and unknown.reason not in self.limits:
+            self.limits.append(unknown.reason)
+        return unknown
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if not self.follows_gradients:
+            return fx.node.map_aggregate(result, _detached)
+        if enters_autocast(function):  # or the real run's cache would keep our copies of the weights
+            torch.set_autocast_cache_enabled(False)
         return result
 
-    def fetch_attr(self, target: str) -> Any:
-        return self._attributes[target] if target in self._attributes else super().fetch_attr(target)
+    def _unknown_input(self, node: fx.Node, args: Any, kwargs: Any) -> Unknown | None:
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):  # a body's results, in part known
+            return args[1] if isinstance(args[1], Unknown) else None
+        found: list[Any] = []
+        fx.node.map_aggregate((args, kwargs), found.append)
+        if self._stale:
+            storages = (storage for each in node.all_input_nodes for storage in self._seal.rulings[each].storages)
+            found += map(self._stale.get, storages)
+        return next((each for each in found if isinstance(each, Unknown)), None)
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        name = "" if self._is_real else higher_order_name(target)
-        if name == FLEX.name and self.flex:
-            return self.flex(*args, **kwargs)
-        if name in _BODIES:
-            args = [
-                functools.partial(self._run_body, each) if isinstance(each, fx.GraphModule) else each for each in args
-            ]
-        return _BODIES.get(name, target)(*args, **kwargs)
+    def _open(self, name: str, args: Any, kwargs: Any, copy: GraphCopy) -> Any:
+        """What each higher-order op does when there is no compiler."""
 
-    def _run_body(self, body: fx.GraphModule, *args: Any) -> Any:
-        outer = self.module, self.graph, self.env, self.args_iter, self.user_to_last_uses, self._attributes
-        inner = fx.Interpreter(body)
-        self.module, self.graph, self.user_to_last_uses, self._attributes = (
-            body,
-            body.graph,
-            inner.user_to_last_uses,
-            {},
-        )
-        try:
-            return self.run(*args)
-        finally:
-            self.module, self.graph, self.env, self.args_iter, self.user_to_last_uses, self._attributes = outer
+        def opened(value: Any) -> Any:
+            return functools.partial(self._run_graph, copy.bodies[value]) if isinstance(value, fx.GraphModule) else value
+
+        first, *rest = map(opened, args)
+        if name == FUNCTION:
+            return _TracedFunction.apply(first, rest[0], kwargs, *rest[1:])  # type: ignore[no-untyped-call]
+        if name == "cond":
+            if isinstance(first, Unknown):
+                return first
+            if_true, if_false, operands = rest
+            return if_true(*operands) if first else if_false(*operands)
+        return first(*rest) if name in (CHECKPOINT, "wrap") else first(*rest[1:])
+
+
+class _TracedFunction(torch.autograd.Function):
+    """An autograd Function that dynamo has traced into two graphs."""
+
+    @staticmethod
+    def forward(context: Any, forward: Any, backward: Any, settings: dict[str, Any], *args: Any) -> Any:
+        result, saved = forward(*args)
+        context.backward_body = backward
+        context.others = {at: each for at, each in enumerate(saved) if not isinstance(each, torch.Tensor)}
+        context.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in saved))
+        outputs = result if isinstance(result, list | tuple) else (result,)
+
+        def marked(key: str) -> list[torch.Tensor]:
+            return [outputs[at] for at in settings.get(key, ()) if isinstance(outputs[at], torch.Tensor)]
+
+        context.mark_dirty(*marked("dirty_idx"))
+        context.mark_non_differentiable(*marked("non_differentiable_idx"))
+        return result
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        saved = [context.others.get(at, each) for at, each in enumerate(context.saved_tensors)]
+        results = context.backward_body(*gradients, *saved)
+        results = results if isinstance(results, list | tuple) else (results,)
+        for each in results:
+            if isinstance(each, Unknown):
+                raise CannotCheck(each.reason)
+        return None, None, None, *results
+
+
+def _detached(value: Any) -> Any:
+    """A view of a weight stays one."""
+    return value.detach() if isinstance(value, torch.Tensor) and not is_parameter(value) else value
+
+
+@functools.lru_cache(64)
+def _last_reads(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """The values that can be freed after each node."""
+    last = {each: node for node in graph.nodes for each in (node, *node.all_input_nodes)}
+    reads: dict[fx.Node, list[fx.Node]] = {}
+    for each, node in last.items():
+        reads.setdefault(node, []).append(each)
+    return reads

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from ..compat.dispatch import callers_autocast
 from ..facts import Site
 from .op_table import RNNS, Kind, OpInfo
 
@@ -62,6 +63,7 @@ class Op:
     phase: Phase
     trains: bool  # gradients are recorded for it, or for the call of the model that it is part of
     is_compiled: bool = False  # it is from a compiled graph
+    has_baked_autocast: bool = False  # that graph was traced under autocast, and has its casts as ops
     result: Any = None
     outputs: list[torch.Tensor] = field(default_factory=list)  # what it returned or wrote to
     node: Node | None = None
@@ -82,6 +84,11 @@ class Op:
     def written(self) -> list[torch.Tensor]:
         given = self.named(self.args, self.kwargs)
         return tensors_in(given.get(name) for name in self.info.written)
+
+    @property
+    def is_under_autocast(self) -> bool:
+        """Ask from inside a listener, once the op has run."""
+        return self.has_baked_autocast or callers_autocast(self.outputs[0].device.type)[0]
 
     @property
     def draws(self) -> bool:

@@ -7,20 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from ..compat.compiler import CapturedGraph
-from ..compat.dispatch import DispatchMode, place_mode, redispatch, suspend_modes, with_autograd
-from ..compat.distributed import is_distributed_tensor
+from ..compat.aten_graphs import Source
+from ..compat.dispatch import with_autograd, without_subclass_overrides
+from ..compat.fx_graphs import has_own_dispatch
 from ..compat.graph import gradients, latest_node_number, node_number
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain
 from ..errors import CannotCheck
-from ..util.state import RunState
+from ..util.state import RunState, autocast_off_everywhere
+from .budget import Budget
+from .captured import CapturedGraph, Program
 from .fence import Fence
 from .graph import walk
-from .interpreter import GraphRun
-from .op_table import info_of
+from .interpreter import SealedRun, Unknown
+from .op import tensors_in
 
-_SMALL = 1 << 16  # values
+_LARGEST_COPY = 1 << 16  # values: a smaller input is kept, since the real node may not have saved it
+_GONE = object()
 
 
 class Rerun(NamedTuple):
@@ -30,31 +33,39 @@ class Rerun(NamedTuple):
     seeds: list[torch.Tensor]
     leaves: dict[int, torch.Tensor]  # by their place among the real node's results
     nodes: dict[int, fx.Node]  # what made each node of autograd's, by its number
+    traced: dict[int, torch.Tensor] | None = None  # the gradients, where an ATen graph has given them without autograd
 
     def gradients(self) -> dict[int, torch.Tensor]:
+        if self.traced is not None:
+            return self.traced
         found = gradients(self.outputs, list(self.leaves.values()), self.seeds)
         return {at: gradient for at, gradient in zip(self.leaves, found, strict=True) if gradient is not None}
 
 
 class CompiledBackward:
-    """It holds the graph's large inputs weakly, unless the comparison is full. The real node has usually saved them."""
+    """What it takes to run one call of a compiled graph again, forward and backward.
+
+    It holds the graph's large inputs weakly, unless the comparison is full. The real node has usually saved them.
+    """
 
     def __init__(
-        self, run: GraphRun, captured: CapturedGraph, args: Sequence[Any], state: RunState, is_full: bool
+        self, run: SealedRun, captured: CapturedGraph, args: Sequence[Any], state: RunState, is_full: bool
     ) -> None:
         self.run, self.captured, self.state = run, captured, state
+        self.is_one_node = False  # DDP splits a large graph into several
+        self._anyway = None if is_full else captured.footprint.freed_by_backward(args)
         self._inputs = [_hold(value, is_full) for value in args]
         self._edges = {at: _edge(value) for at, value in enumerate(args) if getattr(value, "requires_grad", False)}
-        self.is_one_node = False  # DDP splits a large graph into several
         self._results: dict[int, int] = {}  # for each input, the place of its gradient among that node's results
         self._seeds: dict[int, tuple[int, int]] = {}  # for each output, its node and its place among the arguments
+        self._outputs = 0
         self._given: dict[int, Any] = {}  # by node
         self._alive: list[Any] = []
 
     def attach(self, outputs: Sequence[Any]) -> list[int]:
         """To the real outputs. Returns the numbers of autograd's nodes that stand for the graph."""
         made = {at: out for at, out in enumerate(outputs) if getattr(out, "grad_fn", None) is not None}
-        edges, self._edges = self._edges, {}
+        edges, self._edges, self._outputs = self._edges, {}, len(outputs)
         ends = {node for node, _ in edges.values()}
 
         def inner(node: Any) -> list[Any]:
@@ -88,64 +99,92 @@ class CompiledBackward:
         during.on_close(node.register_hook(after).remove)
 
     def rerun(self, use: Callable[[Rerun], Any], *, keep: object = None) -> Any:
-        """Call `use` with the eager graph, outside autocast. `keep` is a mode that may see it all."""
+        """Call `use` with the eager graph, outside autocast. `keep` is a tracer that may see it all.
+
+        Raises `CannotCheck` unless the whole graph may run again, and has room to.
+        """
+        program = self._program()
         if not self._alive or any(value is _GONE for value in self._alive):
             raise CannotCheck("its inputs have been freed")
         with Lifetime() as during:
-            suspend_modes(during, keep=keep)
-            during.on_close(RunState.now(self.state.random).restore)
+            during.enter_context(without_subclass_overrides())
             during.on_close(self.run.let_go)
-            place_mode(_Fenced(), on=True)  # until the modes are put back
-            return with_autograd(lambda: use(self._forward()))
+            fence = Fence(Budget(self._anyway, (tensor.device for tensor in tensors_in(self._alive))))
+            fence.put_up(during, program.seal, keep)
+            fence.draw_from(self.state.random)
+            if self.captured.aten_forward:
+                with torch.no_grad(), autocast_off_everywhere():
+                    return use(self._run_traced(program))
+            return with_autograd(lambda: use(self._run_forward(program)))
 
-    def _forward(self) -> Rerun:
-        def note(node: fx.Node, run: GraphRun) -> None:
+    def _program(self) -> Program:
+        program = self.captured.aten_backward if self.captured.aten_forward else self.captured.dynamo
+        if program is None or (self.captured.aten_forward and not self.is_one_node):
+            raise CannotCheck("its backward pass was compiled in pieces")
+        refusal = "flex attention" if program.seal.has_flex else program.seal.refusal()
+        if refusal:
+            raise CannotCheck(f"it holds {refusal}")
+        return program
+
+    def _seed(self, output: int) -> Any:
+        node, place = self._seeds.get(output, (-1, 0))
+        return self._given[node][place] if node in self._given else None
+
+    def _run(self, program: Program, inputs: list[Any]) -> Any:
+        outputs = self.run.run_sealed(program.seal, inputs)
+        for reason in (*self.run.limits, *(each.reason for each in outputs if isinstance(each, Unknown))):
+            raise CannotCheck(f"it holds {reason}")
+        return outputs
+
+    def _run_traced(self, program: Program) -> Rerun:
+        def prepare(value: Any, source: Source, is_written: bool) -> Any:
+            if value is None:
+                return Unknown("an output that has got no gradient")
+            if source.index >= len(self._alive):  # AOTAutograd traced it in this layout
+                return value.contiguous()
+            return _leaf(value, False, isinstance(self._alive[source.index], nn.Parameter))
+
+        seeds = [self._seed(at) for at in range(self._outputs)]
+        found = self._run(program, program.inputs([*self._alive, *seeds], prepare))
+        traced = {place: found[at] for at, place in self._results.items() if found[at] is not None}
+        return Rerun([], [], {}, {}, traced)
+
+    def _run_forward(self, program: Program) -> Rerun:
+        def note(node: fx.Node, values: object) -> None:
             numbers = range(next(reversed(nodes), first) + 1, latest_node_number() + 1)
             nodes.update(dict.fromkeys(numbers, node))
 
         nodes: dict[int, fx.Node] = {}
-        leaves = [_leaf(value, at in self._results) for at, value in enumerate(self._alive)]
-        inputs = [leaf.clone() if at in self.captured.written else leaf for at, leaf in enumerate(leaves)]
+        leaves = [
+            _leaf(value, at in self._results, isinstance(value, nn.Parameter)) for at, value in enumerate(self._alive)
+        ]
+        inputs = program.inputs(leaves, lambda leaf, source, is_written: leaf.clone() if is_written else leaf)
         first, self.run.on_node = latest_node_number(), note
-        self.state._replace(autocast_cache=False, autocast_depth=self.state.autocast_depth + 1).restore()
-        outputs = self.run.run(*inputs)
+        self.state._replace(random={}, autocast_cache=False, autocast_depth=self.state.autocast_depth + 1).restore()
+        outputs = self._run(program, inputs)
+        self.run.on_node = None
         for kind in self.state.autocast:
             torch.set_autocast_enabled(kind, False)
-        seeds = {at: self._given[node][place] for at, (node, place) in self._seeds.items() if node in self._given}
-        used = [at for at, seed in seeds.items() if seed is not None and outputs[at].requires_grad]
+        used = [at for at in self._seeds if self._seed(at) is not None and outputs[at].requires_grad]
         by_place = {place: leaves[at] for at, place in self._results.items()}
-        return Rerun([outputs[at] for at in used], [seeds[at] for at in used], by_place, nodes)
-
-
-class _Fenced(DispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._fence = Fence()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if any(map(is_distributed_tensor, types)):
-            raise CannotCheck("a DTensor")
-        if (info := info_of(func)) is not None:
-            self._fence.before_op(info, args, kwargs or {})
-        self._fence.after_op(args, result := redispatch(func, args, kwargs or {}))
-        return result
-
-
-_GONE = object()
+        return Rerun([outputs[at] for at in used], list(map(self._seed, used)), by_place, nodes)
 
 
 def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    """Without `get_gradient_edge`, which for a leaf runs an op that a subclass would hear."""
+    if tensor.grad_fn is None and has_own_dispatch(type(tensor)):
+        return None, 0
     edge = torch.autograd.graph.get_gradient_edge(tensor)
     return edge.node, edge.output_nr
 
 
-def _leaf(value: Any, requires_grad: bool) -> Any:
+def _leaf(value: Any, requires_grad: bool, is_parameter: bool) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    if isinstance(value, nn.Parameter):
+    if is_parameter:
         return nn.Parameter(value.detach(), requires_grad)
-    return (value.detach().clone() if value.dim() < 2 else value.detach()).requires_grad_(requires_grad)
+    may_be_statistics = value.dim() < 2  # batch norm writes to them without saying so
+    return (value.detach().clone() if may_be_statistics else value.detach()).requires_grad_(requires_grad)
 
 
 def _hold(value: Any, strongly: bool) -> Callable[[], Any]:
@@ -153,7 +192,7 @@ def _hold(value: Any, strongly: bool) -> Callable[[], Any]:
         return lambda: value
     if plain(value) is not value:
         return lambda: _GONE
-    if strongly or value.numel() <= _SMALL:
+    if strongly or value.numel() <= _LARGEST_COPY:
         kept = value.detach() if strongly else value.detach().clone()
         return lambda: kept
     storage, blank = weakref.ref(value.untyped_storage()), value.new_empty(0).detach()

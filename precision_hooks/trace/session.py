@@ -1,5 +1,6 @@
 """The one source of ops, for the guard and for `compare` alike."""
 
+import functools
 import os
 import threading
 import weakref
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ..compat.aten_graphs import IS_BACKWARD
 from ..compat.calls import COMPILED_CALLS, MODULE_CALLS, SUITS_COMPILE
 from ..compat.capture import in_cuda_graph
 from ..compat.compiler import never_compile, wrap_earlier_graphs
@@ -16,17 +18,19 @@ from ..compat.dispatch import dispatch_modes
 from ..compat.distributed import once_arrived
 from ..compat.events import BACKWARD, READ_BACKS, STEPS, BackwardCall
 from ..compat.frames import compiled_calls, is_recomputing, module_calls_under_way, outermost_module, records_gradients
+from ..compat.graph import compiles_autograd
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, same_rows, untracked, without_function_modes
 from ..compat.walk import is_replica
 from ..facts import Site
 from ..util.memory import is_out_of_memory
 from .graph import drawn_from
+from .interpreter import running
 from .listeners import CompiledCall, Listeners, Pass, PassKind
 from .modules import NOWHERE, ModuleIndex
 from .op import Op, Phase, Replay, tensors_in
 from .op_table import COMPILED_OUTPUT, READS, OpInfo
-from .replay import NEW_GRAPHS, wrap_graph
+from .replay import COMPILED_BEFORE_THE_GUARD, NEW_GRAPHS, wrap_graph
 from .replay_backward import CompiledBackward
 from .tracer import Tracer
 
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 
 OLD_TORCH = "this torch cannot show the ops of a run that compiles; torch 2.13 can"
 THREADS = "the ops of modules that run on other threads, as under nn.DataParallel, cannot be seen"
+_FEW_VALUES = 64  # of 16 bits: so many can come out equal by chance
 _open: "weakref.WeakSet[TraceSession]" = weakref.WeakSet()
 
 
@@ -67,7 +72,7 @@ class TraceSession:
             self._lifetime.listen(READ_BACKS, self._read_back)
             self._lifetime.listen(NEW_GRAPHS, self)
             if SUITS_COMPILE:
-                wrap_earlier_graphs(self._lifetime, wrap_graph)
+                wrap_earlier_graphs(self._lifetime, functools.partial(wrap_graph, COMPILED_BEFORE_THE_GUARD))
                 never_compile(*(vars(cls())["_remove"] for cls in (weakref.WeakKeyDictionary, weakref.WeakSet)))
             if compiled_calls():
                 self.before_compiled_call(0)
@@ -90,7 +95,7 @@ class TraceSession:
     def is_tracing(self) -> bool:
         if self.current is None or self._is_paused or self._in_update or OLD_TORCH in self.blind_spots:
             return False
-        return not self._in_backward or self.follows_backward
+        return not self._in_backward or (self.follows_backward and not compiles_autograd())
 
     @property
     def wants_replay(self) -> bool:
@@ -157,10 +162,11 @@ class TraceSession:
         if not self.is_tracing or in_cuda_graph():  # an op of ours would join the capture
             return None
         try:
-            phase = Phase.FORWARD if not self._in_backward else Phase.RECOMPUTE if is_recomputing() else Phase.BACKWARD
-            site = self._backward_site() if phase is Phase.BACKWARD else self.modules.site()
+            run, phase = running.graph, self._phase()
+            site = self._backward_site() if phase is Phase.BACKWARD and run is None else self.modules.site()
             trains = self._outermost[1] if self._outermost else records_gradients()
-            op = Op(info, func, args, kwargs, site, phase, trains, self.modules.graph_run is not None)
+            op = Op(info, func, args, kwargs, site, phase, trains, run is not None)
+            op.has_baked_autocast = run is not None and run.has_baked_autocast
             if info.written:
                 with self._lock, without_function_modes():
                     self.listeners.send("before_write", op)
@@ -189,6 +195,14 @@ class TraceSession:
         with self._lock:
             return is_out_of_memory(error) and sum(each.free_memory() for each in self.listeners.all) > 0
 
+    def _phase(self) -> Phase:
+        if not self._in_backward:
+            return Phase.FORWARD
+        run = running.graph
+        if run is not None and run.node is not None and not run.follows_gradients:
+            return Phase.BACKWARD if IS_BACKWARD in run.node.meta else Phase.RECOMPUTE
+        return Phase.RECOMPUTE if is_recomputing() else Phase.BACKWARD
+
     def _backward_site(self) -> Site:
         """That of the forward op which made the autograd node that is running."""
         forward = self.current.graph.differentiated() if self.current else None
@@ -210,14 +224,19 @@ class TraceSession:
         if self.current and self.is_tracing:
             self.listeners.send("after_module", module, outputs)
 
-    def graph_ended(self, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any] | None, limit: str) -> None:
-        """The real graph has run. Each of its outputs takes the place of the replay's, if that came to its end."""
-        if self.current:
-            if limit:
-                self.note_blind_spot(limit)
-                self.tell("after_unseen_graph", tensors_in(outputs))
-            with self._lock:
-                self._tracer.run_hidden(untracked, self._link, self.current, inputs, outputs, replayed)
+    def graph_ended(
+        self, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any] | None, limits: list[str]
+    ) -> None:
+        """The real graph has run. Each of its outputs takes the place of the replay's, if the replay got that far."""
+        current = self.current
+        if current is None:
+            return
+        for limit in limits:
+            self.note_blind_spot(limit)
+        if limits:
+            self.tell("after_unseen_graph", tensors_in(outputs))
+        with self._lock:
+            self._tracer.run_hidden(untracked, self._link, current, inputs, outputs, replayed or [None] * len(outputs))
 
     def note_compiled_backward(self, number: int, backward: CompiledBackward) -> None:
         if self.current:
@@ -227,25 +246,26 @@ class TraceSession:
         if op := self.op_begins(COMPILED_OUTPUT, None, (replayed,), {"is_other_draw": is_other_draw}):
             self.op_ended(op, real)
 
-    def _link(self, current: Pass, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any] | None) -> None:
-        graph, reals = current.graph, [plain(once_arrived(output)) for output in outputs]
-        given = {dense.untyped_storage() for dense in map(plain, inputs) if dense is not None}
-        reals = [None if real is None or real.untyped_storage() in given else real for real in reals]
-        if replayed is None:
-            phase = Phase.FORWARD if self.is_forward else Phase.RECOMPUTE
-            return graph.add_unseen(COMPILED_OUTPUT.name, self.modules.site(), phase, inputs, reals, self._graph_began)
-        pairs = [
-            (part, real) for part, real in zip(replayed, reals, strict=True) if part is not None and real is not None
-        ]
+    def _link(self, current: Pass, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any]) -> None:
+        graph, given = current.graph, {dense.untyped_storage() for dense in map(plain, inputs) if dense is not None}
+        pairs, unseen = [], []
+        for part, real in zip(replayed, map(plain, map(once_arrived, outputs)), strict=True):
+            if real is None or real.untyped_storage() in given:
+                continue
+            if part is None:
+                unseen.append(real)
+            else:
+                pairs.append((part, real))
         floats = [(part, same_rows(real, part)) for part, real in pairs if real.is_floating_point()]
-        is_same = all(
-            part.dtype == real.dtype and torch.allclose(part, real, 0, 0, equal_nan=True) for part, real in floats
-        )
-        if graph.replay and is_same and any(part.numel() > 64 or part.itemsize > 2 for part, _ in floats):
+        is_same = all(_is_same(part, real) for part, real in floats)
+        if graph.replay and is_same and not unseen and any(_is_telling(part) for part, _ in floats):
             graph.replay.is_exact = True
         drawn = set() if is_same else drawn_from(graph.nodes[self._graph_began :])
         for part, real in pairs:
             self.link(part, real, is_other_draw=not drawn.isdisjoint(graph.writers([part])))
+        if unseen:
+            phase = Phase.FORWARD if self.is_forward else Phase.RECOMPUTE
+            graph.add_unseen(COMPILED_OUTPUT.name, self.modules.site(), phase, inputs, unseen, self._graph_began)
 
     # Events of torch's
 
@@ -329,6 +349,19 @@ class TraceSession:
 
     def _is_guarded(self, module: nn.Module) -> bool:
         return self.modules.is_guarded(self.modules.names.get(id(module)))
+
+
+def _is_same(replayed: torch.Tensor, real: torch.Tensor) -> bool:
+    if replayed.dtype != real.dtype:
+        return False
+    if real.itemsize == 1:  # most ops have no kernel for 8 bits
+        replayed, real = replayed.float(), real.float()
+    return torch.allclose(replayed, real, 0, 0, equal_nan=True)
+
+
+def _is_telling(output: torch.Tensor) -> bool:
+    """Whether it would hardly be equal in two runs that round in different places."""
+    return output.numel() > _FEW_VALUES or output.itemsize > 2
 
 
 def _close_in_child() -> None:

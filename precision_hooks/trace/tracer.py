@@ -13,10 +13,10 @@ from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.compiler import higher_order_name
 from ..compat.composites import COMPOSITE_HOOKS
-from ..compat.dispatch import DispatchMode, dispatch_modes, is_copy_by_view_op, place_mode, redispatch, self_test
+from ..compat.dispatch import DispatchMode, dispatch_modes, is_copy_by_view_op, place_mode, redispatch, self_test, wraps_plain_tensors
 from ..compat.distributed import is_distributed_tensor
 from ..compat.events import in_backward
-from ..compat.frames import compiled_calls
+from ..compat.frames import compiled_calls, in_subclass_dispatch
 from ..compat.patching import LOCK, Lifetime, Shared
 from ..compat.tensors import untracked
 from .fence import Fence
@@ -58,7 +58,7 @@ class Tracer(DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.sessions: tuple[Any, ...] = ()
         self.fence: Fence | None = None
-        self.is_placed = self._is_hidden = False
+        self.is_placed = self._is_hidden = self._may_be_in_subclass = False
         self._thread: int | None = threading.get_ident()
         self._hooks: Lifetime | None = None
         self._after_op: list[Callable[[], object]] = []
@@ -161,8 +161,14 @@ class Tracer(DispatchMode):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if types and any(map(is_distributed_tensor, types)) and not higher_order_name(func):
-            return NotImplemented  # it comes back as local ops and collectives
+        if types and not higher_order_name(func):
+            if self.fence is not None:
+                self.fence.before_subclass_op(func, types)
+            if any(map(is_distributed_tensor, types)):
+                return NotImplemented  # it comes back as local ops and collectives
+            if any(map(wraps_plain_tensors, types)) and not is_capturing():
+                self._may_be_in_subclass = True
+                return NotImplemented  # it comes back as ops on the tensors inside, such as fp8 values and their scale
         result = self._run_op(func, args, kwargs or {})
         if (self._after_op or not self._is_wanted()) and self.is_own_thread:
             self.is_placed = True  # whoever suspended the mode may have put it back since it left
@@ -171,19 +177,22 @@ class Tracer(DispatchMode):
 
     def _run_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         info = info_of(func)
-        if info is None or (info.is_view and not torch.is_inference_mode_enabled()) or is_capturing():
-            return redispatch(func, args, kwargs)
+        if self._may_be_in_subclass:
+            self._may_be_in_subclass = in_subclass_dispatch()
+        run = _call if self._may_be_in_subclass else redispatch  # a subclass runs its ops outside autocast
         if self.fence is not None:
-            self.fence.before_op(info, args, kwargs)
+            self.fence.before_op(func, info, args, kwargs)
+        if info is None or (info.is_view and not torch.is_inference_mode_enabled()) or is_capturing():
+            return run(func, args, kwargs)
         ops = [(session, session.op_begins(info, func, args, kwargs)) for session in self.sessions]
         try:
-            result = redispatch(func, args, kwargs)
+            result = run(func, args, kwargs)
         except RuntimeError as error:
             if not any(session.op_failed(error) for session in self.sessions):
                 raise
-            result = redispatch(func, args, kwargs)
+            result = run(func, args, kwargs)
         if self.fence is not None:
-            self.fence.after_op(args, result)
+            self.fence.after_op(args, kwargs, result)
         if not info.is_view or is_copy_by_view_op(args, result):
             for session, op in ops:
                 if op is not None:
@@ -233,6 +242,10 @@ class Tracer(DispatchMode):
             if self._hooks is not None and not (self.sessions or self.is_placed or self._is_hidden):
                 self._hooks.close()
                 self._hooks = None
+
+
+def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
 
 
 def _hook_what_no_mode_may_see(lifetime: Lifetime) -> None:

@@ -32,6 +32,12 @@ class Headroom:
         return free_host_memory() < 8 * size + in_use // 4 + 4 * _ASK_EVERY
 
 
+def allocated_bytes(device: torch.device) -> int:
+    """Of tensors on an accelerator. Nobody counts those on the host."""
+    count = None if device.type == "meta" else getattr(torch.get_device_module(device), "memory_allocated", None)
+    return 0 if count is None else int(count(device))
+
+
 def free_host_memory() -> float:
     """In bytes. A device raises when it is full, but Linux ends the process, so we have to ask ahead."""
     free = math.inf

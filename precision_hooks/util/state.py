@@ -21,24 +21,44 @@ class RunState(NamedTuple):
 
     @classmethod
     def now(cls, devices: Iterable[torch.device]) -> "RunState":
-        cards = {device for device in devices if device.type not in ("cpu", "meta")}
-        random = {card: torch.get_device_module(card).get_rng_state(card) for card in cards}
+        """With the random state of these devices and of the CPU."""
+        random = {device: random_state(device) for device in {*devices, torch.device("cpu")}}
+        return cls.without_random()._replace(random=random)
+
+    @classmethod
+    def without_random(cls) -> "RunState":
         autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _DEVICE_TYPES}
-        random[torch.device("cpu")] = torch.get_rng_state()
-        return cls(random, autocast, torch.is_autocast_cache_enabled(), autocast_depth(), torch.is_grad_enabled())
+        return cls({}, autocast, torch.is_autocast_cache_enabled(), autocast_depth(), torch.is_grad_enabled())
 
     def restore(self) -> None:
-        for device, state in self.random.items():
-            torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(
-                state, device
-            )
+        restore_random_state(self.random)
         for kind, (is_enabled, dtype) in self.autocast.items():
             torch.set_autocast_enabled(kind, is_enabled)
             torch.set_autocast_dtype(kind, dtype)
         torch.set_autocast_cache_enabled(self.autocast_cache)
         while (depth := autocast_depth()) != self.autocast_depth:
-            torch.autocast_decrement_nesting() if depth > self.autocast_depth else torch.autocast_increment_nesting()
+            if depth > self.autocast_depth:
+                torch.autocast_decrement_nesting()
+            else:
+                torch.autocast_increment_nesting()
         torch.set_grad_enabled(self.grad_mode)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def restore_random_state(states: dict[torch.device, torch.Tensor]) -> None:
+    """Only of the generators that have been drawn from. To set a card's state reseeds cuDNN's dropout, even to itself."""
+    for device, state in states.items():
+        if torch.equal(random_state(device), state):
+            continue
+        if device.type in ("cpu", "meta"):
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def autocast_depth() -> int:

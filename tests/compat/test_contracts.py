@@ -409,7 +409,7 @@ def test_compiled_graphs():
     captured, calls_seen, net = [], [], nn.Sequential(Net())
     torch.compiler.reset()
     with Lifetime() as lifetime:
-        compiler.on_compile(lifetime, lambda graph, compiled: captured.append(graph) or (lambda *args: compiled(*args)))
+        compiler.on_compile(lifetime, capture_graph)
         torch.compile(lambda x: net(x.add_(1)), backend="aot_eager")(torch.ones(1, 8))
     (only,) = captured
     last = only.graph.output_node().prev
@@ -418,7 +418,7 @@ def test_compiled_graphs():
     assert compiler.higher_order_name(torch.ops.higher_order.flex_attention) == "flex_attention"
     (earlier := torch.compile(lambda x: x + 1, backend="eager"))(torch.ones(1))
     with Lifetime() as lifetime:
-        compiler.wrap_earlier_graphs(lifetime, lambda _, real: lambda *args: calls_seen.append(1) or real(*args))
+        compiler.wrap_earlier_graphs(lifetime, lambda real: lambda *args: calls_seen.append(1) or real(*args))
         earlier(torch.ones(1))
     assert calls_seen == [1]
 
