@@ -51,7 +51,7 @@ def test_a_healthy_run_prints_a_first_and_a_last_line(precision, capsys):
         trainer.test(task, loader(points(1)), verbose=False)
     assert [line for line in capsys.readouterr().err.splitlines() if "precision_hooks" in line] == [
         str(guard.report),
-        "precision_hooks: 5 steps, no findings" + ", 100% of ops shadowed" * (precision != "32-true"),
+        "precision_hooks: 5 steps, no findings" + ", 100% of ops shadowed in step 1" * (precision != "32-true"),
     ]
     assert str(guard.report).startswith(f"precision_hooks: {precision} on cpu (")
 

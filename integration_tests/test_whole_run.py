@@ -279,7 +279,7 @@ def our_lines(capsys):
 
 def test_the_closing_line(framework, capsys):
     train(framework, Net(), points(7))
-    assert our_lines(capsys)[1:] == ["7 steps, no findings, 100% of ops shadowed"]
+    assert our_lines(capsys)[1:] == ["7 steps, no findings, 100% of ops shadowed in step 1"]
     train(framework, Net(), with_bad_batch(6, 7), watch_steps=0)
     unchecked, closing = our_lines(capsys)[1:]
     assert unchecked.startswith("not checked: ") and "integers-rounded" in unchecked and "scaled-clip" not in unchecked

@@ -49,12 +49,12 @@ def test_a_half_written_report_never_replaces_a_whole_one(monkeypatch, capsys):
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    write_whole(Path("report.json"), "whole")
+    write_whole(Path("report.json"), whole := json.dumps(Report().to_dict()))
     monkeypatch.setattr(os, "fsync", full_disk)
     output = Console(REPORT, Path("report.json"), rank=0)
     output.save()
     output.save()
-    assert [path.read_text() for path in Path().iterdir()] == ["whole"]
+    assert [path.read_text() for path in Path().iterdir()] == [whole]
     assert capsys.readouterr().err.count("No space left") == 1
 
 

@@ -27,6 +27,11 @@ def saved_tensors(node: Any) -> dict[str, torch.Tensor] | None:
     return found
 
 
+def saved_exponent(node: Any) -> float | None:
+    """Of a power whose exponent is a Python number."""
+    return None if hasattr(node, f"{_RAW}exponent") else getattr(node, "_saved_exponent", None)
+
+
 def output_dtype(node: Any) -> torch.dtype | None:
     """Of the op's first result."""
     outputs = getattr(node, "_input_metadata", ())

@@ -5,7 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..errors import CannotCheck
-from ..facts import BadOutput, Halt, HistoryRow, Run, Unchecked
+from ..facts import (
+    Amplification,
+    BadOutput,
+    ChangedChoice,
+    Halt,
+    HiddenOverflow,
+    HistoryRow,
+    RoundedResult,
+    Run,
+    RunningSum,
+    Unchecked,
+)
 from ..report import Finding
 from ..report.table import Table
 from ..rules import RULES
@@ -13,6 +24,7 @@ from ..rules.base import Candidate, same_tensors
 from ..rules.non_finite import NON_FINITE
 
 Subjects = Iterable[type | str]  # kinds of fact, which stand for the rules that read them, or plain words
+_SHADOW_FACTS = (Amplification, HiddenOverflow, ChangedChoice, RoundedResult, RunningSum)
 
 
 class FindingQueue:
@@ -35,7 +47,8 @@ class FindingQueue:
         if isinstance(fact, Unchecked):
             self.skip(fact.subjects, fact.reason)
         elif isinstance(fact, Table):
-            self.comparison, self.has_news = fact, True
+            faults = sum(found.rule in self.rules_for(_SHADOW_FACTS) for found in (*self.told, *self._findings))
+            self.comparison, self.has_news = dataclasses.replace(fact, faults=faults), True
         elif isinstance(fact, HistoryRow):
             self._rows.append(fact)
             self.has_news = True

@@ -19,7 +19,7 @@ from .reasons import Reason
 
 _MOST_OPS = 16_384  # in a step, from each pass's first training call on
 _MOST_OPS_AHEAD = 8192  # in a pass, from each other line's call on: encoders, rollouts, loading, evaluation
-_MOST_OPS_AFTER_A_CALL = 1024  # in evaluation. Metrics and decoding take fewer; what comes later is other work
+_MOST_OPS_AFTER_A_CALL = 2048  # in evaluation. Metrics and decoding take fewer; what comes later is other work
 _MOST_OPS_BETWEEN_STEPS = 1 << 18  # several for each weight of a large model, beside those of its forward pass
 _OPS_FOR_REPEATS = 4096  # once a step has had this many, a line's third call of the model is left out
 _TOO_MANY = "a pass had more ops than are watched"

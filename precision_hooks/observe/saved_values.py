@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..compat.graph import function_of, node_number, nodes
-from ..compat.saved import output_dtype, saved_tensors
+from ..compat.saved import output_dtype, saved_exponent, saved_tensors
 from ..compat.tensors import plain
 from ..facts import Named, Origin, Site
 from ..trace.graph import OpGraph, extremes
@@ -34,6 +34,7 @@ _OUTSIDE_DOMAIN: dict[str, Callable[[float, float], bool]] = {
 _ONLY_OVERFLOW = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})  # from finite values they make inf, and never NaN
 # They can make inf or NaN of ordinary values, in any dtype. In float16, so can all other arithmetic.
 _RISKY = _ONLY_OVERFLOW | {"pow", "sqrt", "rsqrt", "reciprocal", "softmax", "log_softmax", "prod", "cumprod", "acosh"}
+_HARMLESS_POWERS = (1, 2, 3, 4)
 _ONLY_MOVE = re.compile(
     "view|reshape|expand|squeeze|^t$|transpose|permute|slice|select|split|unbind|cat|stack|clone|alias|index|gather|"
     "embedding|neg|abs|relu|tanh|sigmoid|where|clamp|max|min|repeat|flip|roll"
@@ -127,7 +128,8 @@ class _Search:
         if name in _ONLY_OVERFLOW and node in self._results:
             return not math.isnan(self._results[node][1])
         is_float16_arithmetic = output_dtype(node) == torch.float16 and not _ONLY_MOVE.search(name)
-        return node in self.regions or name in _RISKY or is_float16_arithmetic
+        is_risky = name in _RISKY and not (name == "pow" and saved_exponent(node) in _HARMLESS_POWERS)
+        return node in self.regions or is_risky or is_float16_arithmetic
 
     def _is_finite(self, node: Any) -> bool:
         """Minus infinity passes, as masks hold it. The loss is bad whatever it holds."""

@@ -7,7 +7,9 @@ from typing import Any
 from ..errors import PrecisionValueError
 from ..util.names import printable
 from ..util.source import short_paths
+from .curves import render_curves
 from .finding import Finding
+from .page import _document as document
 from .page import render_report
 from .table import Table
 
@@ -76,7 +78,14 @@ class Report:
     def _repr_html_(self) -> str:
         headline = self.headline.removeprefix("precision_hooks: ")
         findings = list(map(self.render, self.findings))
-        return render_report(headline, findings, self.not_checked, self.comparison, is_empty=not self.models)
+        curves = render_curves(self.history, is_float16=self.policy.get("computed") == "float16")
+        return render_report(
+            headline, findings, self.not_checked, self.comparison, is_empty=not self.models, extra=curves
+        )
+
+    def to_html(self) -> str:
+        """One self-contained page, with the findings and the run's curves."""
+        return document("precision_hooks", self._repr_html_())
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, in the format that docs/report.md describes."""

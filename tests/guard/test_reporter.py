@@ -10,6 +10,7 @@ from precision_hooks.guard.queue import FindingQueue
 from precision_hooks.guard.ranks.sync import RankSync
 from precision_hooks.guard.reporter import Reporter
 from precision_hooks.guard.resolver import Resolver
+from precision_hooks.options import Options
 from tests.facts import model, run_in, tensor
 
 
@@ -18,7 +19,8 @@ def parts(fail_on="error", world_size=1, report=None, log=None):
     sync = RankSync(0, world_size, lifecycle)
     queue = FindingQueue(lambda: run, lambda: lifecycle.is_early, [])
     console = Console(report or Report(world_size=world_size), None, 0)
-    reporter = Reporter(console, queue, sync, fail_on, log or logged.extend)
+    host = SimpleNamespace(log=lambda findings, step: (log or logged.extend)(findings))
+    reporter = Reporter(console, queue, sync, Options(fail_on=fail_on), host, lambda: 0)
     return SimpleNamespace(**locals())
 
 

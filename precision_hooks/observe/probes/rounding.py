@@ -11,13 +11,13 @@ from ...compat.distributed import inputs_being_cast
 from ...compat.tensors import last_block, named_tensors, plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
 from ...policy.precision import HALF
-from ...trace.fusion import is_suffered
+from ...trace.fusion import occurs_in_compiled_code
 from ...trace.graph import OpGraph
 from ...trace.listeners import Pass
 from ...trace.op import Node, Op, Phase
 from ...trace.session import OLD_TORCH
 from ..reasons import Reason
-from .base import Need, Probe, ProbeContext
+from .base import EngineLimit, Need, Probe, ProbeContext
 
 _MOST_VALUES = 1 << 18
 _FEWEST = 16  # values in a series
@@ -88,7 +88,7 @@ class _OpProbe(Probe):
         graph, waiting, self._graph, self._waiting = self._graph, self._waiting, None, []
         for node, fact in waiting:
             if graph and node.site.line not in self._verdicts:
-                self._verdicts[node.site.line] = bool(is_suffered(graph, node, [node.index]))
+                self._verdicts[node.site.line] = bool(occurs_in_compiled_code(graph, node, [node.index]))
             if self._verdicts[node.site.line]:
                 self.context.tell(fact)
 
@@ -126,6 +126,10 @@ class RangeProbe(_OpProbe):
 
 class LogProbabilityProbe(_OpProbe):
     facts = (LogProbabilities,)
+    gap = EngineLimit(
+        lambda traits: True,
+        "under a GPU's autocast it is not judged, since torch's own cross_entropy would flag every run",
+    )
     ops = _LOGARITHMS | {"_softmax", "add", "clamp", "clamp_min", "gather", "index"}
 
     def __init__(self, context: ProbeContext) -> None:
