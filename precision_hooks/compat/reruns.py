@@ -1,5 +1,6 @@
 """The private names of torch's that are needed to run a user's code again, and to leave no trace of it."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .frames import frames
 from .patching import Lifetime
 
 _core: Any = torch._C
@@ -19,6 +21,45 @@ def around_backward(during: Lifetime, around: Callable[..., Any]) -> None:
 
 def around_module_calls(during: Lifetime, around: Callable[..., Any]) -> None:
     during.intercept(nn.Module, "__call__", around)
+
+
+def around_calls_of(during: Lifetime, module: nn.Module, around: Callable[..., Any]) -> None:
+    """Like `around_module_calls`, for one module. Dynamo never meets it, unless compiled code calls that module."""
+    state, slot = vars(module), "_compiled_call_impl"
+    inner = getattr(state.get(slot), "inner", state.get(slot)) or module._call_impl  # past the tap of a guard
+    if slot in state:
+        during.on_close(state.__setitem__, slot, state[slot])
+    else:
+        during.on_close(state.pop, slot, None)
+    state[slot] = functools.partial(around, lambda _, /, *args, **kwargs: inner(*args, **kwargs), module)
+
+
+def before_compiled_calls(during: Lifetime, then: Callable[[], object]) -> None:
+    """Also where a stance makes them run eagerly."""
+    from torch._dynamo import eval_frame
+
+    def enter(proceed: Callable[..., Any], callback: Any) -> Any:
+        if callback:  # it is None for `torch.compiler.disable`
+            then()
+        return proceed(callback)
+
+    during.intercept(eval_frame, "_callback_from_stance", enter)
+
+
+def is_in_compiled_call() -> bool:
+    """Also where a stance makes it run eagerly."""
+    codes = (frame.f_code for frame in frames())
+    return any("callback" in code.co_freevars and code.co_filename.endswith("eval_frame.py") for code in codes)
+
+
+def is_in_transform() -> bool:
+    """Such as `vmap` or `torch.func.grad`."""
+    return bool(_core._are_functorch_transforms_active())
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """None under inference mode, which does not count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def around_custom_functions(during: Lifetime, around: Callable[..., Any]) -> None:

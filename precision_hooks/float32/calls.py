@@ -43,9 +43,9 @@ class Float32Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if (
-            func.__self__.__name__ if name == "__get__" and hasattr(func.__self__, "__name__") else name
-        ) in _DESCRIPTIONS:
+        if name == "__get__":  # of a property
+            name = getattr(func.__self__, "__name__", name)
+        if name in _DESCRIPTIONS:
             return func(*args, **kwargs)
         if func is Tensor.view and isinstance(args[-1], torch.dtype):  # its bits are meant
             return func(*args, **kwargs)
@@ -73,6 +73,8 @@ class Float32Calls(TorchFunctionMode):
     def _replace(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
+        if is_narrow(value.dtype) and not self._sandbox.is_registered(value):
+            self._ops.note_narrow_value()
         if id(value) in self._sandbox.stand_ins:
             return self._sandbox.stand_in(value)
         if value.grad_fn is not None:

@@ -17,6 +17,7 @@ from .trees import map_leaves, tensors_in
 
 _MAY_USE_TF32 = ("mm", "matmul", "linear", "conv", "rnn", "lstm", "gru", "attention", "einsum", "dot")
 _TORCHS_OWN = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
+_AUTOCAST_DEVICES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps")))
 _CAST_OR_VIEW = ("to", "type_as")  # under inference mode these arrive whole, and claim to be views
 
 
@@ -45,6 +46,8 @@ class Float32Ops(SandboxMode):
         self.rounded: dict[str, None] = {}  # what spoils the proof, in words
         self.kernels: dict[str, None] = {}  # the names of those that we cannot see into
         self.casts = 0  # how often the code asked for a low-precision dtype
+        self.has_compiled_code = False
+        self.compiled_code_rounds = False  # if so, it cannot run in float32 as it is compiled
         self._copies, self._draws = copies, iter(draws)
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -75,11 +78,23 @@ class Float32Ops(SandboxMode):
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
+    def note_narrow_value(self) -> None:
+        if self.has_compiled_code and not self.compiled_code_rounds:
+            self.compiled_code_rounds = reruns.is_in_compiled_call()
+
+    def before_compiled_call(self) -> None:
+        """An autocast around compiled code is not that code's own. Its block puts the flags back when it ends."""
+        if reruns.is_mode_on(self):
+            self.has_compiled_code = True
+            for kind in _AUTOCAST_DEVICES:
+                torch.set_autocast_enabled(kind, False)
+
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._copies.to_read(value) if is_narrow(value.dtype) else value
         if isinstance(value, torch.dtype) and is_narrow(value):
             self.casts += 1
+            self.note_narrow_value()
             return widened(value)
         return value
 

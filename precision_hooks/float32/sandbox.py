@@ -11,8 +11,10 @@ from torch import nn
 
 from ..compat import reruns
 from ..compat.dispatch import DispatchMode, redispatch
+from ..compat.distributed import has_fsdp
 from ..compat.patching import Lifetime
 from ..compat.walk import registered, registry, weight_hooks
+from ..errors import PrecisionValueError
 from ..policy.matmul import SavedLevel
 from ..util.state import RunState
 from .trees import tensors_in
@@ -42,6 +44,7 @@ class Sandbox:
         self._during = during.child()  # it closes after the modes that are entered later
         self._values_for = values_for
         self._adopted: set[int] = set()
+        self._registered: dict[int, torch.Tensor] = {}  # the adopted modules' parameters and buffers
         self._safe_to_write: set[int | None] = {None}  # storages that the run has made, or that are saved
         self._leaves: dict[int, torch.Tensor] = {}  # whose `.grad` is put aside
         _keep_global_state(self._during)
@@ -49,11 +52,16 @@ class Sandbox:
     def __contains__(self, module: nn.Module) -> bool:
         return id(module) in self._adopted
 
+    def is_registered(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._registered
+
     def adopt(self, root: nn.Module) -> None:
         if root in self:
             return
+        if has_fsdp(root.modules()):
+            raise PrecisionValueError(f"{type(root).__name__} is sharded by FSDP; it is needed whole, on one rank")
         self.roots.append(root)
-        with reruns.without_modes(), torch.inference_mode(False):
+        with reruns.without_modes():
             for module in root.modules():
                 if module not in self:
                     self._adopted.add(id(module))
@@ -67,18 +75,25 @@ class Sandbox:
         if isinstance(module, nn.parallel.DistributedDataParallel):  # or it would wait for the real gradients
             module.require_backward_grad_sync = module.require_forward_param_sync = False
         for key, tensor, is_buffer in list(registered(module)):
-            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            if nn.parameter.is_lazy(tensor):
+                raise PrecisionValueError(f"{type(module).__name__}.{key} has no values yet; call the model once first")
+            if tensor.is_meta:
                 continue
+            self._registered[id(tensor)] = tensor
             if is_buffer:
                 self.save_values(tensor)  # now, since compiled code and foreign kernels write unseen
             else:
-                self._during.on_close(registry(module, False).__setitem__, key, tensor)
-                registry(module, False)[key] = self.stand_in(tensor)
+                self.replace(module, key, tensor, is_buffer)
+
+    def replace(self, module: nn.Module, key: str, tensor: torch.Tensor, is_buffer: bool) -> None:
+        self._during.on_close(registry(module, is_buffer).__setitem__, key, tensor)
+        registry(module, is_buffer)[key] = self.stand_in(tensor)
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A leaf that takes this tensor's place, and its gradient."""
         if id(tensor) not in self.stand_ins:
-            self.stand_ins[id(tensor)] = tensor, _leaf_like(tensor, self._values_for(tensor))
+            with torch.inference_mode(False):
+                self.stand_ins[id(tensor)] = tensor, _leaf_like(tensor, self._values_for(tensor))
         return self.stand_ins[id(tensor)][1]
 
     def save_values(self, tensor: torch.Tensor) -> None:
@@ -168,10 +183,10 @@ def _cards_in_use() -> Iterable[torch.device]:
 
 
 def _leaf_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    leaf = values.detach()
+    leaf = values.clone() if values.is_inference() and tensor.requires_grad else values.detach()
     if isinstance(tensor, nn.Parameter):
         leaf = nn.Parameter(leaf, requires_grad=False)
-        if not reruns.is_wrapper(tensor):
+        if not reruns.is_wrapper(tensor):  # libraries put their own marks on parameters
             leaf.__class__ = type(tensor)
             vars(leaf).update(vars(tensor))
     if tensor.requires_grad:
