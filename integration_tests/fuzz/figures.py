@@ -47,7 +47,7 @@ class Told(NamedTuple):
             comparison.output_error,
             comparison.output_unit,
             comparison.gradient_cosine,
-            getattr(comparison, "gradient_error", "later"),
+            comparison.gradient_error,
             {name: module.error for name, module in comparison.modules.items()},
             any(choice.differ for choice in comparison.table.choices),
         )
@@ -96,8 +96,7 @@ def _judge(program, told, real, eager, exact, widened):
     if program.trains:
         cosine, truth = told.gradient_cosine, F.cosine_similarity(real.gradient, exact.gradient, 0).item()
         figures.append(("the cosine", "as an angle", None if cosine is None else _angle(cosine), _angle(truth)))
-        if told.gradient_error != "later":
-            figures.append(("the gradient's error", "", told.gradient_error, relative(real.gradient, exact.gradient)))
+        figures.append(("the gradient's error", "", told.gradient_error, relative(real.gradient, exact.gradient)))
     for name, outputs in eager.modules.items() if is_as_eager else ():
         if name in told.modules and list(map(torch.numel, outputs)) == list(map(torch.numel, exact.modules[name])):
             truth = relative(torch.cat(outputs), torch.cat(exact.modules[name]))
@@ -130,8 +129,9 @@ def _angle(cosine):
 def _first_pass(program, *, compared):
     script, before = Script(program), attributes()
     script.compile()
+    batch = script.batch(0)
     with compare_to_float32(script.net) if compared else nullcontext() as comparison:
-        output, _ = _run(script, script.batch(0))
+        output, _ = _run(script, batch)
     results = Results(output, _gradient(script, lambda weight: weight.grad), {})
     computed = {"results": digest(*filter(torch.is_tensor, results)), "buffers": digest(*script.net.buffers())}
     return results, computed | state_since(before), Told.by(comparison) if compared else None
