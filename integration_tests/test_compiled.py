@@ -15,7 +15,7 @@ from integration_tests.planted import FAULTS, Planted, line_of, own_loss, words
 from integration_tests.support import plain_loop
 from precision_hooks import compare_to_float32, guard_model
 from precision_hooks.compat.calls import SUITS_COMPILE
-from precision_hooks.trace.interpreter import GraphRun
+from precision_hooks.trace.interpreter import SealedRun
 from tests.support import BF16, FP16, Net, Waves, device, finding, points, random_states, rules, squared_error
 
 pytestmark = [
@@ -199,12 +199,13 @@ def test_code_that_was_compiled_before_the_guard_is_not_checked():
 
 @pytest.mark.parametrize("error", [ValueError("no"), torch.OutOfMemoryError("out of memory")])
 def test_a_replay_that_fails_is_not_checked(error, monkeypatch):
-    def fail(run, node):
+    def fail(run, node, *args):
         if "gelu" in node.name:
             raise error
-        return torch.fx.Interpreter.run_node(run, node)
+        return run_node(run, node, *args)
 
-    monkeypatch.setattr(GraphRun, "run_node", fail)
+    run_node = SealedRun.run_node
+    monkeypatch.setattr(SealedRun, "run_node", fail)
     report = unchanged(lambda: Net(dropout=0.5), points(4), loss=squared_error)
     assert rules(report) == [] and any("the replay of a compiled graph ended" in entry for entry in report.not_checked)
 

@@ -18,6 +18,8 @@ from .patching import Lifetime
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 _EAGER_KERNELS = ("eager", "aot_eager", "cudagraphs")
+_SCORES_AT_ONCE = 1 << 18  # of flex attention: a megabyte in float32, of which it makes several copies
+_MOST_PIECES = 256  # each costs about a millisecond of the host's time
 _OURS = "_is_wrapped_by_precision_hooks"
 
 
@@ -147,18 +149,23 @@ def higher_order_name(function: object) -> str:
     return function.name() if isinstance(function, torch._ops.HigherOrderOperator) else ""
 
 
-def flex_attention_in_pieces(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> list[Any]:
-    """A few rows at a time, since torch's eager version holds all scores at once."""
+def flex_attention_in_pieces(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, rows: range | None = None
+) -> list[Any]:
+    """A few queries at a time, since torch's eager version holds all scores at once. With `rows`, only those."""
     from torch._higher_order_ops.flex_attention import math_attention
 
-    def from_row(first: int, function: Callable[..., Any], place: int) -> Callable[..., Any]:
-        return lambda *args: function(*args[:place], args[place] + first, *args[place + 1 :])
+    def at_rows(part: range, function: Callable[..., Any], place: int) -> Callable[..., Any]:
+        return lambda *args: function(*args[:place], part.start + part.step * args[place], *args[place + 1 :])
 
-    (score, mask, *rest_), pieces = rest, []
-    rows = max(1, (1 << 18) // (query.shape[:-2].numel() * key.size(-2)), query.size(-2) // 256)
-    for first in range(0, query.size(-2), rows):
-        scoring, masking = from_row(first, score, 3), (*mask[:-1], from_row(first, mask[-1], 2))
-        pieces.append(math_attention(query[:, :, first : first + rows], key, value, scoring, masking, *rest_))
+    score, mask, *settings = rest
+    rows, pieces = range(query.size(-2)) if rows is None else rows, []
+    size = max(1, _SCORES_AT_ONCE // (query.shape[:-2].numel() * key.size(-2)), len(rows) // _MOST_PIECES)
+    for first in range(0, len(rows), size):
+        part = rows[first : first + size]
+        scoring, masking = at_rows(part, score, 3), (*mask[:-1], at_rows(part, mask[-1], 2))
+        queries = query[:, :, part.start : part.stop : part.step]
+        pieces.append(math_attention(queries, key, value, scoring, masking, *settings))
     return [torch.cat(parts, 2) for parts in zip(*pieces, strict=True)]
 
 

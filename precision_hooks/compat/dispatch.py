@@ -50,7 +50,7 @@ def schema_of(func: Any) -> Schema | None:
 
 def wraps_plain_tensors(cls: type) -> bool:
     """Whether it is a tensor subclass that holds no values itself, and turns each op into ops on tensors that do."""
-    return hasattr(cls, "__tensor_flatten__")
+    return hasattr(cls, "__tensor_flatten__") and not cls.__module__.startswith(("torch.nested", "torch._subclasses"))
 
 
 def is_copy_by_view_op(args: tuple[Any, ...], result: object) -> bool:

@@ -14,11 +14,12 @@ class Traits(NamedTuple):
     has_own_scaler: bool = False
     casts_buffers: bool = False  # at the first forward pass
     has_json_config: bool = False
+    splits_compiled_graphs: bool = False  # at its buckets, and has each piece compiled alone
     fsdp_version: int = 0
 
 
 ENGINES = {
-    "DDP": Traits(),
+    "DDP": Traits(splits_compiled_graphs=True),
     "FSDP1": Traits(owns_weights=True, flattens_weights=True, casts_buffers=True, fsdp_version=1),
     "FSDP2": Traits(owns_weights=True, fsdp_version=2),
     "DeepSpeed": Traits(

@@ -10,17 +10,17 @@ import torch
 from ..compat.graph import backward_call_number, latest_node_number, running_node_number
 from ..compat.tensors import base_of, is_parameter, plain, storage_id
 from ..facts import Site
-from ..policy.precision import HALF
+from ..policy.formats import format_of, is_8_bit
 from ..util.readback import Readback
+from .masks import mark_masks
 from .modules import users_locals
 from .op import Node, Op, Phase, Replay, tensors_in
-from .op_table import AMPLIFYING, WAIT, Kind, kind_in, sensitive_arguments
+from .op_table import AMPLIFYING, WAIT, Kind, kind_in, rounds_to, sensitive_arguments
 
 _T = TypeVar("_T")
 UNTRACED = "a result of code that was not traced"
 _RECENT = 8  # ops
 _MOST_VIEWS = 8  # in a row, between two ops. Each has a node in autograd's graph, and none in ours
-_FLOATS = (*HALF, torch.float32, torch.float64)
 _SENSITIVE = (*AMPLIFYING, Kind.CHOICE)
 _NO_VALUES_YET = (Kind.BLANK, Kind.COLLECTIVE)
 _ONLY_MOVE_VALUES = frozenset({"_to_copy", "to", "clone", "cat", "neg"})
@@ -58,7 +58,9 @@ class OpGraph:
         node.is_random = op.draws
         if kind in _SENSITIVE:
             node.sensitive = self.writers(_dense(tensors_in(sensitive_arguments(op.info, op.args))))
+        node.format = rounds_to(op.info, inputs, first)
         if op.phase is Phase.FORWARD:
+            mark_masks(self.nodes, node)
             self.by_autograd_node.setdefault(latest_node_number(), node)
         elif op.phase is Phase.RECOMPUTE:
             self._recomputed.setdefault(backward_call_number(), {}).setdefault(latest_node_number(), node)
@@ -146,7 +148,7 @@ class OpGraph:
                 continue
             if (node := self.writer(tensor)) is not None and node.kind is not Kind.BLANK:
                 found.append(node)
-            elif tensor.dtype not in _FLOATS or op.info.kind is Kind.COLLECTIVE or _is_written(tensor, op):
+            elif format_of(tensor.dtype) is None or op.info.kind is Kind.COLLECTIVE or _is_written(tensor, op):
                 continue
             elif node is not None:
                 found.append(self._add_unseen_kernel(node, tensor))
@@ -160,7 +162,7 @@ class OpGraph:
         launcher, inputs = self._launchers.pop(blank.index, ("", ()))
         node = self._add(f"the kernel in {launcher}", Kind.UNSEEN, blank.site, blank.phase, [tensor], [])
         node.parents = tuple(at for at in inputs if at != blank.index)
-        if "zeros" in blank.name:
+        if "zeros" in blank.name and _has_extremes(tensor.dtype):
             node.extremes = node.extremes or self.numbers.add(*extremes(tensor))
             self._maybe_zeros.append(node)
         else:
@@ -184,12 +186,8 @@ class OpGraph:
             self._writers[output.untyped_storage()] = node
         self._saw_float16 |= first.dtype == torch.float16
         can_overflow = self._saw_float16 or name not in _ONLY_MOVE_VALUES
-        if (
-            first.dtype in _FLOATS
-            and phase is Phase.FORWARD
-            and can_overflow
-            and (kind not in _NO_VALUES_YET or name == WAIT)
-        ):
+        has_values = kind not in _NO_VALUES_YET or name == WAIT
+        if phase is Phase.FORWARD and can_overflow and has_values and _has_extremes(first.dtype):
             node.extremes = self.numbers.add(*extremes(first))
         return node
 
@@ -218,6 +216,11 @@ def walk(starts: Iterable[_T], onward: Callable[[_T], Iterable[_T]], most: float
         level = list(dict.fromkeys(other for at in level for other in onward(at) if other not in seen))
         seen.update(level)
         most -= 1
+
+
+def _has_extremes(dtype: torch.dtype) -> bool:
+    """`aminmax` has no kernel for 8 bits."""
+    return format_of(dtype) is not None and not is_8_bit(dtype)
 
 
 def _dense(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from ..compat.dispatch import callers_autocast
 from ..facts import Site
+from ..policy.formats import Format
 from .op_table import RNNS, Kind, OpInfo
 
 
@@ -47,6 +48,8 @@ class Node:
     is_read: bool = False
     is_random: bool = False
     updates_input: bool = False  # it writes in place to a tensor from before the pass
+    is_masked: bool = False  # a mask, or scores with one in them
+    format: Format | None = None  # what it rounds to
     replay: Replay | None = None
     extremes: slice | None = None  # where the graph's numbers hold its lowest and highest value
 

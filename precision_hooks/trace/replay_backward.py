@@ -9,7 +9,6 @@ from torch import fx, nn
 
 from ..compat.aten_graphs import Source
 from ..compat.dispatch import with_autograd, without_subclass_overrides
-from ..compat.fx_graphs import has_own_dispatch
 from ..compat.graph import gradients, latest_node_number, node_number
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain
@@ -69,13 +68,13 @@ class CompiledBackward:
         ends = {node for node, _ in edges.values()}
 
         def inner(node: Any) -> list[Any]:
-            return [child for child, _ in node.next_functions if child is not None and child not in ends]
+            return [child for child, _ in _edges_from(node) if not isinstance(child, int | None) and child not in ends]
 
         nodes = list(walk((out.grad_fn for out in made.values() if out.grad_fn not in ends), inner))
         self._seeds = {at: (node_number(out.grad_fn), out.output_nr) for at, out in made.items()}
         self._results, self.is_one_node = dict(zip(edges, edges, strict=True)), len(nodes) == 1
         if self.is_one_node:
-            places = {edge: at for at, edge in enumerate(nodes[0].next_functions)}
+            places = {edge: at for at, edge in enumerate(_edges_from(nodes[0]))}
             self._results = {at: places[edge] for at, edge in edges.items() if edge in places}
         return [node_number(node) for node in nodes if node.name().startswith("CompiledFunction")]
 
@@ -171,11 +170,12 @@ class CompiledBackward:
 
 
 def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
-    """Without `get_gradient_edge`, which for a leaf runs an op that a subclass would hear."""
-    if tensor.grad_fn is None and has_own_dispatch(type(tensor)):
-        return None, 0
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
+    """Where its gradient goes. A leaf's node can only be had by running an op on it, so its `id` stands for that."""
+    return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+def _edges_from(node: Any) -> list[tuple[Any, int]]:
+    return [(id(child.variable) if hasattr(child, "variable") else child, at) for child, at in node.next_functions]
 
 
 def _leaf(value: Any, requires_grad: bool, is_parameter: bool) -> Any:

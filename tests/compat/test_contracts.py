@@ -21,6 +21,7 @@ from precision_hooks.compat import (
     distributed,
     events,
     frames,
+    fx_graphs,
     graph,
     taps,
     tensors,
@@ -407,13 +408,19 @@ def test_a_group_by_its_name(one_rank):
 def test_compiled_graphs():
     """Each graph passes through it, with its modules and lines, and is then kept in a global that we can find."""
     captured, calls_seen, net = [], [], nn.Sequential(Net())
+
+    def capture_graph(module, backend, compile_graph):
+        captured.append((fx_graphs.GraphCopy.of(module), backend))
+        return functools.partial(compile_graph())
+
     torch.compiler.reset()
     with Lifetime() as lifetime:
         compiler.on_compile(lifetime, capture_graph)
         torch.compile(lambda x: net(x.add_(1)), backend="aot_eager")(torch.ones(1, 8))
-    (only,) = captured
-    last = only.graph.output_node().prev
-    assert len(only.written) == 1 and not only.may_fuse and only.backward_autocast
+    ((only, backend),) = captured
+    last, inputs = only.graph.output_node().prev, only.graph.find_nodes(op="placeholder")
+    assert sum(fx_graphs.was_written(*fx_graphs.example_tensors(node)) for node in inputs) == 1
+    assert not backend.may_fuse and backend.backward_autocast
     assert compiler.module_calls(last)[-1][1].endswith("head") and any(compiler.source_lines(last))
     assert compiler.higher_order_name(torch.ops.higher_order.flex_attention) == "flex_attention"
     (earlier := torch.compile(lambda x: x + 1, backend="eager"))(torch.ones(1))
