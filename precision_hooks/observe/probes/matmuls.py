@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat.dispatch import callers_autocast
 from ...compat.graph import TooDeep, function_of, nodes
 from ...compat.tensors import plain
 from ...compat.walk import is_replica
@@ -146,7 +145,7 @@ class MatmulProbe(Probe):
         if not (is_fp8 or is_16_bit(dtype) or dtype in (torch.float32, wanted)):
             return
         self._saw_compiled |= op.is_compiled
-        self._saw_autocast = self._saw_autocast or op.info is FLEX or callers_autocast(op.outputs[0].device.type)[0]
+        self._saw_autocast = self._saw_autocast or op.info is FLEX or op.is_under_autocast
         run, module = self.context.run, op.site.module if op.site.is_guarded else None
         if is_fp8 and (is_16_bit(wanted) or run.fp8.is_asked or not run.requests):
             self._work[dtype] += 1  # fp8 layers go with any 16-bit precision. Only where all are fp8 does this decide
