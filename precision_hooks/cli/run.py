@@ -87,8 +87,9 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
     if command == "recommend":
         from .recommend import Recommender
 
+        words = [*_words_of(flags), *target]
         recommender = Recommender(
-            target, own.get("precisions", []), outputs.get("html"), outputs.get("write"), **tolerances
+            words, own.get("precisions", []), outputs.get("html"), outputs.get("write"), **tolerances
         )
     layers = _checked_layers(flags, command)
     is_module = target[:1] == ["-m"]
@@ -121,6 +122,12 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
 
         return lambda: compare_script(run_script, layers, outputs.get("html"), **tolerances)
     return lambda: _run(run_script, layers) or int(loops.has_failed())
+
+
+def _words_of(flags: dict[str, list[str]]) -> list[str]:
+    """Those that hold for every plan. A plan has its own precision, and all of the float32 modules."""
+    kept = {name: values for name, values in flags.items() if name not in ("precision", "fp32_modules")}
+    return [word for name, values in kept.items() for value in values for word in (_flag(name), value)]
 
 
 def _tolerance(name: str, text: str) -> float:

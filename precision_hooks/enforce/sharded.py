@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ..compat.distributed import shards
+from ..compat.scope import modules_in_scope
 from ..compat.units import CHOOSERS, KeptParameters
-from ..compat.walk import outermost_modules, places, unwrap
+from ..compat.walk import places, unwrap
 from ..errors import PrecisionValueError, unknown
 from ..options import Options
 from ..policy.precision import HALF
@@ -33,7 +34,7 @@ class UnitChooser:
         """A unit may also hold the whole of a known model."""
         roots = [root for root in self.models if _holds(root, modules[0]) or _holds(modules[0], root)]
         if not roots and self.searches:
-            roots = [root for root in outermost_modules() if _holds(root, modules[0])][:1]
+            roots = [root for root in modules_in_scope() if _holds(root, modules[0])][:1]
             self.models.update(roots)
         inside = {id(parameter) for module in modules for parameter in module.parameters()}
         kept = [

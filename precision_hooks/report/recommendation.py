@@ -1,20 +1,35 @@
 """What `recommend_precision` returns, as values, as text and as a page."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from ..policy.formats import FLOAT16
 from ..util.names import printable
+from ..util.patterns import Patterns
 from .page import render_plans
-from .table import FLOAT16_LIMIT, amount, number, percent
+from .table import amount, number, percent
 
-_COLUMNS = ("precision", "float32 modules", "error", "float32 FLOPs", "float16's range")
 _WIDTH = 48  # of the modules' column. Longer patterns get a line of their own
+_NAME_COLUMNS = 2  # the first columns are set flush left
+_CLEARLY_BETTER = 1.2  # times less error, for a plan to be offered beside the best
+_MUCH_BETTER = 2.0  # such a plan is offered first
+
+
+@dataclass(frozen=True)
+class ModuleFilter:
+    """A `module_filter_fn` for torchao, which pickles."""
+
+    patterns: Patterns
+
+    def __call__(self, module: object, name: str) -> bool:
+        return self.patterns.match([name])
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A precision with some modules in float32. Its figures are from a run of it."""
+    """A precision with some modules in float32 or in fp8. Its figures are from a run of it."""
 
     precision: str
     fp32_modules: list[str]
@@ -22,14 +37,67 @@ class Plan:
     float32_flops: float  # the share of the matmuls', convolutions' and attention's
     largest: float | None = None  # of its float16 values
     findings: tuple[str, ...] = ()  # the rules' names
+    gradient_error: float | None = None  # relative, of all parameters' gradients; None if they were not measured
+    fp8_modules: list[str] = field(default_factory=list)  # patterns of the layers that torchao converts
+    fp8_flops: float = 0.0
+    cast: str = ""  # the code that has to cast the weights first, if any does
 
     @property
     def options(self) -> dict[str, Any]:
         """For `PrecisionGuard`, `guard_accelerator`, `guard_model` or a config file."""
         return {"precision": self.precision} | ({"fp32_modules": list(self.fp32_modules)} if self.fp32_modules else {})
 
-    def suffices(self, tolerance: float | None) -> bool:
-        return math.isfinite(self.error) and not self.findings and self.error <= (tolerance or math.inf)
+    @property
+    def module_filter_fn(self) -> Callable[[object, str], bool]:
+        """For torchao's `convert_to_float8_training`, or as the `module_filter_func` of Accelerate's recipe."""
+        return ModuleFilter(Patterns(self.fp8_modules))
+
+    @property
+    def fp8_code(self) -> str:
+        """The same filter and its two uses, as code that needs nothing of this package."""
+        if not self.fp8_modules:
+            return ""
+        regexes = [pattern.removeprefix("re:^").removesuffix("$") for pattern in self.fp8_modules]
+        lines = [f'    r"{regex}",' if regex.isprintable() and '"' not in regex else f"    {regex!r}," for regex in regexes]
+        return _FP8_CODE.format("\n".join(lines))
+
+    def suffices(self, tolerance: float | None, gradient_tolerance: float | None = None) -> bool:
+        """Whether it is finite, has no finding, and is within the tolerances."""
+        errors = [(self.error, tolerance), (self.gradient_error or 0.0, gradient_tolerance)]
+        return not self.findings and all(math.isfinite(error) and error <= (most or math.inf) for error, most in errors)
+
+    def after_cast(self, how: str) -> str:
+        """`how` to apply it, with the cast that has to come first."""
+        if not self.cast:
+            return how
+        inputs = "" if self.cast.startswith("for ") else " with its float inputs likewise,"
+        return f"first `{self.cast}`,{inputs} then {how}"
+
+
+_FP8_CODE = """\
+import re
+
+FP8_LAYERS = [
+{}
+]
+
+def module_filter_fn(module, name):
+    return any(re.fullmatch(pattern, name) for pattern in FP8_LAYERS)
+
+# With torchao, before the model is wrapped or compiled:
+from torchao.float8 import convert_to_float8_training
+convert_to_float8_training(model, module_filter_fn=module_filter_fn)
+
+# Or with Accelerate:
+# from accelerate.utils import AORecipeKwargs
+# recipe = AORecipeKwargs(module_filter_func=module_filter_fn, enable_fsdp_float8_all_gather=False)
+# accelerator = Accelerator(mixed_precision="fp8", kwargs_handlers=[recipe])"""
+
+
+class _Column(NamedTuple):
+    title: str
+    cell: Callable[[Plan], str]
+    is_shown: bool = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,17 +108,13 @@ class Recommendation:
     tolerance: float | None
     spelling: str  # of the best plan
     notes: tuple[str, ...] = ()
+    gradient_tolerance: float | None = None
 
     def __str__(self) -> str:
-        rows = self._rows()
-        width = max(len(row[1]) for row in rows if len(row[1]) <= _WIDTH)
-        lines = []
-        for plan, (precision, modules, *figures) in zip([None, *self.plans], rows, strict=True):
-            mark, is_long = "> " if plan is self.best else "  ", len(modules) > width
-            shown = "(below)" if is_long else modules
-            lines.append("{}{:12}{:{}}  {:>14}{:>15}{:>19}".format(mark, precision, shown, width, *figures).rstrip())
-            lines += [f"{'':14}{modules}"] * is_long
-        return "\n".join(map(printable, [*lines, "", *self._paragraphs()]))
+        lines = [*self._table_lines(), "", *self._paragraphs()]
+        if self.best.fp8_code:
+            lines += ["", *self.best.fp8_code.split("\n")]
+        return "\n".join(map(printable, lines))
 
     __repr__ = __str__
 
@@ -62,40 +126,121 @@ class Recommendation:
         return self._page(as_fragment=True)
 
     def _page(self, *, as_fragment: bool) -> str:
-        best = self.plans.index(self.best)
-        return render_plans("Precisions", self._rows(), best, self._paragraphs(), as_fragment=as_fragment)
+        best, code = self.plans.index(self.best), self.best.fp8_code
+        return render_plans("Precisions", self._rows(), best, self._paragraphs(), as_fragment=as_fragment, code=code)
+
+    def _table_lines(self) -> list[str]:
+        rows = self._rows()
+        shown = [[row[0], row[1] if len(row[1]) <= _WIDTH else "(below)", *row[2:]] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+        lines = []
+        for plan, row, cells in zip([None, *self.plans], rows, shown, strict=True):
+            padded = [
+                cell.ljust(width) if at < _NAME_COLUMNS else cell.rjust(width)
+                for at, (cell, width) in enumerate(zip(cells, widths, strict=True))
+            ]
+            lines.append(("> " if plan is self.best else "  ") + "   ".join(padded).rstrip())
+            if cells[1] != row[1]:
+                lines.append(f"{'':{widths[0] + 5}}{row[1]}")
+        return lines
 
     def _rows(self) -> list[tuple[str, ...]]:
-        def row(plan: Plan) -> tuple[str, ...]:
-            error = amount(plan.error, self.unit) + " !" * bool(plan.findings and math.isfinite(plan.error))
-            used = "" if plan.largest is None else "harmless overflow" if plan.suffices(None) else "overflows"
-            if plan.largest is not None and plan.largest <= FLOAT16_LIMIT:
-                used = f"{number(plan.largest)} ({percent(plan.largest / FLOAT16_LIMIT)})"
-            return plan.precision, " ".join(plan.fp32_modules) or "-", error, percent(plan.float32_flops), used
+        plans, marks = self.plans, self._cast_marks()
+        columns = [
+            _Column("precision", lambda plan: plan.precision + marks.get(plan.cast, "")),
+            _Column("float32 modules", lambda plan: " ".join(plan.fp32_modules) or "-"),
+            _Column("error", self._error_cell),
+            _Column("gradient's error", _gradient_cell, self._has_gradients),
+            _Column("fp8 FLOPs", lambda plan: percent(plan.fp8_flops), any(plan.fp8_modules for plan in plans)),
+            _Column("float32 FLOPs", lambda plan: percent(plan.float32_flops)),
+            _Column("float16's range", _range_cell, any(plan.largest is not None for plan in plans)),
+        ]
+        columns = [column for column in columns if column.is_shown]
+        return [tuple(column.title for column in columns), *(tuple(c.cell(plan) for c in columns) for plan in plans)]
 
-        return [_COLUMNS, *map(row, self.plans)]
+    def _error_cell(self, plan: Plan) -> str:
+        if plan.precision == "32-true" and math.isinf(plan.error):
+            return "does not run"
+        text = amount(plan.error, self.unit)
+        return f"{text} !" if plan.findings and math.isfinite(plan.error) else text
+
+    def _cast_marks(self) -> dict[str, str]:
+        casts = dict.fromkeys(plan.cast for plan in self.plans if plan.cast)
+        return {cast: f" [{at}]" for at, cast in enumerate(casts, 1)}
+
+    @property
+    def _has_gradients(self) -> bool:
+        return any(plan.gradient_error is not None for plan in self.plans)
 
     def _paragraphs(self) -> list[str]:
-        scaler = " 16-mixed needs a loss scaler to train." * any(plan.precision == "16-mixed" for plan in self.plans)
-        limits = f"This is from one batch, and from the forward pass only.{scaler}"
+        paragraphs = [self._verdict(), f"Use: {self.spelling}"]
+        paragraphs += [f"{mark.strip()} needs `{cast}` first." for cast, mark in self._cast_marks().items()]
         rules = dict.fromkeys(rule for plan in self.plans if math.isfinite(plan.error) for rule in plan.findings)
-        marked = [f"! marks a plan with a finding: {', '.join(rules)}."] * bool(rules)
-        return [self._verdict(), f"Use: {self.spelling}", *marked, *self.notes, limits]
+        if rules:
+            paragraphs.append(f"! marks a plan with a finding: {', '.join(rules)}.")
+        return [*paragraphs, *self.notes, self._limits()]
+
+    def _limits(self) -> str:
+        limits = ["This is from one batch." if self._has_gradients else _FORWARD_ONLY]
+        if any(plan.precision == "16-mixed" for plan in self.plans):
+            measured = ", and was measured with one" if self._has_gradients else ""
+            limits.append(f"16-mixed needs a loss scaler to train{measured}.")
+        if any(plan.fp8_modules for plan in self.plans):
+            limits.append("fp8 is torchao's tensorwise recipe, under bf16-mixed.")
+        return " ".join(limits)
 
     def _verdict(self) -> str:
-        best = self.best
+        best, within = self.best, self._tolerances()
         if best.precision == "32-true":
-            return f"No 16-bit plan that was tried is {'within the tolerance' if self.tolerance else 'sound'}."
-        if self.tolerance:
-            return f"The cheapest plan within {amount(self.tolerance, self.unit)} is {_name(best)}."
-        others = [plan for plan in self.plans if plan.error < best.error / 1.2 and plan.float32_flops < 1]
-        sound = (plan for plan in others if plan.suffices(None))
-        gain = min(sound, key=lambda plan: (plan.error > best.error / 2, plan.float32_flops), default=None)
-        offer = gain and f"; {_name(gain)} would cut its error to {amount(gain.error, self.unit)}"
-        return f"The cheapest sound plan is {_name(best)}{offer or ''}."
+            return f"No 16-bit plan that was tried is {f'within {within}' if within else 'sound'}."
+        if within:
+            has_lost_fp8 = not best.fp8_modules and any(plan.fp8_modules for plan in self.plans)
+            lead = "No fp8 plan that was tried will do. " if has_lost_fp8 else ""
+            return f"{lead}The cheapest plan within {within} is {_name(best)}."
+        return f"The cheapest sound plan is {_name(best)}{self._offer()}."
+
+    def _tolerances(self) -> str:
+        parts = [amount(self.tolerance, self.unit)] if self.tolerance else []
+        if self.gradient_tolerance:
+            parts.append(f"{percent(self.gradient_tolerance)} in the gradient")
+        return " and ".join(parts)
+
+    def _offer(self) -> str:
+        """The cheapest plan that does much better, in the gradient if that was measured: training feels only that."""
+
+        def error(plan: Plan) -> float:
+            return plan.error if plan.gradient_error is None else plan.gradient_error
+
+        sound = [plan for plan in self.plans if plan.suffices(None) and plan.float32_flops < 1]
+        for gain in (_MUCH_BETTER, _CLEARLY_BETTER):
+            for plan in sound:
+                if gain * error(plan) < error(self.best) and plan.gradient_error is not None:
+                    return f"; {_name(plan)} would cut its gradient's error to {percent(plan.gradient_error)}"
+                if gain * error(plan) < error(self.best):
+                    return f"; {_name(plan)} would cut its error to {amount(plan.error, self.unit)}"
+        return ""
+
+
+_FORWARD_ONLY = "This is from one batch, and from the forward pass only."
+
+
+def _gradient_cell(plan: Plan) -> str:
+    if plan.gradient_error is None:
+        return "not measured"
+    return percent(plan.gradient_error) if math.isfinite(plan.gradient_error) else "inf or NaN"
+
+
+def _range_cell(plan: Plan) -> str:
+    if plan.largest is None:
+        return ""
+    if plan.largest <= FLOAT16.largest:
+        return f"{number(plan.largest)} ({percent(plan.largest / FLOAT16.largest)})"
+    return "harmless overflow" if plan.suffices(None) else "overflows"
 
 
 def _name(plan: Plan) -> str:
+    name = f"fp8 for {percent(plan.fp8_flops)} of the FLOPs" if plan.fp8_modules else plan.precision
     modules = " ".join(plan.fp32_modules)
-    part = modules if len(modules) <= _WIDTH else f"{percent(plan.float32_flops)} of the FLOPs"
-    return plan.precision + f" with {part} in float32" * bool(modules)
+    if not modules:
+        return name
+    return f"{name} with {modules if len(modules) <= _WIDTH else f'{percent(plan.float32_flops)} of the FLOPs'} in float32"

@@ -66,7 +66,7 @@ def read_text(path: "str | os.PathLike[str]") -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def check_writable(path: Path, kind: FileKind = REPORT) -> None:
+def check_writable(path: Path, kind: FileKind) -> None:
     """Create the file's folder, and raise now if `write_output` could not work there."""
     try:
         _check_replaceable(path, kind)

@@ -14,8 +14,10 @@ from ...compat.walk import derives_from, places, registry
 from ...facts import Key, Named, OpCall, Site
 from ...facts.kept import BOUNDARY, Bypass, KeptButLowered
 from ...policy.formats import is_8_bit, is_low_precision
+from ...policy.fp8 import is_torchao_class, is_transformer_engine_class
 from ...trace.op import Op, Phase
 from ...trace.op_table import LAYERS, MOVES, NORMS, Kind, users_name
+from ..reasons import Reason
 from .base import Need, Probe, ProbeContext
 
 _NO_ARITHMETIC = (Kind.CAST, Kind.COLLECTIVE, Kind.BLANK, Kind.COMPILED)
@@ -26,7 +28,7 @@ _HEAD_SETTING = "cast_lm_head_to_fp32"  # TRL's losses compute with the head's w
 class KeptProbe(Probe):
     facts = (KeptButLowered,)
     needs = (Need.OPS,)
-    evaluates = True
+    watches = (Reason.FIRST_STEPS, Reason.EVALUATION)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -67,9 +69,9 @@ class KeptProbe(Probe):
                 named, casts = Named(label, (prefix[:-1],), classes), vars(module).get(BOUNDARY)
                 if not self._keeps(named):
                     continue
-                if type(module).__module__.startswith("transformer_engine"):
+                if is_transformer_engine_class(type(module)):
                     self.cannot("Transformer Engine's layers in fp32_modules may still run in fp8, and are not seen")
-                elif derives_from(type(module), "Float8Linear") and not (casts and casts.is_plain_linear):
+                elif is_torchao_class(type(module)) and not (casts and casts.is_plain_linear):
                     call = OpCall("matmul", Site(named, ""), torch.float8_e4m3fn)
                     self._note(named, call, Bypass.FP8_LAYER if casts else Bypass.NO_CASTS)
 
