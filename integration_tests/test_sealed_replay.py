@@ -180,7 +180,7 @@ def test_a_generator_is_set_only_if_the_replay_drew_from_it(monkeypatch):
         compiled = torch.compile(function, backend="aot_eager")
         replay(compiled, torch.ones(2, 2), backend=None)
         with monkeypatch.context() as patch:
-            patch.setattr(torch, "set_rng_state", calls.append)
+            patch.setattr(torch, "set_rng_state", lambda to: calls.append(torch.default_generator.set_state(to)))
             replay(compiled, torch.ones(2, 2), backend=None)
         assert len(calls) == expected
 
@@ -270,10 +270,10 @@ def test_flex_attention_skips_the_blocks_that_the_fused_kernel_does():
     torch.testing.assert_close(flex_attention_in_pieces(*arguments, rows=range(1, 8, 3))[0], expected[:, :, 1::3])
 
 
-def fp8_layers(**config):
+def fp8_layers(width=64):
     float8 = pytest.importorskip("torchao.float8")
-    net = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
-    return float8.convert_to_float8_training(copy.deepcopy(net), config=float8.Float8LinearConfig(**config)), net
+    net = nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, 32))
+    return float8.convert_to_float8_training(copy.deepcopy(net)), net
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
@@ -292,8 +292,8 @@ def test_fp8_layers_show_their_matmuls(backend):
 
 
 def test_fp8_layers_are_seen_in_each_piece_that_ddp_compiles(one_rank):
-    net, _ = fp8_layers()
-    wrapped = DistributedDataParallel(net, bucket_cap_mb=0.001)
+    net, _ = fp8_layers(width=8192)
+    wrapped = DistributedDataParallel(net, bucket_cap_mb=1)
     torch._dynamo.utils.counters.clear()
     ops, blind_spots = replay(wrapped, torch.randn(16, 32), model=net)
     assert torch._dynamo.utils.counters["aot_autograd"]["total"] > 1

@@ -3,6 +3,7 @@
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -13,9 +14,10 @@ from torch import fx, nn
 
 from ..compat.compiler import caller_of_graph, find_module, higher_order_name, module_calls, name_of
 from ..compat.fx_graphs import GraphCopy, enters_autocast
-from ..compat.tensors import is_parameter
+from ..compat.tensors import is_parameter, plain
 from ..errors import CannotCheck
 from .budget import NO_ROOM, OverBudget
+from .op import flat
 from .op_table import FLEX
 from .seal import CHECKPOINT, FUNCTION, OPENED, Seal
 
@@ -37,6 +39,7 @@ class GraphRun:
         self.node: fx.Node | None = None  # the one that is running
         self.on_node: Callable[[fx.Node, dict[fx.Node, Any]], object] | None = None  # gets the values that are alive
         self._copy = copy
+        self._values: dict[fx.Node, Any] = {}  # those that are alive, of the innermost graph that is running
         self._frame: FrameType | None = caller_of_graph()
         self._modules: dict[str, nn.Module | None] = {}
 
@@ -63,20 +66,23 @@ class GraphRun:
         function = copy.attributes[str(node.target)] if node.op == "call_module" else node.target
         return function(*args, **kwargs)  # type: ignore[operator]
 
+    def _value_of(self, node: fx.Node) -> Any:
+        return self._values[node]
+
     def _run_graph(self, copy: GraphCopy, *inputs: Any) -> Any:
         values: dict[fx.Node, Any] = dict(zip(copy.graph.find_nodes(op="placeholder"), inputs, strict=True))
         last_reads = _last_reads(copy.graph)
-        outer = running.graph, self.node
+        outer = running.graph, self.node, self._values
         try:
-            running.graph = self
+            running.graph, self._values = self, values
             for node in copy.graph.nodes:
                 self.node = node
                 if node.op == "output":
-                    return fx.node.map_arg(node.args[0], values.__getitem__)
+                    return fx.node.map_arg(node.args[0], self._value_of)
                 if node.op == "get_attr":
                     values[node] = copy.attributes[node.target]
                 elif node.op != "placeholder":
-                    arguments = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                    arguments = fx.node.map_arg((node.args, node.kwargs), self._value_of)
                     values[node] = self.run_node(node, *arguments, copy)  # type: ignore[call-arg]
                     del arguments
                     if self.on_node:
@@ -84,7 +90,7 @@ class GraphRun:
                 for each in last_reads.get(node, ()):
                     del values[each]
         finally:
-            running.graph, self.node = outer
+            running.graph, self.node, self._values = outer
 
 
 @dataclass(frozen=True)
@@ -105,16 +111,18 @@ class SealedRun(GraphRun):
         self.flex: Callable[..., Any] | None = None
         self.limits: list[str] = []  # why nodes were left out
         self._seal = seal
-        self._stale: dict[int, Unknown] = {}  # by storage: a node that did not run may have written to it
+        # Storages that a node may have written to, had it run.
+        self._stale: weakref.WeakKeyDictionary[torch.UntypedStorage, Unknown] = weakref.WeakKeyDictionary()
         self._lost_state: Unknown | None = None
 
     def let_go(self) -> None:
         super().let_go()
         self.flex = None
+        self._stale.clear()
 
     def run_sealed(self, seal: Seal, inputs: Sequence[Any]) -> Any:
         """This graph again, or another that was traced from it and has the same modules."""
-        self._seal, self._stale, self._lost_state, self.limits = seal, {}, None, []
+        self._seal, self._lost_state, self.limits = seal, None, []
         return self._run_graph(seal.copy, *inputs)
 
     def run_node(self, node: fx.Node, args: Any, kwargs: Any, copy: GraphCopy) -> Any:
@@ -130,12 +138,28 @@ class SealedRun(GraphRun):
             except CannotCheck as refusal:  # from the fence
                 unknown = Unknown(str(refusal))
         unknown = unknown or Unknown(ruling.refusal)
-        self._stale |= dict.fromkeys(ruling.may_write, unknown)
+        self._mark_stale(ruling.may_write, unknown)
         if ruling.sets_state:
             self._lost_state = unknown
         if ruling.matters and unknown.reason not in self.limits:
             self.limits.append(unknown.reason)
         return unknown
+
+    def _value_of(self, node: fx.Node) -> Any:
+        def unless_stale(value: Any) -> Any:
+            dense = plain(value)
+            return value if dense is None else self._stale.get(dense.untyped_storage(), value)
+
+        value = self._values[node]
+        return fx.node.map_aggregate(value, unless_stale) if self._stale else value
+
+    def _mark_stale(self, written: frozenset[int], unknown: Unknown) -> None:
+        """The graph's own aliasing tells which values those are, even if the node had only an unknown view of one."""
+        for node, value in self._values.items():
+            if not written.isdisjoint(self._seal.rulings[node].storages):
+                for dense in map(plain, flat(value)):
+                    if dense is not None:
+                        self._stale[dense.untyped_storage()] = unknown
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -150,16 +174,15 @@ class SealedRun(GraphRun):
             return args[1] if isinstance(args[1], Unknown) else None
         found: list[Any] = []
         fx.node.map_aggregate((args, kwargs), found.append)
-        if self._stale:
-            storages = (storage for each in node.all_input_nodes for storage in self._seal.rulings[each].storages)
-            found += map(self._stale.get, storages)
         return next((each for each in found if isinstance(each, Unknown)), None)
 
     def _open(self, name: str, args: Any, kwargs: Any, copy: GraphCopy) -> Any:
         """What each higher-order op does when there is no compiler."""
 
         def opened(value: Any) -> Any:
-            return functools.partial(self._run_graph, copy.bodies[value]) if isinstance(value, fx.GraphModule) else value
+            return (
+                functools.partial(self._run_graph, copy.bodies[value]) if isinstance(value, fx.GraphModule) else value
+            )
 
         first, *rest = map(opened, args)
         if name == FUNCTION:
