@@ -133,7 +133,7 @@ def _unbeaten(plans: list[Plan]) -> list[Plan]:
     def beats(one: Plan, other: Plan) -> bool:
         is_as_cheap = one.float32_flops <= other.float32_flops and one.fp8_flops >= other.fp8_flops
         is_as_exact = one.error <= other.error and (one.gradient_error or 0) <= (other.gradient_error or 0)
-        is_as_simple = not one.cast or one.cast == other.cast
+        is_as_simple = (not one.cast or one.cast == other.cast) and bool(one.fp32_modules) <= bool(other.fp32_modules)
         return is_as_cheap and is_as_exact and is_as_simple and one.suffices(None) >= other.suffices(None)
 
     kept: list[Plan] = []

@@ -192,7 +192,9 @@ class Recommendation:
     def _verdict(self) -> str:
         best, within = self.best, self._tolerances()
         if best.precision == "32-true":
-            return f"No 16-bit plan that was tried is {f'within {within}' if within else 'sound'}."
+            demands = ["sound"] if not within or any(plan.findings for plan in self.plans) else []
+            demands += [f"within {within}"] if within else []
+            return f"No 16-bit plan that was tried is {' and '.join(demands)}."
         if within:
             has_lost_fp8 = not best.fp8_modules and any(plan.fp8_modules for plan in self.plans)
             lead = "No fp8 plan that was tried will do. " if has_lost_fp8 else ""

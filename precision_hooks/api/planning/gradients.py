@@ -32,25 +32,19 @@ def gradients_of(model: nn.Module) -> Gradients:
     return {entry.names[0]: entry.tensor.grad.detach() for entry in weights if entry.tensor.grad is not None}
 
 
-class Backward:
-    def __init__(self, model: nn.Module, loss: torch.Tensor, *, is_scaled: bool) -> None:
-        self._model, self._loss, self._is_scaled = model, loss, is_scaled
-        self.scale = _FIRST_SCALE if is_scaled else 1.0
-        self._has_run = False
+def backward(loss: torch.Tensor, scale: float, *, retain_graph: bool = False) -> None:
+    (loss if scale == 1 else loss.float() * scale).backward(retain_graph=retain_graph)
 
-    def run(self) -> None:
-        self._has_run = True
-        self._model.zero_grad()
-        (self._loss.float() * self.scale if self._is_scaled else self._loss).backward(retain_graph=self._is_scaled)
 
-    def settle(self) -> Gradients:
-        """The gradients, still scaled, of the first step that a loss scaler would not skip."""
-        if not self._has_run:
-            self.run()
-        while self.scale > 1 and self._loss.isfinite() and not _are_finite(gradients_of(self._model)):
-            self.scale /= 2
-            self.run()
-        return gradients_of(self._model)
+def backward_as_a_scaler_would(model: nn.Module, loss: torch.Tensor) -> float:
+    """Leaves the gradients of the first step that a loss scaler would not skip, and returns that step's scale."""
+    scale = _FIRST_SCALE
+    backward(loss, scale, retain_graph=True)
+    while scale > 1 and loss.isfinite() and not _are_finite(gradients_of(model)):
+        scale /= 2
+        model.zero_grad()
+        backward(loss, scale, retain_graph=True)
+    return scale
 
 
 def gradient_error(real: Gradients, scale: float, exact: Gradients) -> float:

@@ -35,7 +35,7 @@ from ...util.patterns import Patterns, as_text
 from ..compare import Comparison
 from . import fp8_layers, setups
 from .calls import CallKey, watch_calls
-from .gradients import Backward, Gradients, gradient_error, loss_in
+from .gradients import Gradients, backward, backward_as_a_scaler_would, gradient_error, gradients_of, loss_in
 from .reference import NOISE, Reference, check_measurable, take_reference
 from .setups import Setup, Usage
 
@@ -146,7 +146,10 @@ class Trials:
         return self._judge(result, setup, patterns, fp8)
 
     def _measure(self, setup: Setup, patterns: list[str], fp8: Collection[str], *, with_shares: bool) -> _Result:
-        model, meter, draws = self.model, _Meter(), Draws()
+        model, meter, draws, scale = self.model, _Meter(), Draws(), 1.0
+        is_scaled = self.with_gradients and setup.precision.compute_dtype == torch.float16
+        if is_scaled and with_shares:  # a comparison follows one backward pass, so the scale has to be known
+            scale = self._measure(setup, patterns, fp8, with_shares=False).scale
         with Lifetime() as during:
             sandbox = Sandbox(during)
             during.enter_context(torch.compiler.set_stance("force_eager"))
@@ -157,26 +160,27 @@ class Trials:
             setups.apply(setup, patterns, model, self.usage, during)
             torch.set_grad_enabled(self.with_gradients)
             during.enter_context(_NotingDraws(sandbox, draws))
-            backward = None
             with Comparison(model, meter, full=with_shares) as comparison:
-                result = self._run_forward(setup, meter)
-                if self.with_gradients:
-                    backward = Backward(model, loss_in(result), is_scaled=setup.precision.compute_dtype == torch.float16)
-                if backward and with_shares:
-                    backward.run()
-                del result  # or the comparison would take it for a value that the user reads
+                loss = self._run_forward(setup, meter)
+                if loss is not None and with_shares:
+                    backward(loss, scale)
             if meter.done:  # it has raised
                 raise RuntimeError("; ".join(comparison.not_checked))
-            first_draws = tuple(draws.dtypes) if any(map(is_low_precision, draws.dtypes)) else ()
-            gradients = backward.settle() if backward else {}
-            return _Result(meter, comparison, first_draws, gradients, backward.scale if backward else 1.0)
+            narrow_draws = tuple(draws.dtypes) if any(map(is_low_precision, draws.dtypes)) else ()
+            if loss is not None and not with_shares and is_scaled:
+                scale = backward_as_a_scaler_would(model, loss)
+            elif loss is not None and not with_shares:
+                backward(loss, scale)
+            return _Result(meter, comparison, narrow_draws, gradients_of(model), scale)
 
-    def _run_forward(self, setup: Setup, meter: _Meter) -> object:
+    def _run_forward(self, setup: Setup, meter: _Meter) -> torch.Tensor | None:
+        """Returns the loss, if gradients are measured."""
         with Lifetime() as during:
             watch_calls(self.model, during, meter.keep, setups.input_cast(setup))
             if setup.autocast:
                 during.enter_context(torch.autocast(self._device, setup.autocast, cache_enabled=False))
-            return self._forward()
+            result = self._forward()
+        return loss_in(result) if self.with_gradients else None
 
     def _judge(self, result: _Result, setup: Setup, patterns: list[str], fp8: Collection[str]) -> Trial:
         meter, comparison, dtype = result.meter, result.comparison, setup.precision.compute_dtype
