@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -189,13 +188,19 @@ class Attention(nn.Module):
         self.qkv, self.out = nn.Linear(8, 48), nn.Linear(16, 1)
 
     def forward(self, x):
-        return self.out(F.scaled_dot_product_attention(*self.qkv(x)[None, None].chunk(3, -1))[0, 0])
+        query, key, value = self.qkv(x).chunk(3, -1)
+        return self.out((query @ key.T).softmax(-1) @ value)
 
 
 @pytest.mark.parametrize("drifts", [True, False])
 def test_gradient_rounded(drifts):
     net = Attention()
-    batches = while_changing(20, lambda step: drifts and step == 8 and net.qkv.bias[:32].add_(60))
+    batches = while_changing(
+        20,
+        lambda step: (
+            drifts and step == 8 and net.qkv.bias[:32].add_(torch.tensor([20.0, -20.0] * 12 + [-20.0, 20.0] * 4))
+        ),
+    )
     options = {"watch_every": 5, "compare": "full", "severity": {"amplified-rounding": "off"}}
     report, _ = guarded(net, batches, optimizer=sgd(1e-3), **options)
     assert rules(report) == ["gradient-rounded"] * drifts

@@ -1,5 +1,10 @@
 """Loops without a framework on two real ranks: every engine, with and without compile."""
 
+import io
+import os
+from contextlib import redirect_stderr
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +19,7 @@ from integration_tests.planted import FAULTS, Planted, line_of, words
 from integration_tests.ranks.worker import deepspeed_on_cpu, variants
 from precision_hooks import compare_to_float32, fsdp_policy, guard_model
 from precision_hooks.guard.coverage import coverage
+from precision_hooks.guard.ranks.store import SyncPoints
 from precision_hooks.rules import RULES
 from precision_hooks.trace.interpreter import GraphRun
 from tests.support import BF16, FP16, Net, finding, language_loss, llama, points, rules, sentences, squared_error
@@ -226,3 +232,53 @@ def scenario_deepspeeds_optimizer_may_be_stale():
     net.head = nn.Linear(32, 1)
     report = train(deepspeed_engine(net, 0, BF16, optimizer, bf16={"enabled": False}), points(3), squared_error)[1]
     assert finding(report, "stale-optimizer").names == ("head.weight", "head.bias")
+
+
+def scenario_a_rank_that_has_joined_is_waited_for_once():
+    os.environ["PRECISION_HOOKS_TIMEOUT"], waits = "1", []
+    net = nn.parallel.DistributedDataParallel(Net())
+    optimizer, wait = torch.optim.SGD(net.parameters(), 1e-3), SyncPoints._wait
+
+    def note_wait(points, ready, patience):
+        has_come = wait(points, ready, patience)
+        waits.extend([] if has_come else [patience])
+        return has_come
+
+    noting, said = patch.object(SyncPoints, "_wait", note_wait), io.StringIO()
+    with noting, redirect_stderr(said), guard_model(net, optimizer) as guard, net.join():
+        for step, batch in enumerate(points(2 if dist.get_rank() else 12), 1):
+            squared_error(net, batch).backward()
+            optimizer.step()
+            assert ("does not wait" in said.getvalue()) == (step >= 3)
+    assert sum(waits) == (0 if dist.get_rank() else 1) and rules(guard.report) == []
+
+
+@variants("step", "eval")
+def scenario_a_pipelines_shape_inference_is_no_pass(method):
+    """It runs a stage on uninitialised memory, which torch fills with NaN under deterministic algorithms."""
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    if not hasattr(ScheduleGPipe, method):
+        return
+    rank, (x, y) = dist.get_rank(), points(1)[0]
+    part = nn.Linear(8, 1) if rank else nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    optimizer, stage = torch.optim.SGD(part.parameters(), 1e-3), PipelineStage(part, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with guard_model(part, optimizer, stop_on_non_finite=True) as guard:
+            for _ in range(4):
+                with torch.set_grad_enabled(method == "step"):
+                    getattr(schedule, method)(target=y) if rank else getattr(schedule, method)(x)
+                if method == "step":
+                    optimizer.step()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert rules(guard.report) == []
+
+
+def scenario_a_stop_that_cannot_work_does_not_raise_in_evaluation():
+    net = Net()
+    with guard_model(net, stop_on_non_finite=True) as guard, torch.no_grad():
+        net(torch.full((4, 8), torch.nan if dist.get_rank() else 0.0))
+    assert rules(guard.report) == ["non-finite"] * dist.get_rank()

@@ -8,7 +8,7 @@ from ..observe.reasons import Reason
 from ..options import Options
 from ..policy.devices import Device
 from ..rules import RULES
-from ..trace.fence import AT_A_COLLECTIVE
+from ..trace.seal import AT_A_COLLECTIVE
 
 ENGINES = {
     "eager": None,

@@ -11,7 +11,7 @@ import torch
 
 from ..compat.compiler import name_of
 from ..compat.dispatch import hidden_from_modes
-from ..compat.graph import node_number, nodes
+from ..compat.graph import node_number, nodes_to_hook
 from ..compat.patching import Lifetime
 from ..compat.tensors import norms, plain
 from ..facts import Origin
@@ -58,7 +58,7 @@ class BackwardTrace:
         self._failure: Exception | None = None
         self.nodes: dict[int, Any] = {}
         self.inside: dict[int, Origin] = {}  # what is known of the ops inside compiled nodes
-        for node in list(nodes(outputs)):
+        for node in nodes_to_hook(outputs):
             children = [child for child, _ in node.next_functions]
             if targets := [
                 None if child is None or hasattr(child, "variable") else node_number(child) for child in children

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ class Scheduler:
         self._lengths = Lengths()
         self._next_look = self._next_averages = math.inf  # steps
         self._averages_step = 0  # the latest that was planned, counted from the start of this process
+        self._kinds_unchecked: set[object] = set()
         self._is_shadow_safe = True  # it has neither failed nor run short of memory in this run
         self._saw_compiled_code = False  # in the first steps
 
@@ -286,6 +288,8 @@ class Scheduler:
         self.latest[type(fact)] = fact
         if isinstance(fact, PassFigures) and fact.ran_short_of_memory:
             self._is_shadow_safe = False
+        elif isinstance(fact, Unchecked):
+            self._kinds_unchecked.add(_kind_of(fact))
         self._sink.judge(fact, step=step)
         self.listeners.send("fact", fact)
 
@@ -296,11 +300,11 @@ class Scheduler:
                 sink.judge(Unchecked(cls.facts, reason))
 
     def _tell_from(self, window: Window, fact: object) -> None:
-        """A finding of a later window gives the step at which it first showed."""
+        """A finding of a later window gives its step. What looks cannot check is told once."""
         if window.reason is Reason.LATER_LOOK and isinstance(fact, PassFigures) and fact.ran_short_of_memory:
             self._give_up_looks(f"memory ran short in step {window.last_step:,}")
         is_given_up = window.reason is Reason.LATER_LOOK and self._next_look == math.inf
-        if not (is_given_up and isinstance(fact, Unchecked)):  # the one entry says it all
+        if not isinstance(fact, Unchecked) or not (is_given_up or _kind_of(fact) in self._kinds_unchecked):
             self._tell(fact, step=None if window.reason is Reason.AVERAGES else window.last_step)
 
     def _probes_failed(self, probes: Sequence[Probe], error: Exception) -> None:
@@ -324,3 +328,8 @@ class Scheduler:
 
 def _facts_of(probes: Sequence[Probe]) -> list[type]:
     return [fact for probe in probes for fact in probe.facts]
+
+
+def _kind_of(entry: Unchecked) -> object:
+    """Its reason may hold a share or a count, which differs from pass to pass."""
+    return entry.subjects, re.sub(r"\d[\d.,]*", "", entry.reason)

@@ -24,7 +24,7 @@ HEADROOM = Rule(
     applies=lambda run: run.computes_in_float16,
 )
 
-_LARGE_GRADIENT_ERROR = 0.3  # a cosine of about 0.95
+_LARGE_GRADIENT_ERROR = 0.5  # sound runs with noisy gradients came to 0.2 as they converged
 _ERROR_GROWTH = 10  # times. Deep nets with batch norm train well at a large error from their first step
 # As a run converges its gradient vanishes, and the same rounding becomes a larger share of it. That does no harm.
 _ROUNDING_GROWTH = 10  # times, of the error's own size
@@ -32,7 +32,7 @@ _ROUNDING_GROWTH = 10  # times, of the error's own size
 GRADIENT_ROUNDED = Rule(
     "gradient-rounded",
     "Rounding has come to dominate the gradient.",
-    what="""Under `compare="full"`, a later look finds the gradient at least 30% from float32's. That is ten times its
+    what="""Under `compare="full"`, a later look finds the gradient at least 50% from float32's. That is ten times its
         error in the first steps, both as a share of the gradient and in absolute size.""",
     why="""The optimizer then follows noise, while the output's error may still be below 1%. The usual cause is
         attention scores that have grown too large for 16 bits to order.""",
@@ -76,7 +76,7 @@ def is_mostly_rounding(fact: GradientDrift, run: Run) -> Findings:
         return
     source = now.gradient_source
     yield GRADIENT_ROUNDED.finding(
-        f"the gradient of step {now.step:,} is {now.gradient_error:.0%} from float32's",
+        f"the gradient of step {now.step:,} is {now.gradient_error:,.0%} from float32's",
         why="the optimizer follows rounding noise, and the loss stalls or rises",
         fix=either(
             "lower the learning rate, or bound what has grown, as a norm on queries and keys does",

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...compat.graph import TooDeep
 from ...compat.tensors import named_tensors, plain
+from ...errors import CannotCheck
 from ...facts import BadGradients, LossScale, NonFinite, Origin, Recurrence
 from ...trace.listeners import Pass
 from ...util.readback import Readback
@@ -65,7 +65,7 @@ class NonFiniteProbe(Monitor):
             if self._case and all_finite(flag, wait=wait) is False:
                 self._found(self._forward_origin(loss, value), "forward")
         if current and loss.grad_fn is not None:
-            with suppress(TooDeep):
+            with suppress(CannotCheck):
                 if not current.has_gaps:
                     self._layout = Layout.of(loss, current.graph)
                 if not context.steps or self._steps_left:
@@ -82,7 +82,7 @@ class NonFiniteProbe(Monitor):
             return None
         names = inventory.modules.names
         owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(False)}
-        with suppress(TooDeep):
+        with suppress(CannotCheck):
             return saved_origin(loss, self._layout, owners)
         return None
 
