@@ -13,7 +13,6 @@ from ..util.names import summarize
 
 PAST_A_COLLECTIVE = "past a collective, the figures are this rank's part of the error"
 _MOST_KERNELS = 4
-_OVERWRITTEN = Measured(gap=Gap.KERNEL, reason="has its result overwritten by a kernel that shows no op")
 _UNSEEN = Measured(gap=Gap.KERNEL, reason="shows no op")
 _UNTRACED = Measured(gap=Gap.FIGURES, reason="comes in")
 
@@ -26,7 +25,6 @@ class Gaps:
             recording.graph.nodes,
         )
         self._own = {at: each for at, each in self._measured.items() if each.gap}
-        self._own |= {at: _OVERWRITTEN for at, flag in recording.overwritten if numbers[flag][0]}
         self._upstream: list[frozenset[Gap]] = []
         for node in self._nodes:
             if node.kind is Kind.UNSEEN and node.index not in self._measured and self._has_error(node):
@@ -48,7 +46,7 @@ class Gaps:
 
     def describe(self, ops: Collection[int], *, for_figures: bool) -> Iterator[str]:
         """For `not_checked`. A gap that hides no fault counts only where there are figures."""
-        wanted = (Gap.KERNEL, Gap.FIGURES) if for_figures else (Gap.KERNEL,)
+        wanted = (Gap.KERNEL, Gap.SIZE, Gap.FIGURES) if for_figures else (Gap.KERNEL, Gap.SIZE)
         places: dict[str, list[Site]] = {}
         own = [(self._nodes[at], each) for at, each in sorted(self._own.items()) if at in ops]
         for node, measured in own:

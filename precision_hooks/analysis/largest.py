@@ -1,19 +1,19 @@
 """The largest activation of a pass, which says whether float16 would do. This is the one place that says."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from ..facts import LargestActivation
 from ..policy.formats import is_8_bit, is_16_bit
-from ..shadow.measure import MASK
 from ..trace.graph import OpGraph
+from ..trace.masks import FILLS, HIDDEN
 from ..trace.op import Node, Phase
 from ..trace.op_table import Kind
 from .errors import ErrorGraph
 
-_FILLED = 1e30  # a value this high was filled in, as before a minimum
+_FILLED = 1e30  # a value this large was filled in, as before a minimum
 
 
 def largest_activation(graph: ErrorGraph, dtype: torch.dtype | None = None) -> LargestActivation | None:
@@ -21,8 +21,7 @@ def largest_activation(graph: ErrorGraph, dtype: torch.dtype | None = None) -> L
     unwritten = {at for at, flag in graph.recording.unwritten.items() if graph.values(flag)[0]}
     nodes = [node for node in graph.nodes if graph.counts(node.index) and node.index not in unwritten]
     sizes = [(node, size) for node, size in _sizes(graph.recording.graph, nodes) if math.isfinite(size)]
-    is_wanted: Callable[[torch.dtype], bool] = is_16_bit if dtype is None else dtype.__eq__
-    wanted = [(node, size) for node, size in sizes if is_wanted(node.dtype)]
+    wanted = [(node, size) for node, size in sizes if node.dtype == dtype or (dtype is None and is_16_bit(node.dtype))]
     if not wanted and dtype is None:
         wanted = sizes
     if not wanted:
@@ -54,7 +53,8 @@ def _sizes(graph: OpGraph, nodes: Iterable[Node]) -> Iterator[tuple[Node, float]
         if math.isnan(lowest):
             yield node, math.inf
             continue
-        may_be_masked = node.kind is not Kind.MATMUL or node.name == "baddbmm"
-        below = 0.0 if may_be_masked and lowest <= MASK else -lowest
-        above = 0.0 if may_be_masked and _FILLED <= highest < math.inf else highest
+        is_masked = node.is_masked or source.name in FILLS  # nothing in the pass may have read it
+        is_filled = node.kind is not Kind.MATMUL and _FILLED <= -lowest < math.inf
+        below = 0.0 if is_filled or (is_masked and lowest < HIDDEN) else -lowest
+        above = 0.0 if node.kind is not Kind.MATMUL and _FILLED <= highest < math.inf else highest
         yield node, max(below, above)

@@ -19,19 +19,19 @@ def carry_error(op: Op, store: Store, budget: Budget) -> None:
         return
     given, name = op.named(op.args, op.kwargs), op.name.partition("::")[2]
     source, result = plain(given.get("input")), plain(op.outputs[0])
-    shadow = (
-        store.read(source) if source is not None and result is not source and source.numel() <= budget.other else None
-    )
+    fits = source is not None and result is not source and source.numel() <= budget.kept
+    shadow = store.read(source) if source is not None and fits else None
     for output in map(plain, op.outputs):
         if output is not None:
             store.forget(output)
     if source is None or shadow is None or result is None or given.get("reduce_op", "sum") != "sum":
         return
-    error, rank = source - shadow.detach(), rank_in(given["group_name"])
+    error, rank = source.detach().to(shadow.dtype) - shadow.detach(), rank_in(given["group_name"])
     if name == "all_reduce":
         store.defer(result, error)
     elif name == "reduce_scatter_tensor":
         store.defer(result, error.chunk(given["group_size"])[rank])
-    elif name == "all_gather_into_tensor" and result.numel() <= budget.other:
-        (whole := torch.zeros_like(result, dtype=error.dtype)).chunk(given["group_size"])[rank].copy_(error)
+    elif name == "all_gather_into_tensor" and result.numel() <= budget.kept:
+        whole = torch.zeros_like(result, dtype=error.dtype)
+        whole.chunk(given["group_size"])[rank].copy_(error)
         store.defer(result, whole)

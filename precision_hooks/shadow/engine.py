@@ -4,33 +4,39 @@ import functools
 import threading
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from ..compat.dispatch import callers_autocast
+from ..compat.distributed import fsdp_classes, shards
 from ..compat.tensors import last_block, plain, same_rows
 from ..errors import CannotCheck
 from ..facts import Site
-from ..policy.precision import HALF
+from ..policy.formats import is_8_bit, is_low_precision
 from ..trace.graph import OpGraph
 from ..trace.op import Node, Op, Phase, tensors_in
-from ..trace.op_table import AMPLIFYING, STATISTICS, Kind
+from ..trace.op_table import AMPLIFYING, GROUPED_PRODUCTS, LAYERS, STATISTICS, Kind, only_moves
 from ..util.memory import is_out_of_memory
 from .collectives import carry_error
 from .counterparts import counterpart_of
-from .measure import measure
+from .masked_rows import follow_masked_rows, reads_rows
+from .measure import Reading, measure, note_range_losses
+from .picks import take
+from .products import unwritten
 from .rerun import follows_real_run
 from .sampling import FULL, Budget
-from .second_call import SecondCall, is_weight_cast
+from .second_call import Result, SecondCall, TooLarge, is_weight_cast, rounds
 from .store import Store, can_shadow, wide
 
-_SAMPLE = 1 << 16  # values of a large weight that tell its rounding
+_WEIGHT_SAMPLE = 1 << 14  # values of a weight that tell how its cast rounds
 
 
 class Gap(Enum):
     """Why a value went on without its shadow."""
 
-    SIZE = auto()  # beyond the budget
+    SIZE = auto()  # not even a part of the op fits the budget
     KERNEL = auto()
     RANKS = auto()  # past a collective, only this rank's part of the error is known
     FIGURES = auto()  # it hides no fault of the pass, but some of the error
@@ -46,52 +52,129 @@ class Measured:
     mixes_lost_shadows: bool = True  # then errors that its inputs share no longer cancel
     gap: Gap | None = None
     reason: str = ""
+    is_sampled: bool = False  # only some of its result has a shadow, or only some of an input had one
+    range_losses: slice | None = None  # of a cast to 8 bits: its `RangeLosses`
+
+
+class _Doubt(NamedTuple):
+    """A gap that there is only if a flag on the device says so."""
+
+    node: int
+    flag: slice
+    gap: Gap
+    reason: str
 
 
 class Shadow:
-    """It does nothing until an op has a 16-bit result. It never writes to a real tensor, and keeps none alive."""
+    """Runs each op again in float32, from the first that gives fewer bits.
+
+    It never writes to a real tensor, and keeps none alive.
+    """
 
     def __init__(self, graph: OpGraph, budget: Budget) -> None:
         self.graph, self.budget = graph, budget
-        self.measured: dict[int, Measured] = {}
-        # An op, and whether a kernel that shows none wrote to its result.
-        self.overwritten: list[tuple[int, slice]] = []
-        self.store = Store(budget.bytes, functools.partial(_note_overwritten, graph, self.overwritten))
+        self.measured: dict[int, Measured] = {}  # whole only after `settle`
+        self._doubts: list[_Doubt] = []
+        self.store = Store(budget.bytes, functools.partial(_doubt_overwritten, graph, self._doubts))
         self.unknown_from: tuple[int, Site, str] | None = None  # the op from which nothing is certain, and why
-        self.ops = 0  # since the first 16-bit result
+        self.ops = 0  # since the first that gave fewer bits
         self._early: dict[int, SecondCall | Measured | None] = {}  # by thread, for an op that has yet to run
+        self._narrow_weight_readers: list[int] = []
+        self._sharded: set[int] = set()
+        self._has_rounded_weights = False
 
     def before_write(self, op: Op) -> None:
+        for tensor in _dense(op.written):
+            self.store.before_write(tensor)
         if _overwrites_its_input(op):
             self._early[threading.get_ident()] = self._call_again(op, op.written)
 
     def after_op(self, op: Op) -> None:
-        if not (op.outputs and (self.ops or self._rounds(op, op.outputs))):
+        if not (op.outputs and (self.ops or self._begins_with(op))):
             return
-        if op.node is None and plain(op.outputs[0]) is not None:  # it has returned its argument
+        node = op.node
+        if node is None and plain(op.outputs[0]) is not None:  # it has returned its argument
             return
-        if op.node is not None and op.info.kind is Kind.COMPILED:
-            return self._take_over(op.args[0], op.outputs[0], op.node, **op.kwargs)
-        if op.node is not None and self.budget is FULL and op.node.size > _SAMPLE and is_weight_cast(op, self.graph):
-            return self._borrow(op.args[0], op.result, op.node)
+        if node is not None and op.info.kind is Kind.COMPILED:
+            return self._take_over(op.args[0], op.outputs[0], node, **op.kwargs)
+        if node is not None and is_weight_cast(op, self.graph):
+            return self._borrow(op.args[0], op.result, node)
         if STATISTICS[0] in op.info.arguments:
             self._forget_statistics(op)
+        if node is not None and reads_rows(op):
+            self._follow_masked_rows(op, node)
         is_early = op.info.written and _overwrites_its_input(op)
         call = self._early.pop(threading.get_ident(), None) if is_early else self._call_again(op, op.outputs)
-        if op.node is None:
-            if isinstance(call, Measured) and call.gap is Gap.KERNEL:  # its result cannot be followed
-                self.unknown_from = self.unknown_from or (len(self.graph.nodes), op.site, f"{op.name} {call.reason}")
-            return
+        if node is not None:
+            self._note(op, node, call)
+        elif isinstance(call, Measured) and call.gap is Gap.KERNEL:  # its result cannot be followed
+            self.unknown_from = self.unknown_from or (len(self.graph.nodes), op.site, f"{op.name} {call.reason}")
+
+    def after_module(self, module: nn.Module) -> None:
+        """FSDP may round the weights before it gathers them, and each rank knows only its own part of that."""
+        if isinstance(module, fsdp_classes()) and id(module) not in self._sharded:
+            self._sharded.add(id(module))
+            self._has_rounded_weights |= any(
+                each.gathered_as.itemsize < each.dtype.itemsize for each in shards([module])
+            )
+
+    def settle(self) -> None:
+        """After the pass: wait for the numbers, and record the gaps that only they or later ops could show."""
+        numbers, nodes = self.graph.read(), self.graph.nodes
+        for node, flag, gap, reason in self._doubts:
+            if numbers[flag][0]:
+                self._record_gap(node, gap, reason)
+        for at in self._narrow_weight_readers if self._has_rounded_weights else ():
+            self._record_gap(at, Gap.FIGURES, "reads weights that FSDP has rounded before it gathered them")
+        for at, measured in self.measured.items():
+            if measured.result is None:
+                continue
+            reading = Reading(*numbers[measured.result])
+            if reading.replaced:
+                self._record_gap(at, Gap.FIGURES, "is finite only in the real run")
+            if reading.overflowed and nodes[at].is_masked:  # a mask that overflows is as good as before
+                harmful = reading.overflowed - reading.sunk if nodes[at].is_activation else 0.0
+                numbers[measured.result] = reading._replace(overflowed=harmful)[: len(numbers[measured.result])]
+
+    def _record_gap(self, at: int, gap: Gap, reason: str) -> None:
+        measured = self.measured.setdefault(at, Measured())
+        if measured.gap is None or gap is Gap.KERNEL:
+            measured.gap, measured.reason = gap, reason
+
+    def _begins_with(self, op: Op) -> bool:
+        return any(is_low_precision(tensor.dtype) for tensor in op.outputs) or self._rounds(op, op.outputs)
+
+    def _rounds(self, op: Op, results: list[torch.Tensor]) -> bool:
+        """TF32 is on in many float32 runs and harms few, so only a full comparison looks at it."""
+        if op.info.is_composed and callers_autocast(results[0].device.type)[0]:
+            return True
+        return rounds(op, results, counts_tf32=self.budget is FULL)
+
+    def _note(self, op: Op, node: Node, call: SecondCall | Measured | None) -> None:
         self.ops += 1
-        measured = self._keep(call, op.node) if isinstance(call, SecondCall) else call
+        results = call.results() if isinstance(call, SecondCall) else []
+        measured = self._keep(call, results, node) if isinstance(call, SecondCall) else call
         if measured is not None:
-            self.measured[op.node.index] = measured
+            self.measured[node.index] = measured
+        if node.kind in LAYERS or not node.parents:
+            self._note_narrow_weights(op, node)
         if op.info.kind is Kind.COLLECTIVE:
             carry_error(op, self.store, self.budget)
-        elif op.info.written and not (isinstance(call, SecondCall) and call.pairs()):
-            for output in map(plain, op.written):
-                if output is not None:
-                    self.store.forget(output)
+        elif op.info.written:
+            shadowed = {id(result.tensor) for result in results}
+            for tensor in _dense(op.written):
+                if id(tensor) not in shadowed:
+                    self.store.reset(tensor)
+
+    def _note_narrow_weights(self, op: Op, node: Node) -> None:
+        if fsdp_classes() and any(is_low_precision(t.dtype) and self.graph.is_weight(t) for t in _dense(op.inputs)):
+            self._narrow_weight_readers.append(node.index)
+
+    def _follow_masked_rows(self, op: Op, node: Node) -> None:
+        is_changed = follow_masked_rows(op, self.store, self.graph)
+        if is_changed is not None:
+            reason = "has rows that are masked throughout, and takes the real run's"
+            self._doubts.append(_Doubt(node.index, self.graph.numbers.add(is_changed), Gap.FIGURES, reason))
 
     def _forget_statistics(self, op: Op) -> None:
         """In training, a norm has just written to them without saying so."""
@@ -100,99 +183,132 @@ class Shadow:
             for statistics in tensors_in(map(given.get, STATISTICS)):
                 self.store.forget(statistics)
 
-    def _keep(self, call: SecondCall, node: Node) -> Measured | None:
-        measured, numbers = Measured(mixes_lost_shadows=call.met_shadow and call.missed_shadow), self.graph.numbers
-        if not (pairs := call.pairs()):
+    def _keep(self, call: SecondCall, results: list[Result], node: Node) -> Measured | None:
+        """Measure the first result, and store the shadows of all."""
+        if not results:
             return None
-        if node.kind in AMPLIFYING and node.phase is Phase.FORWARD:
-            measured.inputs = tuple(
-                measure(numbers, real, shadow, without_masks=node.name != "div")[0]
-                for real, shadow in call.given
-                if plain(real) is not None
-                and can_shadow(real)
-                and (node.kind is Kind.ATTENTION or self.store.has(real))
-            )
-        for at, (real, shadow) in enumerate(pairs):
+        measured = Measured(mixes_lost_shadows=call.met_shadow and call.missed_shadow, is_sampled=call.is_sampled)
+        if node.kind in AMPLIFYING and node.phase is Phase.FORWARD and not call.op.info.written:
+            measured.inputs = self._measure_inputs(call, node)
+        for at, (tensor, picks, real, shadow) in enumerate(results):
             if shadow.shape != real.shape or shadow.dtype != wide(real.dtype):
-                self.store.forget(real)
+                self.store.reset(tensor)
                 measured.gap, measured.reason = Gap.KERNEL, "gives another shape or dtype in float32"
                 continue
-            if node.kind is Kind.ATTENTION and node.is_random:  # it adds the same error as without
-                without = SecondCall(call.op, Store(0), self.graph).run(self.budget).pairs()[0][1]
-                shadow, measured.gap, measured.reason = shadow - without + real.detach(), Gap.FIGURES, "has dropout"
-            if at == 0 and node.phase is Phase.FORWARD:
-                may_be_mask = node.kind is Kind.CAST or not node.is_activation
-                l1, measured.values = node.kind in AMPLIFYING, real.numel()
-                measured.result, shadow = measure(numbers, real, shadow, l1=l1, may_be_mask=may_be_mask)
-            self.store.write(real, shadow)
+            if at == 0:
+                shadow = self._measure_result(call, results[0], node, measured)
+            self.store.write(tensor, shadow, picks)
         return measured
+
+    def _measure_inputs(self, call: SecondCall, node: Node) -> tuple[slice, ...]:
+        """Attention's values are measured even without a shadow, since their size is the yardstick of its result."""
+        found = []
+        for tensor in _dense(tensors_in(call.op.args[:3])):
+            if can_shadow(tensor) and (node.kind is Kind.ATTENTION or self.store.has(tensor)):
+                writer, pair = self.graph.writer(tensor), call.input_pair(tensor, self.budget)
+                is_masked = writer is not None and writer.is_masked
+                found.append(measure(self.graph.numbers, *pair, without_masks=is_masked)[0])
+        return tuple(found)
+
+    def _measure_result(self, call: SecondCall, result: Result, node: Node, measured: Measured) -> torch.Tensor:
+        """Returns the shadow that goes on."""
+        op, (tensor, picks, real, shadow), numbers = call.op, result, self.graph.numbers
+        if node.kind is Kind.ATTENTION and node.is_random:  # it adds the same error as without dropout
+            shadow = shadow - call.without_shadows(self.budget) + real.detach()
+            measured.gap, measured.reason = Gap.FIGURES, "has dropout"
+        if node.kind is Kind.CAST and is_8_bit(node.dtype) and node.format is not None:
+            source = op.inputs[0 if op.name == "type_as" else -1].detach().expand(tensor.shape)
+            measured.range_losses = note_range_losses(numbers, take(source, picks) if picks else source, real)
+        measured.values, is_amplifier = real.numel(), node.kind in AMPLIFYING
+        garbage = unwritten(op.named(op.args, op.kwargs)) if op.name in GROUPED_PRODUCTS else None
+        if garbage is None:
+            measured.result, shadow = measure(numbers, real, shadow, l1=is_amplifier)
+            return shadow
+        garbage = take(garbage.expand(tensor.shape), picks) if picks else garbage
+        real = real.detach().to(shadow.dtype)
+        measured.result, shadow = measure(numbers, real.masked_fill(garbage, 0), shadow.masked_fill(garbage, 0))
+        return real.where(garbage, shadow)
 
     def _borrow(self, weight: torch.Tensor, cast: torch.Tensor, node: Node) -> None:
         self.ops += 1
         self.store.borrow(cast, weight)
-        parts = last_block(cast, _SAMPLE), last_block(weight, _SAMPLE)
-        self.measured[node.index] = Measured(measure(self.graph.numbers, *parts)[0], parts[0].numel(), (), False)
+        real, exact = last_block(cast, _WEIGHT_SAMPLE), last_block(weight, _WEIGHT_SAMPLE)
+        measured = Measured(measure(self.graph.numbers, real, exact)[0], real.numel(), mixes_lost_shadows=False)
+        if is_8_bit(cast.dtype):
+            measured.range_losses = note_range_losses(self.graph.numbers, exact, real)
+        self.measured[node.index] = measured
 
     def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
         """A real output of compiled code gets the shadow of its replay's."""
-        if not can_shadow(whole):
+        sample = self.store.sample(replayed) if can_shadow(whole) else None
+        if sample is None:
             return
-        real, numbers, shadow = same_rows(whole, replayed), self.graph.numbers, self.store.read(replayed)
-        if shadow is None:
-            return
-        measured = self.measured[node.index] = Measured(values=real.numel())
+        rows, numbers = same_rows(whole, replayed), self.graph.numbers
+        real, shadow = take(rows, sample.picks), sample.exact
+        measured = Measured(values=real.numel(), is_sampled=real.numel() < whole.numel())
+        self.measured[node.index] = measured
         if is_other_draw:  # the replay's error is all that is known
-            shadow, measured.gap, measured.reason = (
-                real + (shadow - replayed),
-                Gap.FIGURES,
-                "draws its own random numbers",
-            )
-        if node.phase is Phase.FORWARD:
-            measured.result, mended = measure(numbers, real, shadow)
-            if node.replay and not is_other_draw:
-                others = (measure(numbers, *pair)[0] for pair in ((replayed, shadow), (real, replayed.float())))
-                node.replay.distances[node.index] = measured.result, next(others), next(others)
-            shadow = mended
-        self.store.write(real, shadow.clone())
+            shadow = real.to(shadow.dtype) + (shadow - sample.real.to(shadow.dtype))
+            measured.gap, measured.reason = Gap.FIGURES, "draws its own random numbers"
+        measured.result, mended = measure(numbers, real, shadow)
+        if node.phase is Phase.FORWARD and node.replay and not is_other_draw:
+            of_replay = measure(numbers, sample.real, shadow)[0]
+            between = measure(numbers, real, sample.real.to(shadow.dtype))[0]
+            node.replay.distances[node.index] = measured.result, of_replay, between
+        self.store.write(rows, mended.clone(), sample.picks)
 
     def _call_again(self, op: Op, results: list[torch.Tensor]) -> SecondCall | Measured | None:
         """None where the real result is its own shadow. A `Measured` says why there is none."""
-        inputs = op.inputs
-        if follows_real_run(op.info) or not any(map(_holds_fractions, results)):
+        if follows_real_run(op.info):
             return None
-        tensors = [tensor for tensor in (*inputs, *results) if tensor.numel()]
+        inputs = op.inputs
         readable = [tensor for tensor in inputs if plain(tensor) is tensor]
         has_error = any(map(self.store.has, readable))
-        if not (has_error or self._rounds(op, results)) or (op.info.kind is Kind.RANDOM and not has_error):
+        if not any(map(_holds_fractions, results)):
+            return self._moved_as_bits(op, readable) if has_error else None
+        if not has_error and (op.info.kind is Kind.RANDOM or not self._rounds(op, results)):
             return None
         if op.info.kind is Kind.COLLECTIVE:
             return Measured(gap=Gap.RANKS) if has_error else None
-        if opaque := [tensor for tensor in tensors if plain(tensor) is not tensor and not tensor.is_meta]:
-            return _lost(f"is given a {_kind_of(opaque[0])}")
-        if not can_shadow(first := results[0]) and first.is_floating_point() and first.itemsize == 1:
-            return _lost("rounds to 8 bits") if has_error else None
+        first = results[0]
         if first.is_meta or (not first.numel() and not op.info.written):
             return None
-        if first.is_cpu and not all(tensor.is_cpu for tensor in inputs) and "non_blocking" in op.kwargs:
-            return _lost("may still be copying")
-        if op.info.kind is Kind.CAST and self.graph.is_weight(inputs[-1]) and first.numel() > self.budget.weight:
+        obstacle = self._obstacle(op, inputs, readable, results)
+        if obstacle:
+            return _lost(obstacle)
+        if first.is_floating_point() and not can_shadow(first):  # the exponents of block scales, which are a choice
             return None
-        if op.phase is Phase.BACKWARD and any(self._was_saved_unseen(tensor, op) for tensor in readable):
-            return _lost("reads values that were saved out of sight")
         try:
-            call = SecondCall(op, self.store, self.graph).run(self.budget)
+            return SecondCall(op, self.store, self.graph).run(self.budget)
+        except TooLarge as limit:
+            may_hide_fault = op.info.kind in (*LAYERS, *AMPLIFYING) or (rounds(op, results) and "loss" not in op.name)
+            return Measured(gap=Gap.SIZE if may_hide_fault else Gap.FIGURES, reason=str(limit), is_sampled=True)
         except CannotCheck as limit:
             return _lost(str(limit))
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             if is_out_of_memory(error):
                 raise
             return _lost("would not run in float32")
-        return Measured(gap=Gap.SIZE) if call.is_too_large else call
 
-    def _rounds(self, op: Op, results: list[torch.Tensor]) -> bool:
-        if op.info.is_composed and callers_autocast(results[0].device.type)[0]:
-            return True
-        return any(tensor.dtype in HALF for tensor in results)
+    def _obstacle(
+        self, op: Op, inputs: list[torch.Tensor], readable: list[torch.Tensor], results: list[torch.Tensor]
+    ) -> str:
+        """Why the op cannot be run again, if that is known beforehand."""
+        for tensor in (*inputs, *results) if len(readable) < len(inputs) else results:
+            if plain(tensor) is not tensor and tensor.numel() and not tensor.is_meta:
+                return f"is given a {_kind_of(tensor)}"
+        if "non_blocking" in op.kwargs and results[0].is_cpu and not all(tensor.is_cpu for tensor in inputs):
+            return "may still be copying"
+        if op.phase is Phase.BACKWARD and any(self._was_saved_unseen(tensor, op) for tensor in readable):
+            return "reads values that were saved out of sight"
+        return ""
+
+    def _moved_as_bits(self, op: Op, inputs: list[torch.Tensor]) -> Measured | None:
+        """8-bit floats are often joined or copied as bytes, where no shadow can follow."""
+        is_move = op.info.kind is Kind.CAST or only_moves(op.info) or op.info.kind is Kind.COLLECTIVE
+        if is_move and any(not _holds_fractions(tensor) and self.store.has(tensor) for tensor in inputs):
+            return Measured(gap=Gap.FIGURES, reason="moves floating-point values as integers")
+        return None
 
     def _was_saved_unseen(self, tensor: torch.Tensor, op: Op) -> bool:
         """By a part of an op that arrived in one piece. Beside shadows, it would give nonsense."""
@@ -203,13 +319,19 @@ class Shadow:
         return is_unknown and may_have_error and not counterpart_of(op.info)
 
 
-def _note_overwritten(graph: OpGraph, notes: list[tuple[int, slice]], tensor: torch.Tensor, flag: torch.Tensor) -> None:
-    if not graph.is_weight(tensor) and (node := graph.writer(tensor)):
-        notes.append((node.index, graph.numbers.add(flag)))
+def _doubt_overwritten(graph: OpGraph, doubts: list[_Doubt], tensor: torch.Tensor, flag: torch.Tensor) -> None:
+    writer = None if graph.is_weight(tensor) else graph.writer(tensor)
+    if writer is not None:
+        reason = "has its result overwritten by a kernel that shows no op"
+        doubts.append(_Doubt(writer.index, graph.numbers.add(flag), Gap.KERNEL, reason))
 
 
 def _lost(reason: str) -> Measured:
     return Measured(gap=Gap.KERNEL, reason=reason)
+
+
+def _dense(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [dense for dense in map(plain, tensors) if dense is not None]
 
 
 def _holds_fractions(tensor: torch.Tensor) -> bool:
@@ -217,17 +339,13 @@ def _holds_fractions(tensor: torch.Tensor) -> bool:
 
 
 def _kind_of(tensor: torch.Tensor) -> str:
-    return (
-        "nested tensor"
-        if tensor.is_nested
-        else "sparse tensor"
-        if tensor.layout != torch.strided
-        else type(tensor).__name__
-    )
+    if tensor.is_nested:
+        return "nested tensor"
+    return type(tensor).__name__ if tensor.layout == torch.strided else "sparse tensor"
 
 
 def _overwrites_its_input(op: Op) -> bool:
     if op.info.is_in_place or not op.info.written:
         return op.info.is_in_place
-    written = {dense.untyped_storage() for dense in map(plain, op.written) if dense is not None}
-    return any(dense.untyped_storage() in written for dense in map(plain, op.inputs) if dense is not None)
+    written = {dense.untyped_storage() for dense in _dense(op.written)}
+    return any(dense.untyped_storage() in written for dense in _dense(op.inputs))

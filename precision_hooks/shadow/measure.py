@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch.linalg import vector_norm
 
+from ..policy.formats import format_of
+from ..trace.masks import HIDDEN
 from ..util.readback import Readback
 
-MASK = -9984.0  # -10,000 in bfloat16: this and anything lower is what attention masks hold
 _HUGE = 1e17  # its square still fits float32
 
 
@@ -25,6 +26,8 @@ class Reading(NamedTuple):
     values: float = 0.0
     non_finite: float = 0.0  # how many real values are
     overflowed: float = 0.0  # how many of those have a finite shadow
+    sunk: float = 0.0  # how many of those are -inf
+    replaced: float = 0.0  # how many real values are finite while their shadow is not, and so took its place
     gap_l1: float = 0.0
     size_l1: float = 0.0
 
@@ -33,40 +36,54 @@ class Reading(NamedTuple):
         return self.gap / self.size if self.size else 0.0
 
 
+class RangeLosses(NamedTuple):
+    """Counts of values, for a cast to 8 bits."""
+
+    flushed: float = 0.0  # to zero
+    saturated: float = 0.0  # at the format's largest value or past it, so a clamp before the cast counts
+    nonzero: float = 0.0  # before the cast
+
+
 def measure(
-    numbers: Readback,
-    real: torch.Tensor,
-    shadow: torch.Tensor,
-    *,
-    l1: bool = False,
-    without_masks: bool = False,
-    may_be_mask: bool = False,
+    numbers: Readback, real: torch.Tensor, shadow: torch.Tensor, *, l1: bool = False, without_masks: bool = False
 ) -> tuple[slice, torch.Tensor]:
-    """Note a `Reading`. Returns where it is, and the shadow with real values in place of any inf or NaN of its own."""
+    """Note a `Reading`. Returns where it is, and the shadow with real values in place of any inf or NaN of its own.
+
+    `without_masks` is for a tensor that is marked as holding a mask, whose size would drown the error of the rest.
+    """
     real = real.detach()
     if real.is_complex():
         where, mended = measure(numbers, torch.view_as_real(real), torch.view_as_real(shadow), l1=l1)
         return where, torch.view_as_complex(mended)
     gap, kept = real.to(shadow.dtype, copy=True).sub_(shadow.detach()), shadow.detach()
-    counts: tuple[torch.Tensor | float, ...] = (0.0, 0.0)
-    norms = (_norm(gap), _norm(kept)) if real.is_cpu else (math.nan, math.nan)
-    if not sum(norms) < _HUGE or (without_masks and real.min() <= MASK):
-        is_own = shadow.isfinite()
-        if may_be_mask:  # one that overflows is as good as before
-            is_own &= ~(real.isinf() & ((shadow <= MASK) | (shadow >= MASK * MASK)))
-        shadow = torch.where(is_own, shadow, real)
-        is_bad = ~real.isfinite()
-        counts = is_bad.sum(), (is_bad & shadow.isfinite()).sum()
-        ordinary = (shadow.abs() < _HUGE) & (gap.abs() < _HUGE)
+    counts: tuple[torch.Tensor | float, ...] = (0.0, 0.0, 0.0, 0.0)
+    norms = (_norm(gap), _norm(kept)) if real.is_cpu and not without_masks else (math.nan, math.nan)
+    if not sum(norms) < _HUGE:
+        real = real.to(shadow.dtype)
+        is_own, is_bad = kept.isfinite(), ~real.isfinite()
+        overflowed = is_bad & is_own
+        counts = is_bad.sum(), overflowed.sum(), (overflowed & (real < 0)).sum(), (~(is_bad | is_own)).sum()
+        ordinary = torch.maximum(kept.abs(), gap.abs()) < _HUGE
         if without_masks:
-            ordinary &= real > MASK
-        gap, kept = gap.where(ordinary, 0), shadow.detach().where(ordinary, 0)
+            ordinary &= real > HIDDEN
+        gap, kept, shadow = gap.where(ordinary, 0), kept.where(ordinary, 0), shadow.where(is_own, real)
         norms = _norm(gap), _norm(kept)
     sums = (gap.abs().sum(), kept.abs().sum()) if l1 else ()
     return numbers.add(*norms, real.numel(), *counts, *sums), shadow
 
 
+def note_range_losses(numbers: Readback, source: torch.Tensor, result: torch.Tensor) -> slice:
+    """Note the `RangeLosses` of a cast, from the real values before it and after it."""
+    target = format_of(result.dtype)
+    assert target is not None
+    sizes = source.detach().float().abs()
+    is_nonzero = sizes > 0
+    flushed = is_nonzero & (result.detach().float() == 0)
+    return numbers.add(flushed.sum(), (sizes >= target.largest).sum(), is_nonzero.sum())
+
+
 def _norm(tensor: torch.Tensor) -> torch.Tensor | float:
     if tensor.is_cpu and tensor.is_contiguous():  # several times as fast
-        return math.sqrt((flat := tensor.view(-1)).dot(flat))
+        flat = tensor.view(-1)
+        return math.sqrt(flat.dot(flat))
     return vector_norm(tensor)  # type: ignore[no-any-return]

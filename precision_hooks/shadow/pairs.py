@@ -4,40 +4,48 @@ from typing import NamedTuple
 
 import torch
 
-from ..compat.tensors import last_block
 from ..trace.op import Node
 from .engine import Shadow
+from .picks import Picks, replaced, take
+from .sampling import thinned
+from .store import can_shadow
 
 
 class Pair(NamedTuple):
-    """Both are views. Do not write to them."""
+    """Both may be views. Do not write to them."""
 
     real: torch.Tensor
     exact: torch.Tensor
     is_sampled: bool
+    picks: Picks
 
     def cut(self, other: torch.Tensor, whole_dim: int) -> torch.Tensor:
         """The same rows of a tensor that has the real one's shape, but for `whole_dim`."""
-        rows = [slice(-size, None) for size in self.real.shape]
-        rows[whole_dim] = slice(None)
-        return other[tuple(rows)]
+        return take(other, replaced(self.picks, whole_dim % other.dim(), range(other.size(whole_dim))))
 
 
 def pair(shadow: Shadow, tensor: torch.Tensor, *, whole_dim: int | None = None, whole: bool = False) -> Pair | None:
     """None if no such part has a shadow. `whole_dim` must not be cut, and with `whole` nothing may be."""
-    if not shadow.store.has(tensor):
+    sample = shadow.store.sample(tensor) if shadow.store.has(tensor) and can_shadow(tensor) else None
+    if sample is None:
         return None
-    parts = [tensor.detach()] if whole else [tensor.detach(), last_block(tensor, shadow.budget.sample or 1)]
-    for part in parts:
-        is_cut_wrongly = whole_dim is not None and part.size(whole_dim) < tensor.size(whole_dim)
-        if is_cut_wrongly or part.numel() > shadow.budget.other:
-            continue
-        if (exact := shadow.store.read(part)) is not None:
-            return Pair(part, exact, part.numel() < tensor.numel())
-    return None
+    whole_dim = None if whole_dim is None else whole_dim % tensor.dim()
+    picks, real, exact = thinned(sample, tensor.shape, shadow.budget.kept, whole_dim)
+    is_sampled = exact.shape != tensor.shape
+    is_cut_wrongly = is_sampled and (
+        whole or (whole_dim is not None and len(picks[whole_dim]) < tensor.size(whole_dim))
+    )
+    return None if is_cut_wrongly else Pair(real, exact, is_sampled, picks)
 
 
 def latest_pairs(shadow: Shadow, most: int) -> list[tuple[Node, Pair]]:
-    """The last results that have a shadow and that somebody still holds, each with the op that made it."""
-    found = ((shadow.graph.writer(tensor), pair(shadow, tensor)) for tensor in shadow.store.latest(most))
-    return [(node, each) for node, each in found if node and each]
+    """The last results that have a shadow and that somebody still holds, each with the op that made it.
+
+    Their real values are copies from when they were made: by now a rollout engine may have unmapped them.
+    """
+    found = []
+    for handle, (picks, real, exact) in shadow.store.latest(most):
+        writer = shadow.graph.writer(handle)
+        if writer is not None:
+            found.append((writer, Pair(real, exact, exact.numel() < handle.numel(), picks)))
+    return found

@@ -34,7 +34,7 @@ from .output_meter import OutputMeter
 from .post_layer import PostLayerShadow
 from .recording import Recording
 from .results import ResultMeter
-from .sampling import FULL, LIGHT, LIGHT_TAIL, Budget
+from .sampling import FULL, LIGHT, POST_LAYER, Budget
 from .unwritten import UnwrittenRows
 
 _NO_SHARES = "memory ran short, so the shares were not measured; a smaller batch gives them"
@@ -50,7 +50,7 @@ class Recorder(Listener):
 
     def __init__(self, current: Pass, budget: Budget = LIGHT) -> None:
         self.current, graph = current, current.graph
-        self.shadow, self._post_layer = Shadow(graph, budget), PostLayerShadow(graph, LIGHT_TAIL)
+        self.shadow, self._post_layer = Shadow(graph, budget), PostLayerShadow(graph, POST_LAYER)
         self._choices = ChoiceCounter(self._post_layer, None)
         self._results = ResultMeter(self._post_layer)
         self._outputs = OutputMeter(self.shadow, with_shares=False)
@@ -83,6 +83,7 @@ class Recorder(Listener):
             self._safely(untracked, self._results.note_survivors)
         self._post_layer.store.clear()
         self._replayed_outputs.clear()
+        self._safely(self.shadow.settle)
         if self._failure is not None:
             raise self._failure
         return Recording(
@@ -91,7 +92,6 @@ class Recorder(Listener):
             self._device_type,
             tuple(self._limits),
             measured=self.shadow.measured,
-            overwritten=self.shadow.overwritten,
             unknown_from=self.shadow.unknown_from,
             has_shadows=self.shadow.ops > 0,
             losses=self._losses,
@@ -130,6 +130,7 @@ class Recorder(Listener):
             self._awaits_backward = any(tensor.requires_grad for tensor in op.inputs)
 
     def after_module(self, module: nn.Module, result: Any) -> None:
+        self._safely(self.shadow.after_module, module)
         self._safely(self._note_module, module, result)
 
     def read_back(self, tensor: torch.Tensor) -> None:

@@ -25,7 +25,6 @@ class Recording:
 
     # From the shadow's engine
     measured: Mapping[int, Measured]
-    overwritten: Sequence[tuple[int, slice]]
     unknown_from: tuple[int, Site, str] | None
     has_shadows: bool
 

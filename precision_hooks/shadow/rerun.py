@@ -9,8 +9,8 @@ import torch
 
 from ..compat.dispatch import with_lazy_conjugation
 from ..errors import CannotCheck
+from ..policy.formats import is_low_precision
 from ..policy.matmul import current_level, set_float32_matmul_precision
-from ..policy.precision import HALF
 from ..trace.op import Op, tensors_in
 from ..trace.op_table import Kind, OpInfo
 from .counterparts import counterpart_of
@@ -30,12 +30,22 @@ def follows_real_run(info: OpInfo) -> bool:
     return info.kind in (Kind.STEP, Kind.BLANK) or info.name in _NOTHING_TO_ROUND or info.name in _DRAWS
 
 
+def reads_real(op: Op, argument: str) -> bool:
+    """The grid of a nearest-neighbour sampler is a choice too: the shadow picks the same pixels."""
+    is_grid = argument == "grid" and op.name.startswith("grid_sampler")
+    return is_grid and op.named(op.args, op.kwargs)["interpolation_mode"] == _NEAREST
+
+
 def rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
     """`args` and `kwargs` hold shadows, and `outputs` are the real results. None means that the real ones stand."""
-    with nullcontext() if op.info.is_pointwise else without_tf32(op, outputs[0].device):
-        if any(tensor.is_complex() for tensor in (*op.inputs, outputs[0])):
+    with true_float32(op, outputs[0].device):
+        if outputs[0].is_complex() or any(tensor.is_complex() for tensor in tensors_in(args)):
             return with_lazy_conjugation(lambda: _rerun(op, args, kwargs, outputs))
         return _rerun(op, args, kwargs, outputs)
+
+
+def true_float32(op: Op, device: torch.device) -> AbstractContextManager[None]:
+    return nullcontext() if op.info.is_pointwise else without_tf32(op, device)
 
 
 def without_tf32(op: Op, device: torch.device) -> AbstractContextManager[None]:
@@ -46,20 +56,18 @@ def without_tf32(op: Op, device: torch.device) -> AbstractContextManager[None]:
 
 def _rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
     info, function = op.info, op.func
-    if counterpart := counterpart_of(info):
-        return counterpart(op.name, op.named(args, kwargs))
+    counterpart = counterpart_of(info)
+    if counterpart is not None:
+        return counterpart(op.name, op.named(args, kwargs), outputs)
     if info.kind in (Kind.RANDOM, Kind.FOREIGN, Kind.COLLECTIVE) or not _OPAQUE_ARGUMENTS.isdisjoint(info.arguments):
         raise CannotCheck("cannot be run twice")
     if info.name in _SPECIAL and not info.written:
         return _SPECIAL[info.name](function, op.named(args, kwargs), outputs)
-    if info.name.startswith("grid_sampler") and (given := op.named(args, kwargs))["interpolation_mode"] == _NEAREST:
-        real_grid = op.named(op.args, op.kwargs)["grid"].detach().to(given["grid"].dtype)  # it picks the same pixels
-        return function(**given | {"grid": real_grid})
     if "half_to_float" in info.arguments:
         return function(*{**op.named(args, {}), "half_to_float": False}.values(), **kwargs)
     if kwargs.get("rounding_mode"):
         return None
-    if outputs[0].dtype in HALF and not any(tensor.is_floating_point() for tensor in tensors_in(args)):
+    if is_low_precision(outputs[0].dtype) and not any(tensor.is_floating_point() for tensor in tensors_in(args)):
         if "dtype" in info.arguments[len(args) :]:  # torch's default dtype is 16-bit
             kwargs = kwargs | {"dtype": torch.float32}
         elif info.is_pointwise:

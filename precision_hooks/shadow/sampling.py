@@ -1,87 +1,144 @@
-"""Which part of an op fits a memory budget: all of it, its last rows, or nothing.
-
-The last rows are at the end of a tensor's storage, so the next op finds their shadow. They also hold the largest
-positions, where rounding does the most harm.
-"""
+"""The budget of a shadow, and float32 values for some places of a tensor, of which only a sample may have a shadow."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import torch
+from torch.linalg import vector_norm
 
-from ..compat.tensors import map_in_lists
-from ..trace.op import tensors_in
-from ..trace.op_table import SOFTMAXES, OpInfo
-
-_ALONG_ONE_DIM = SOFTMAXES | {"_log_softmax", "cumsum", "cumprod", "cat"}
-_MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+from .picks import Picks, count, everything, halved, on_device, overlap, put, replaced, shape_of, spread, take
+from .store import Sample, Store, can_shadow, wide
 
 
 class Budget(NamedTuple):
-    """`bytes` is for all shadows together. The others are the most values of one tensor that are shadowed."""
+    """`bytes` is for all shadows together. The others count the values of one tensor."""
 
     bytes: float
-    activation: float
-    other: float  # a matmul's weights, and what is computed from the batch alone: positions, timesteps, masks
-    weight: float  # the cast of a larger one is taken as it is
-    sample: int
+    whole: float  # an op on tensors up to this size is run whole
+    sample: float  # a larger one starts with about this many values,
+    rows: int  # and with this many rows, if they fit
+    kept: float  # the most that a sample may grow to: four rows of 262,144 classes
+    work: float  # the most that one call is given and computes, all tensors together
 
 
-LIGHT = Budget(bytes=10 << 20, activation=1 << 17, other=1 << 19, weight=1 << 14, sample=1 << 15)
-LIGHT_TAIL = LIGHT._replace(bytes=3 << 20)
-FULL = Budget(math.inf, math.inf, math.inf, math.inf, 0)
+LIGHT = Budget(bytes=16 << 20, whole=1 << 17, sample=1 << 15, rows=16, kept=1 << 20, work=6 << 20)
+POST_LAYER = LIGHT._replace(bytes=8 << 20)
+FULL = Budget(math.inf, math.inf, math.inf, 0, math.inf, math.inf)
 
 
-def last_rows(
-    info: OpInfo, args: tuple[Any, ...], result: torch.Tensor, budget: Budget
-) -> tuple[tuple[Any, ...], torch.Tensor] | None:
-    """The arguments and the result of a smaller call of the same op, as views of the real ones."""
-    if (whole := _whole_dims(info, args, result.dim())) is None:
-        return None
-    kept: dict[int, int] = {}  # how many rows, by dimension counted from the end
-    size = result.numel()
-    for dim in sorted(range(-result.dim(), 0), key=result.stride, reverse=True):
-        if size > budget.sample and result.size(dim) > 1:
-            if dim in whole:
-                break
-            size //= result.size(dim)
-            kept[dim] = max(1, min(result.size(dim), budget.sample // size))
-            size *= kept[dim]
-
-    def cut(value: Any, spare: int = 0) -> Any:
-        for dim, rows in kept.items() if isinstance(value, torch.Tensor) else ():
-            if dim != spare and value.dim() >= -dim and value.size(dim) == result.size(dim):
-                value = value.narrow(dim, value.size(dim) - rows, rows)
-        return value
-
-    right = len(args) - 1 if info.name in _MATMULS else None
-    smaller = tuple(cut(value, -2) if at == right else map_in_lists(cut, value) for at, value in enumerate(args))
-    fits = size <= budget.activation and all(tensor.numel() <= budget.other for tensor in tensors_in(smaller))
-    return (smaller, cut(result)) if fits else None
+def fresh_picks(shape: torch.Size, rows: Collection[int], budget: Budget) -> Picks:
+    """A first sample, spread evenly over the dimensions in `rows`."""
+    picks = list(everything(shape))
+    if shape.numel() <= budget.whole:
+        return tuple(picks)
+    row = math.prod(size for dim, size in enumerate(shape) if dim not in rows)
+    wanted = max(budget.rows, int(budget.sample) // row)
+    for done, dim in enumerate(sorted(rows, key=shape.__getitem__)):
+        picks[dim] = spread(shape[dim], max(1, round(wanted ** (1 / (len(rows) - done)))))
+        wanted = max(1, wanted // len(picks[dim]))
+    return tuple(picks)
 
 
-def _whole_dims(info: OpInfo, args: tuple[Any, ...], dims: int) -> range | None:
-    """The dimensions, counted from the end, that the op needs whole. None if we cannot cut this op."""
-    if info.is_pointwise:
-        return range(0)
-    if info.name in _MATMULS:
-        return range(-1, 0)
-    if info.name == "native_layer_norm":
-        return range(-len(args[1]), 0)
-    if info.name in _ALONG_ONE_DIM and dims:
-        dim = (args[1] if len(args) > 1 else 0) % dims - dims
-        return range(dim, dim + 1)
-    return None
+def thinned(sample: Sample, shape: torch.Size, most: float, whole_dim: int | None = None) -> Sample:
+    """A part of the sample with at most this many values, or else with one row."""
+    picks = sample.picks
+    while count(picks) > most:
+        dims = [dim for dim, index in enumerate(picks) if len(index) > 1 and dim != whole_dim]
+        if not dims:
+            break
+        dim = max(dims, key=lambda dim: (dim != len(picks) - 1, len(picks[dim])))
+        picks = replaced(picks, dim, halved(picks[dim], shape[dim]))
+    if picks is sample.picks:
+        return sample
+    inside = overlap(sample.picks, picks)[0]
+    return Sample(picks, take(sample.real, inside), take(sample.exact, inside))
 
 
-def reduce_in_pieces(function: Any, args: tuple[Any, ...], result: torch.Tensor, most: int) -> torch.Tensor | None:
-    """A sum or a mean of a large 16-bit tensor, in float32, a few rows at a time."""
-    source, dims = args[0], [dim % args[0].dim() for dim in (args[1] or ())] if len(args) > 1 else []
-    others = [dim for dim in range(source.dim()) if dims and dim not in dims]
-    if not others:
-        return None
-    along = max(others, key=source.size)
-    if not (rows := most * source.size(along) // source.numel()):
-        return None
-    pieces = [function(piece, dims, True, dtype=torch.float32) for piece in source.split(rows, along)]
-    return torch.cat(pieces, along).reshape(result.shape)
+class Reader:
+    """Reads the arguments of one op from a store."""
+
+    def __init__(self, store: Store, as_they_are: Iterable[torch.Tensor] = ()) -> None:
+        self._store = store
+        self._samples: dict[int, Sample | None] = dict.fromkeys(map(id, as_they_are))
+        self.shadowed: set[int] = set()  # the `id` of each tensor of which it has read a shadow
+        self.bare: set[int] = set()  # and of which it has read values that have none
+
+    def sample(self, tensor: torch.Tensor) -> Sample | None:
+        if id(tensor) not in self._samples:
+            self._samples[id(tensor)] = self._store.sample(tensor) if tensor.numel() and can_shadow(tensor) else None
+        return self._samples[id(tensor)]
+
+    def is_sampled(self, tensor: torch.Tensor) -> bool:
+        sample = self.sample(tensor)
+        return sample is not None and sample.exact.shape != tensor.shape
+
+    def shadows(self) -> list[torch.Tensor]:
+        return [sample.exact for sample in self._samples.values() if sample is not None]
+
+    def cost(self, tensor: torch.Tensor, picks: Picks) -> int:
+        """How many values `read` would allocate."""
+        if not all(isinstance(index, range) for index in picks) or self.is_sampled(tensor):
+            return count(picks)
+        return count(picks) if self.sample(tensor) is None and wide(tensor.dtype) != tensor.dtype else 0
+
+    def read(self, tensor: torch.Tensor, picks: Picks) -> torch.Tensor:
+        """The shadow where there is one, and the real values elsewhere. Do not write to the result."""
+        sample = self.sample(tensor)
+        known, wanted = ((), ()) if sample is None else overlap(sample.picks, picks)
+        if sample is None or not count(wanted):
+            self.bare.add(id(tensor))
+            return take(tensor.detach(), picks).to(wide(tensor.dtype))
+        self.shadowed.add(id(tensor))
+        if shape_of(wanted) == shape_of(picks):
+            return take(sample.exact, known)
+        self.bare.add(id(tensor))
+        return self._with_shadows(take(tensor.detach(), picks).to(wide(tensor.dtype), copy=True), sample, picks)
+
+    def read_rows(self, tensor: torch.Tensor, picks: Picks, dims: Collection[int]) -> torch.Tensor:
+        """Like `read`, but the places along `dims` that have no shadow get the mean error of those that have.
+
+        An error that a whole row shares is lost on a softmax or a norm, and must not seem to lie in a few places alone.
+        """
+        sample, known = self._lenders(tensor, picks, dims)
+        if sample is None:
+            return self.read(tensor, picks)
+        exact = take(sample.exact, known)
+        errors = (take(sample.real, known).to(exact.dtype) - exact).nan_to_num_(0, 0, 0)
+        return self._with_shadows(take(tensor.detach(), picks) - errors.mean(list(dims), keepdim=True), sample, picks)
+
+    def read_keys(self, tensor: torch.Tensor, picks: Picks, dim: int, features: int) -> torch.Tensor:
+        """Like `read`, but the keys along `dim` that have no shadow borrow, in turn, the errors of those that have.
+
+        A score is as wrong as its key, and a softmax sees all keys. Against their real values it would look sound.
+        """
+        sample, known = self._lenders(tensor, picks, [dim])
+        if sample is None:
+            return self.read(tensor, picks)
+        exact, values = take(sample.exact, known), take(tensor.detach(), picks).to(sample.exact.dtype, copy=True)
+        errors = (take(sample.real, known).to(exact.dtype) - exact).nan_to_num_(0, 0, 0)
+        turns = on_device(picks[dim], tensor.device) % exact.size(dim)
+        # A key that is smaller than its lender, such as one of zeros, gets less.
+        sizes = vector_norm(values, dim=features, keepdim=True)
+        shares = (sizes / vector_norm(exact, dim=features, keepdim=True).index_select(dim, turns)).nan_to_num_(0)
+        values.addcmul_(errors.index_select(dim, turns), shares.clamp_(max=1), value=-1)
+        return self._with_shadows(values, sample, picks)
+
+    def _lenders(self, tensor: torch.Tensor, picks: Picks, dims: Collection[int]) -> tuple[Sample | None, Picks]:
+        """The sample, if it lacks some of these places along `dims` alone, and where in it the others are."""
+        sample = self.sample(tensor)
+        if sample is None or tensor.is_complex() or all(len(sample.picks[dim]) == tensor.size(dim) for dim in dims):
+            return None, ()
+        lenders = tuple(sample.picks[dim] if dim in dims else index for dim, index in enumerate(picks))
+        known, wanted = overlap(sample.picks, lenders)
+        if shape_of(wanted) != shape_of(lenders):
+            return None, ()
+        self.shadowed.add(id(tensor))
+        return sample, known
+
+    @staticmethod
+    def _with_shadows(values: torch.Tensor, sample: Sample, picks: Picks) -> torch.Tensor:
+        known, wanted = overlap(sample.picks, picks)
+        if count(wanted):
+            put(values, wanted, take(sample.exact, known))
+        return values

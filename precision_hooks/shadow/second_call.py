@@ -1,19 +1,37 @@
 """One op's second call: as much of it as the budget allows, on the shadows of its arguments."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.tensors import plain, storage_id
-from ..policy.precision import HALF
+from ..compat.tensors import map_in_lists, plain, storage_id
+from ..errors import CannotCheck
+from ..policy.formats import TF32, is_low_precision
 from ..trace.graph import OpGraph
 from ..trace.op import Op, flat, tensors_in
-from ..trace.op_table import SOFTMAXES, STATISTICS, Kind, kind_in
-from .measure import MASK, may_be
-from .rerun import rerun
-from .sampling import Budget, last_rows, reduce_in_pieces
+from ..trace.op_table import CONVOLUTIONS, SCALED_PRODUCTS, STATISTICS, Kind, only_moves, rounds_to
+from .cut_table import cut_of
+from .cuts import Cut, Given
+from .picks import Picks, everything, overlap, take
+from .products import check_layout
+from .reductions import can_reduce_in_pieces, reduce_in_pieces
+from .rerun import READ_THEIR_RESULT, reads_real, rerun, true_float32
+from .sampling import FULL, Budget, Reader, fresh_picks, thinned
 from .store import Store, can_shadow, wide
+
+_SAVED_BY_ATTENTION = ("out", "logsumexp")
+
+
+class TooLarge(CannotCheck):
+    """No part of the op fits the budget."""
+
+
+class Result(NamedTuple):
+    tensor: torch.Tensor
+    picks: Picks | None  # if only these places have a shadow
+    real: torch.Tensor  # at those places
+    shadow: torch.Tensor
 
 
 @dataclass
@@ -23,108 +41,193 @@ class SecondCall:
     op: Op
     store: Store
     graph: OpGraph
-    given: list[tuple[Any, Any]] = field(default_factory=list)  # its first arguments, and what stood for them
-    is_too_large: bool = False
     met_shadow: bool = False
-    missed_shadow: bool = False  # of an activation
-    _part: torch.Tensor | None = None  # of the real result, if only that was computed
-    _returned: Any = None
+    missed_shadow: bool = False  # of an activation, or of a part of one
+    is_sampled: bool = False
+    _given: dict[int, torch.Tensor] = field(default_factory=dict)  # what stood for each tensor, by its `id`
+    _reader: Reader | None = None
+    _picks: Picks | None = None
+    _returned: list[Any] = field(default_factory=list)
     _written: list[torch.Tensor] = field(default_factory=list)
 
     def run(self, budget: Budget) -> "SecondCall":
-        op, result = self.op, (self.op.outputs or self.op.written)[0]
-        if self._fits(result, budget):
-            self._call(op.args, op.outputs or op.written)
-        elif op.name in ("mean", "sum") and result.numel() <= budget.activation and not op.info.written:
-            is_narrow = op.args[0].dtype in HALF
-            self._returned = reduce_in_pieces(op.func, op.args, result, int(budget.other)) if is_narrow else None
-            self.is_too_large = self._returned is None
-        elif result.numel() and (smaller := last_rows(op.info, op.args, result, budget)):
-            self._call(smaller[0], [smaller[1]])
-            self._part = smaller[1]
+        """Raises `CannotCheck`, and above all `TooLarge` before it has spent any memory."""
+        reals = self.op.outputs or self.op.written
+        if self.op.name in SCALED_PRODUCTS:
+            check_layout(self.op.named(self.op.args, self.op.kwargs), reals)
+        if budget is FULL or self._is_small(reals, budget):
+            self._call_whole(reals)
         else:
-            self.is_too_large = True
+            self._call_in_part(reals, budget, None)
         return self
 
-    def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Once the real op has run too: its results, each with its shadow."""
-        reals = flat(self.op.result) if self._part is None else [self._part]
-        found = [*zip(reals, flat(self._returned), strict=False)]
-        if self._written and self._part is None:
+    def without_shadows(self, budget: Budget) -> torch.Tensor:
+        """Its first result at the same places, from the real arguments."""
+        other = SecondCall(self.op, Store(0), self.graph)
+        if self._picks is None:
+            other._call_whole(self.op.outputs)
+        else:
+            other._call_in_part(self.op.outputs, budget, self._picks)
+        return other.results()[0].shadow
+
+    def results(self) -> list[Result]:
+        """Once the real op has run too."""
+        found = [*zip(flat(self.op.result), self._returned, strict=False)]
+        if self._written:
             found += zip(self.op.written, self._written, strict=True)
-        tensors = {
-            id(real): (real, shadow) for real, shadow in found if plain(real) is real is not None and shadow is not None
-        }
-        return [(real, shadow) for real, shadow in tensors.values() if can_shadow(real)]
+        unique = {id(real): (real, shadow) for real, shadow in found if _has_values(real) and shadow is not None}
+        if self._picks is None:
+            return [Result(real, None, real, shadow) for real, shadow in unique.values()]
+        shape = self.op.outputs[0].shape
+        return [
+            Result(real, self._picks, take(real.detach(), self._picks), shadow)
+            for real, shadow in unique.values()
+            if real.shape == shape
+        ]
 
-    def _fits(self, result: torch.Tensor, budget: Budget) -> bool:
+    def pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The real results, each with its shadow."""
+        return [(result.real, result.shadow) for result in self.results()]
+
+    def input_pair(self, tensor: torch.Tensor, budget: Budget) -> tuple[torch.Tensor, torch.Tensor]:
+        """Real values of an argument, and what stood for them. Of a large one, those that have a shadow if any do."""
+        if self._reader is None:
+            return tensor, self._given[id(tensor)]
+        sample = self._reader.sample(tensor)
+        if sample is not None:
+            return thinned(sample, tensor.shape, budget.kept)[1:]
+        real = take(tensor.detach(), fresh_picks(tensor.shape, range(max(1, tensor.dim() - 1)), budget))
+        return real, real.to(wide(real.dtype))
+
+    def _is_small(self, reals: list[torch.Tensor], budget: Budget) -> bool:
         inputs = self.op.inputs
-        sizes = [tensor.numel() for tensor in inputs]
-        if (largest := max((*sizes, result.numel()))) > budget.other or sum(sizes) > 2 * budget.other:
+        if sum(map(torch.numel, reals)) > budget.whole or sum(map(torch.numel, inputs)) > budget.kept:
             return False
-        if largest <= budget.activation:
-            return True
-        activations = [tensor.numel() for tensor in inputs if self.graph.is_activation(tensor)]
-        makes_one = activations or kind_in(self.op.info, self.op.args) is Kind.MATMUL
-        return not makes_one or max((*activations, result.numel())) <= budget.activation
+        return not any(self.store.has_only_sample(tensor) for tensor in inputs if tensor.numel())
 
-    def _call(self, args: tuple[Any, ...], reals: list[torch.Tensor]) -> None:
-        info = self.op.info
-        given = [self._argument(name, value) for name, value in zip(info.arguments, args, strict=False)]
-        keywords = {name: self._argument(name, value, is_output=True) for name, value in self.op.kwargs.items()}
-        self.given = [] if info.written else list(zip(args[:3], given, strict=False))
-        if info.name in SOFTMAXES and self.met_shadow and may_be(args[0].amin() <= MASK):
-            given[0] = torch.where(args[0] <= MASK, args[0].detach(), given[0])
-        result = rerun(self.op, given, keywords, reals)
-        if result is not None and info.name in ("add", "sub"):
-            result = self._follow_mask(args, result)
-        borrowed = set() if info.written else set(map(storage_id, tensors_in(given)))
-        self._returned = [t.clone() if torch.is_tensor(t) and storage_id(t) in borrowed else t for t in flat(result)]
-        if info.written and not info.is_in_place and not keywords.get("rounding_mode"):
-            self._written = tensors_in(map(self.op.named(given, keywords).get, info.written))
+    # All of it
+
+    def _call_whole(self, reals: list[torch.Tensor]) -> None:
+        op, info = self.op, self.op.info
+        given = [self._argument(name, value) for name, value in zip(info.arguments, op.args, strict=False)]
+        keywords = {name: self._argument(name, value, is_output=True) for name, value in op.kwargs.items()}
+        self._returned = flat(rerun(op, given, keywords, reals))
+        if not info.written:
+            self._own_results(tensors_in(given))
+        elif not info.is_in_place and not keywords.get("rounding_mode"):
+            self._written = tensors_in(map(op.named(given, keywords).get, info.written))
 
     def _argument(self, name: str, value: Any, *, is_output: bool = False) -> Any:
-        if name == "block_mask":
-            return value
-        if isinstance(value, list | tuple):
-            return (tuple if type(value) is tuple else list)(
-                self._argument(name, item, is_output=is_output) for item in value
-            )
         if not isinstance(value, torch.Tensor):
+            if isinstance(value, list | tuple) and name != "block_mask":
+                return (tuple if type(value) is tuple else list)(
+                    self._argument(name, item, is_output=is_output) for item in value
+                )
             return wide(value) if isinstance(value, torch.dtype) else value
-        if name not in self.op.info.written and name not in STATISTICS:
-            return self._shadow_of(value)
-        return (
-            value.new_empty(0, dtype=wide(value.dtype))
-            if is_output and name not in STATISTICS
-            else self._shadow_of(value).clone()
-        )
+        if name in STATISTICS or (name in self.op.info.written and not is_output):
+            return self._shadow_of(name, value).clone()
+        if name in self.op.info.written:
+            return value.new_empty(0, dtype=wide(value.dtype))
+        if name in _SAVED_BY_ATTENTION and self.op.info.kind is Kind.ATTENTION and not self.store.has(value):
+            return None  # beside shadows of the queries and keys, the real ones would give nonsense
+        self._given[id(value)] = shadow = self._shadow_of(name, value)
+        return shadow
 
-    def _shadow_of(self, value: torch.Tensor) -> torch.Tensor:
+    def _shadow_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
         if not self.op.info.reads_values:  # its storage may have been freed
             return torch.empty_like(value, dtype=wide(value.dtype))
-        if value.numel() and can_shadow(value):
-            if (shadow := self.store.read(value)) is not None:
+        if value.numel() and can_shadow(value) and not reads_real(self.op, name):
+            shadow = self.store.read(value)
+            if shadow is not None:
                 self.met_shadow = True
                 return shadow
             self.missed_shadow |= self.graph.is_activation(value)
         return value.detach().to(wide(value.dtype))
 
-    def _follow_mask(self, args: tuple[Any, ...], result: torch.Tensor) -> torch.Tensor:
-        """A mask is meant to swallow the scores that it is added to. In float32 it might not."""
-        operands = [value.detach() for value in args[:2] if plain(value) is not None]
-        masks = [value for value in operands if not self.graph.is_activation(value)]
-        if (len(operands), len(masks)) != (2, 1) or masks[0].dim() < 2 or not masks[0].is_floating_point():
-            return result
-        hidden = masks[0].abs() >= -MASK
-        if not may_be(hidden.any()):
-            return result
-        return torch.where(hidden, getattr(torch, self.op.name)(*operands), result)
+    def _own_results(self, others: list[torch.Tensor]) -> None:
+        """A cast that has become needless returns its argument, which is another tensor's shadow."""
+        borrowed = set(map(storage_id, others))
+        for at, result in enumerate(self._returned):
+            if isinstance(result, torch.Tensor) and storage_id(result) in borrowed:
+                self._returned[at] = result.clone()
+
+    # Some places of it
+
+    def _call_in_part(self, reals: list[torch.Tensor], budget: Budget, picks: Picks | None) -> None:
+        op, first, given = self.op, reals[0], self._readable_arguments()
+        self._reader = reader = Reader(self.store, [value for name, value in given.items() if reads_real(op, name)])
+        cut = cut_of(op, given, first.shape, budget, self.graph)
+        if only_moves(op.info) and cut.loses_sample(reader, budget):
+            raise TooLarge("moves rows that are not in the sample")
+        picks = picks or cut.choose(reader, budget, self._age)
+        with true_float32(op, first.device):
+            if picks is not None:
+                self._run_cut(cut, picks, reader, budget)
+            elif can_reduce_in_pieces(op.name, given) and first.numel() <= budget.whole and rounds(op, reals):
+                self._returned = reduce_in_pieces(op.name, given, first.shape, reader, budget)
+            else:
+                raise TooLarge("is too large to run again, even in part")
+        self._own_results(reader.shadows())
+        partly = {id(op.args[0])} if op.name in CONVOLUTIONS else set()  # its neighbours' errors would only add
+        bare = reader.bare - (partly & reader.shadowed)
+        self.met_shadow = bool(reader.shadowed)
+        self.missed_shadow = any(id(tensor) in bare and self.graph.is_activation(tensor) for tensor in op.inputs)
+        self.is_sampled = self._picks is not None or any(map(reader.is_sampled, op.inputs))
+
+    def _readable_arguments(self) -> Given:
+        """By name, with float32 for each dtype, and without the tensors whose values the op does not read."""
+        info, given = self.op.info, {}
+        for name, value in self.op.named(self.op.args, self.op.kwargs).items():
+            if isinstance(value, torch.dtype):
+                given[name] = wide(value)
+            elif isinstance(value, torch.Tensor) and (
+                not info.reads_values or (info.name, name) == ("type_as", "other")
+            ):
+                given[name] = value.new_zeros((), dtype=wide(value.dtype)).expand(value.shape if name == "self" else ())
+            elif name not in info.written or name not in self.op.kwargs:
+                given[name] = value
+        return given
+
+    def _run_cut(self, cut: Cut, picks: Picks, reader: Reader, budget: Budget) -> None:
+        computed = cut.computed(picks)
+        results = cut.run(computed, reader, self._call_on, budget)
+        is_whole = picks == everything((self.op.outputs or self.op.written)[0].shape)
+        if is_whole:
+            self._returned = results
+            return
+        self._picks, shape, inside = picks, tuple(map(len, computed)), overlap(computed, picks)[0]
+        self._returned = [take(each, inside) if getattr(each, "shape", None) == shape else None for each in results]
+
+    def _call_on(self, given: Given, picks: Picks) -> Any:
+        op, reals = self.op, self.op.outputs or self.op.written
+        for name in (*op.info.written, *STATISTICS):
+            if given.get(name) is not None:
+                given[name] = map_in_lists(torch.clone, given[name])
+            elif name in op.kwargs:
+                given[name] = map_in_lists(lambda out: out.new_empty(0, dtype=wide(out.dtype)), op.kwargs[name])
+        if op.name in READ_THEIR_RESULT:
+            reals = [take(real.detach(), picks) if real.dim() == len(picks) else real for real in reals]
+        args = [given[name] for name in op.info.arguments[: len(op.args)]]
+        return rerun(op, args, {name: given[name] for name in op.kwargs}, reals)
+
+    def _age(self, tensor: torch.Tensor) -> int:
+        writer = self.graph.writer(tensor)
+        return -1 if writer is None else writer.index
+
+
+def rounds(op: Op, results: list[torch.Tensor], *, counts_tf32: bool = False) -> bool:
+    """Whether it rounds to fewer bits than float32 has."""
+    inputs = op.inputs
+    for result in results:
+        target = rounds_to(op.info, inputs, result)
+        if target is not None and target.bits < 32 and (counts_tf32 or target is not TF32):
+            return True
+    return False
 
 
 def is_weight_cast(op: Op, graph: OpGraph) -> bool:
     """Autocast's: the float32 weight itself can stand for its result."""
-    if op.name not in ("_to_copy", "to") or op.node is None or op.node.dtype not in HALF:
+    if op.name not in ("_to_copy", "to") or op.node is None or not is_low_precision(op.node.dtype):
         return False
     source: torch.Tensor = op.args[0]
     is_alike = (
@@ -132,4 +235,8 @@ def is_weight_cast(op: Op, graph: OpGraph) -> bool:
         and source.dtype == torch.float32
         and source.stride() == op.result.stride()
     )
-    return is_alike and source.is_contiguous() and source.device == op.result.device and graph.is_weight(source)
+    return is_alike and source.device == op.result.device and graph.is_weight(source)
+
+
+def _has_values(real: Any) -> bool:
+    return isinstance(real, torch.Tensor) and plain(real) is real and can_shadow(real)

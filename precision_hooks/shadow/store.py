@@ -1,58 +1,93 @@
-"""The shadows. They are kept by storage and read with a tensor's own strides, so views need no code."""
+"""The shadows. They are kept by storage and read with a tensor's own strides, so no view needs code of its own."""
 
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..compat.compiler import never_compile
-from ..policy.precision import HALF
+from ..policy.formats import format_of, is_low_precision
+from .picks import Picks, everything, shape_of, take
+from .views import Layout, translate
 
-_MARKS = 61
+_FINGERPRINT = 61  # about this many real values tell whether a kernel that shows no op has written to a storage
 _SMALL = 1024  # values. These go last: a rollout's log-probabilities must outlast the training pass
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WHOLE_SHARE = 1 / 32  # of the budget: the most that is spent on a whole storage when only a part of it is written
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALF else dtype
+    """The dtype of a shadow."""
+    return torch.float32 if is_low_precision(dtype) else dtype
 
 
 def can_shadow(tensor: torch.Tensor) -> bool:
-    if tensor.dtype.is_floating_point:
-        return tensor.dtype.itemsize > 1 and not tensor.is_neg()
+    if format_of(tensor.dtype) is not None:
+        return not tensor.is_neg()
     return tensor.dtype == torch.complex64 and not tensor.is_conj()
 
 
+class Sample(NamedTuple):
+    """Some places of a tensor, or all, with its real values there and their shadow."""
+
+    picks: Picks
+    real: torch.Tensor
+    exact: torch.Tensor
+
+
 @dataclass(slots=True)
-class _Shadow:
-    """Of a stretch of one storage. `marks` are a few of the real values, which show a write that no op made."""
+class _Entry:
+    """What is known of one storage. `freed` hears of its bytes when it goes."""
 
     values: torch.Tensor
-    start: int
     dtype: torch.dtype
-    marks: torch.Tensor
     storage_bytes: int
+    layout: Layout  # of the tensor that was written
     freed: list[int]
-    is_borrowed: bool = False
-    shape: tuple[int, ...] = (-1,)
+    picks: Picks | None = None  # of that tensor. Without them, `values` are the whole storage's
+    real: torch.Tensor | None = None  # a copy, laid out as `values`
+    fingerprint: torch.Tensor | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.values.nbytes + (0 if self.real is None else self.real.nbytes)
 
     def __del__(self) -> None:
         """A storage may die at any moment and on any thread, so this only leaves a note."""
-        self.freed.append(self.values.nbytes * (not self.is_borrowed))
+        self.freed.append(self.bytes)
+
+
+class _Loan(NamedTuple):
+    """A weight that stands for its cast."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    storage_bytes: int
+    offset: int
+    dtype: torch.dtype  # of the cast
 
 
 class Store:
-    """It keeps no real tensor alive. Beyond `budget` bytes, the shadows that were used longest ago go."""
+    """Holds the shadows, and keeps no real tensor alive. Past `budget` bytes, those that were used longest ago go.
+
+    `on_overwritten` gets a tensor that no op may have changed, and a flag for whether something has. With `keeps_real`,
+    the real values are copied too, so that `latest` can show them after their memory may have gone.
+    """
 
     def __init__(
-        self, budget: float, on_overwritten: Callable[[torch.Tensor, torch.Tensor], object] | None = None
+        self,
+        budget: float,
+        on_overwritten: Callable[[torch.Tensor, torch.Tensor], object] | None = None,
+        *,
+        keeps_real: bool = False,
     ) -> None:
-        """`on_overwritten` gets a tensor that no op may have changed, and whether something has."""
-        never_compile(_Shadow.__del__)
-        self.budget, self._on_overwritten = budget, on_overwritten
+        never_compile(_Entry.__del__)
+        self.budget, self._on_overwritten, self._keeps_real = budget, on_overwritten, keeps_real
+        self._entries: weakref.WeakKeyDictionary[torch.UntypedStorage, _Entry] = weakref.WeakKeyDictionary()
+        self._loans: weakref.WeakKeyDictionary[torch.UntypedStorage, _Loan] = weakref.WeakKeyDictionary()
+        self._lenders: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._deferred: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
-        self._shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = weakref.WeakKeyDictionary()
         self._bytes = 0
         self._freed: list[int] = []
 
@@ -63,117 +98,252 @@ class Store:
         return self._bytes
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage() in self._shadows or tensor.untyped_storage() in self._deferred
+        """Whether any of its storage has a shadow."""
+        storage = tensor.untyped_storage()
+        return storage in self._entries or storage in self._loans or storage in self._deferred
+
+    def has_only_sample(self, tensor: torch.Tensor) -> bool:
+        entry = self._entries.get(tensor.untyped_storage())
+        return entry is not None and entry.picks is not None
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A view of the shadow, if all of the tensor has one. Do not write to it."""
+        if tensor.is_complex():
+            parts = self.read(torch.view_as_real(tensor))
+            return None if parts is None else torch.view_as_complex(parts)
+        entry = self._entry_of(tensor)
+        if entry is None:
+            return self._lent_to(tensor)
+        if entry.picks is None:
+            self._check_whole(entry, tensor)
+            return _like(tensor, entry.values)
+        sample = self._sample_in(entry, entry.picks, tensor)
+        return sample.exact if sample is not None and sample.exact.shape == tensor.shape else None
+
+    def sample(self, tensor: torch.Tensor) -> Sample | None:
+        """As much of the tensor as has a shadow. Do not write to it."""
+        if tensor.is_complex():
+            parts = self.sample(torch.view_as_real(tensor))
+            if parts is None or len(parts.picks[-1]) < 2:
+                return None
+            real, exact = (torch.view_as_complex(each.contiguous()) for each in parts[1:])
+            return Sample(parts.picks[:-1], real, exact)
+        entry = self._entry_of(tensor)
+        if entry is not None and entry.picks is not None:
+            return self._sample_in(entry, entry.picks, tensor)
+        shadow = self.read(tensor)
+        return None if shadow is None else Sample(everything(tensor.shape), tensor.detach(), shadow)
+
+    def write(self, tensor: torch.Tensor, values: torch.Tensor, picks: Picks | None = None) -> None:
+        """The real tensor has just been written, and these are its float32 values. They become the store's own."""
+        if tensor.is_complex():
+            parts = None if picks is None else (*picks, range(2))
+            return self.write(torch.view_as_real(tensor), torch.view_as_real(values), parts)
+        if picks is not None and values.shape != tensor.shape:
+            return self._write_sample(tensor, values, picks)
+        if _fills_storage(tensor) and _fills_storage(values) and values.stride() == tensor.stride():
+            self._keep_whole(tensor, values.as_strided((values.numel(),), (1,)))
+            return
+        entry = self._whole_entry(tensor)
+        if entry is None:
+            return self._write_sample(tensor, values, everything(tensor.shape))
+        _like(tensor, entry.values).copy_(values)
+        self._note_real(entry, tensor)
+
+    def reset(self, tensor: torch.Tensor) -> None:
+        """The real tensor has just been written, and is its own shadow. The rest of its storage keeps what it has."""
+        if tensor.is_complex() and can_shadow(tensor):
+            return self.reset(torch.view_as_real(tensor))
+        if not self.has(tensor):
+            return
+        entry = self._entry_of(tensor) if can_shadow(tensor) and not _fills_storage(tensor) else None
+        if entry is not None and entry.picks is not None:
+            self._check_sample(entry, entry.picks, tensor, is_expected=True)
+        elif can_shadow(tensor) and not _fills_storage(tensor) and (entry := self._whole_entry(tensor)):
+            _like(tensor, entry.values).copy_(tensor.detach())
+            self._note_real(entry, tensor)
+        else:
+            self.forget(tensor)
+
+    def borrow(self, cast: torch.Tensor, weight: torch.Tensor) -> None:
+        """A float32 weight stands for its cast, which has its strides, for as long as it lives. It takes no memory."""
+        self.forget(cast)
+        source = weight.untyped_storage()
+        self._lenders.add(source)
+        loan = _Loan(weakref.ref(source), source.nbytes(), int(weight.storage_offset()), cast.dtype)
+        self._loans[cast.untyped_storage()] = loan
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """A weight that is about to change can no longer stand for its casts, so they get a copy."""
+        source = tensor.untyped_storage()
+        if source not in self._lenders:
+            return
+        self._lenders.discard(source)
+        for storage, loan in list(self._loans.items()):
+            if loan.storage() is source:
+                cast = _flat(storage, loan.dtype)
+                if self._whole_entry(cast) is None:
+                    self.forget(cast)
 
     def defer(self, tensor: torch.Tensor, error: torch.Tensor) -> None:
         """When the tensor is first read, its shadow is its values less this error."""
         if tensor.is_contiguous() and _fills_storage(tensor):
             self._deferred[tensor.untyped_storage()] = error.flatten()
 
-    def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """A view of the shadow, if there is one that covers the tensor. Do not write to it."""
-        if tensor.is_complex():
-            parts = self.read(torch.view_as_real(tensor))
-            return None if parts is None else torch.view_as_complex(parts)
-        if self._deferred and (error := self._deferred.pop(tensor.untyped_storage(), None)) is not None:
-            self._keep(tensor, 0, tensor.detach().as_strided(error.shape, (1,), 0) - error)
-        if (shadow := self._covering(tensor)) is None:
-            return None
-        if shadow.is_borrowed:
-            return _like(tensor, shadow)
-        marks = _marks(tensor, shadow.start, shadow.values.numel())
-        if not tensor.is_cpu or not torch.equal(marks, shadow.marks):
-            real, differs = (
-                tensor.detach().as_strided(shadow.values.shape, (1,), shadow.start),
-                (marks != shadow.marks).any(),
-            )
-            shadow.values, shadow.marks = torch.where(differs, real, shadow.values), marks.clone()
-            if self._on_overwritten:
-                self._on_overwritten(tensor, differs)
-        return _like(tensor, shadow)
-
-    def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
-        """The real tensor has just been written, and these are its float32 values. They become the store's own."""
-        if tensor.is_complex():
-            return self.write(torch.view_as_real(tensor), torch.view_as_real(values))
-        (start, length), shadow = _span(tensor), self._covering(tensor)
-        if shadow is None and (whole := tensor.untyped_storage().nbytes() // tensor.element_size()) * 32 <= self.budget:
-            start, length = 0, whole  # other parts of it may be read or written next
-        is_whole = length == tensor.numel() and (shadow is None or shadow.values.numel() == length)
-        if is_whole and values.stride() == tensor.stride() and _fills_storage(values):
-            return self._keep(tensor, start, values.as_strided((length,), (1,)))
-        if shadow is None:
-            if length * 8 > self.budget:
-                return self.forget(tensor)
-            self._keep(tensor, start, tensor.detach().as_strided((length,), (1,), start).to(values.dtype, copy=True))
-            shadow = self._shadows[tensor.untyped_storage()]
-        if shadow.is_borrowed:
-            self._keep(tensor, shadow.start, shadow.values.clone())
-            shadow = self._shadows[tensor.untyped_storage()]
-        _like(tensor, shadow).copy_(values)
-        shadow.marks = _marks(tensor, shadow.start, shadow.values.numel()).clone()
-
-    def borrow(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
-        """A weight stands for its cast. It is not the store's own, so it is copied before any write."""
-        self._keep(tensor, 0, values.detach().view(-1), is_borrowed=True)
-
-    def latest(self, most: int) -> list[torch.Tensor]:
-        """The real values of the last tensors that have a shadow."""
+    def latest(self, most: int) -> list[tuple[torch.Tensor, Sample]]:
+        """The last storages that got a shadow and still live, if the store `keeps_real`. Do not read them."""
         found = []
-        for storage, shadow in list(self._shadows.items())[-most:]:
-            if storage.nbytes() == shadow.storage_bytes:
-                blank = shadow.values.new_empty(0, dtype=shadow.dtype)
-                found.append(blank.set_(storage, shadow.start, shadow.values.shape, (1,)).view(shadow.shape))
+        for storage, entry in list(self._entries.items())[-most:]:
+            if entry.real is None or storage.nbytes() != entry.storage_bytes:
+                continue
+            if entry.picks is not None:
+                found.append((_flat(storage, entry.dtype), Sample(entry.picks, entry.real, entry.values)))
+                continue
+            pair = entry.real, entry.values
+            if entry.values.numel() == torch.Size(entry.layout.shape).numel():
+                pair = entry.real.as_strided(*entry.layout), entry.values.as_strided(*entry.layout)
+            found.append((_flat(storage, entry.dtype), Sample(everything(pair[0].shape), *pair)))
         return found
 
     def forget(self, tensor: torch.Tensor) -> None:
-        for table in (self._shadows, self._deferred):
-            table.pop(tensor.untyped_storage(), None)
+        """All of its storage."""
+        storage = tensor.untyped_storage()
+        for table in (self._entries, self._loans, self._deferred):
+            table.pop(storage, None)
 
     def clear(self) -> None:
-        self._shadows.clear()
-        self._deferred.clear()
+        for table in (self._entries, self._loans, self._deferred):
+            table.clear()
 
-    def _covering(self, tensor: torch.Tensor) -> _Shadow | None:
-        if (shadow := self._shadows.get(storage := tensor.untyped_storage())) is None or shadow.dtype != tensor.dtype:
+    def _entry_of(self, tensor: torch.Tensor) -> _Entry | None:
+        storage = tensor.untyped_storage()
+        error = self._deferred.pop(storage, None) if self._deferred else None
+        if error is not None:
+            self._keep_whole(tensor, _all_of(tensor).to(error.dtype) - error)
+        entry = self._entries.get(storage)
+        if entry is None or entry.dtype != tensor.dtype or entry.storage_bytes != storage.nbytes():  # FSDP resizes them
             return None
-        start, length = _span(tensor)
-        is_inside = shadow.start <= start and start + length <= shadow.start + shadow.values.numel()
-        if not is_inside or storage.nbytes() != shadow.storage_bytes:  # FSDP resizes storages
+        self._entries[storage] = self._entries.pop(storage)
+        return entry
+
+    def _lent_to(self, cast: torch.Tensor) -> torch.Tensor | None:
+        loan = self._loans.get(cast.untyped_storage())
+        source = None if loan is None else loan.storage()
+        if loan is None or source is None or source.nbytes() != loan.storage_bytes or loan.dtype != cast.dtype:
             return None
-        self._shadows[storage] = self._shadows.pop(storage)
-        return shadow
+        blank = torch.empty(0, dtype=torch.float32, device=cast.device)
+        return blank.set_(source, loan.offset + cast.storage_offset(), cast.shape, cast.stride())
 
-    def _keep(self, tensor: torch.Tensor, start: int, values: torch.Tensor, *, is_borrowed: bool = False) -> None:
-        self._shadows.pop(storage := tensor.untyped_storage(), None)
-        self._bytes += values.nbytes * (not is_borrowed)
-        while self.bytes > self.budget and self._shadows:
-            large = (key for key, shadow in self._shadows.items() if shadow.values.numel() > _SMALL)
-            del self._shadows[next(large, next(iter(self._shadows)))]
-        marks = _marks(tensor, start, values.numel()).clone()
-        shape = tensor.shape if tensor.numel() == values.numel() and tensor.is_contiguous() else (-1,)
-        self._shadows[storage] = _Shadow(
-            values, start, tensor.dtype, marks, storage.nbytes(), self._freed, is_borrowed, shape
-        )
+    def _whole_entry(self, tensor: torch.Tensor) -> _Entry | None:
+        """That of its whole storage, made if the budget allows."""
+        entry = self._entry_of(tensor)
+        if entry is not None and entry.picks is None:
+            return entry
+        everywhere = _all_of(tensor)
+        if everywhere.numel() * 4 > self.budget * _WHOLE_SHARE:
+            return None
+        lent = self._lent_to(everywhere)
+        values = everywhere.to(wide(tensor.dtype), copy=True) if lent is None else lent.clone()
+        return self._keep_whole(tensor, values)
 
+    def _keep_whole(self, tensor: torch.Tensor, values: torch.Tensor) -> _Entry:
+        real = _all_of(tensor).clone() if self._keeps_real else None
+        entry = self._keep(tensor, values, None, real)
+        entry.fingerprint = _fingerprint(tensor).clone()
+        return entry
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The first place in its storage that the tensor uses, and how far it reaches from there."""
-    start = int(tensor.storage_offset())
-    if tensor.is_contiguous():
-        return start, tensor.numel()
-    return start, 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    def _write_sample(self, tensor: torch.Tensor, values: torch.Tensor, picks: Picks) -> None:
+        """A storage has one sample: of the largest part of it that has been written."""
+        entry = self._entry_of(tensor)
+        if entry is not None and entry.picks is not None and tensor.numel() < torch.Size(entry.layout.shape).numel():
+            return self._check_sample(entry, entry.picks, tensor, is_expected=True)
+        real = take(tensor.detach(), picks)
+        is_view = all(isinstance(index, range) for index in picks)
+        own = values if _fills_storage(values) else values.clone()  # a view would keep all that was computed
+        self._keep(tensor, own, picks, real.clone() if is_view else real)
+
+    def _keep(
+        self, tensor: torch.Tensor, values: torch.Tensor, picks: Picks | None, real: torch.Tensor | None
+    ) -> _Entry:
+        self.forget(tensor)
+        storage = tensor.untyped_storage()
+        entry = _Entry(values, tensor.dtype, storage.nbytes(), Layout.of(tensor), self._freed, picks, real)
+        self._bytes += entry.bytes
+        while self.bytes > self.budget and self._entries:
+            large = (key for key, each in self._entries.items() if each.values.numel() > _SMALL)
+            del self._entries[next(large, next(iter(self._entries)))]
+        self._entries[storage] = entry
+        return entry
+
+    def _note_real(self, entry: _Entry, tensor: torch.Tensor) -> None:
+        entry.fingerprint = _fingerprint(tensor).clone()
+        if entry.real is not None:
+            _like(tensor, entry.real).copy_(tensor.detach())
+
+    def _check_whole(self, entry: _Entry, tensor: torch.Tensor) -> None:
+        """If something has written to the storage unseen, the real values take the shadow's place."""
+        assert entry.fingerprint is not None
+        now = _fingerprint(tensor)
+        if tensor.is_cpu and torch.equal(now, entry.fingerprint):
+            return
+        differs, real = (now != entry.fingerprint).any(), _all_of(tensor)
+        entry.values, entry.fingerprint = torch.where(differs, _promotable(real), entry.values), now.clone()
+        if entry.real is not None:
+            entry.real.copy_(real)
+        if self._on_overwritten:
+            self._on_overwritten(tensor, differs)
+
+    def _check_sample(self, entry: _Entry, picks: Picks, tensor: torch.Tensor, *, is_expected: bool = False) -> None:
+        """The same, for each value of a sample."""
+        assert entry.real is not None
+        real = take(tensor.detach().as_strided(*entry.layout), picks)
+        now, before = _bits(real), _bits(entry.real)
+        if tensor.is_cpu and torch.equal(now, before):
+            return
+        differs = now != before
+        entry.values, entry.real = torch.where(differs, _promotable(real), entry.values), real.clone()
+        if self._on_overwritten and not is_expected:
+            self._on_overwritten(tensor, differs.any())
+
+    def _sample_in(self, entry: _Entry, picks: Picks, tensor: torch.Tensor) -> Sample | None:
+        self._check_sample(entry, picks, tensor)
+        assert entry.real is not None
+        layout = Layout.of(tensor)
+        if layout == entry.layout:
+            return Sample(picks, entry.real, entry.values)
+        found = translate(entry.layout, picks, layout)
+        if found is None or 0 in shape_of(found.picks):
+            return None
+        return Sample(found.picks, found.apply(entry.real), found.apply(entry.values))
 
 
 def _fills_storage(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-def _like(tensor: torch.Tensor, shadow: _Shadow) -> torch.Tensor:
-    return shadow.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - shadow.start)
+def _like(tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _marks(tensor: torch.Tensor, start: int, length: int) -> torch.Tensor:
-    """As bits, so that a NaN equals itself."""
-    step = max(1, length // _MARKS) | 1
-    return tensor.detach().as_strided(((length - 1) // step + 1,), (step,), start).view(_BITS[tensor.element_size()])
+def _all_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+
+
+def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def _promotable(real: torch.Tensor) -> torch.Tensor:
+    """torch promotes no 8-bit float."""
+    return real.float() if real.itemsize == 1 else real
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """So that a NaN equals itself."""
+    return tensor.view(_BITS[tensor.itemsize])
+
+
+def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    length = tensor.untyped_storage().nbytes() // tensor.itemsize
+    step = max(1, length // _FINGERPRINT) | 1
+    return _bits(tensor).as_strided(((length - 1) // step + 1,), (step,), 0)

@@ -13,9 +13,9 @@ HIDDEN = -5000.0  # in a marked value, what lies below this is masked: the milde
 # They give a masked score no weight. Written out, a softmax begins with the highest score of each row.
 ROW_READERS = SOFTMAXES | {"_log_softmax", "log_softmax", "logsumexp", "amax", "max"}
 _READERS = ROW_READERS | {"exp", "sigmoid", "argmax", "topk", "sort", "cross_entropy_loss"}
-_FILLS = frozenset({"masked_fill", "where", "index_fill", "index_put", "scatter", "fill"})
+FILLS = frozenset({"masked_fill", "where", "index_fill", "index_put", "scatter", "fill"})
 _ADDITIONS = frozenset({"add", "sub", "baddbmm"})
-_CARRIERS = _FILLS | _ADDITIONS | {"mul", "div", "maximum", "clamp", "clamp_min", "clone", "cat", "contiguous"}
+_CARRIERS = FILLS | _ADDITIONS | {"mul", "div", "maximum", "clamp", "clamp_min", "clone", "cat", "contiguous"}
 _HOPS = 6  # from a mask to its reader; the longest seen has a clamp, a cast, a temperature and a subtraction
 
 
@@ -34,11 +34,11 @@ def _mark_scores(nodes: Sequence[Node], node: Node, hops: int) -> bool:
     is_carrier = node.name in _CARRIERS or node.kind in (Kind.CAST, Kind.COMPILED)
     if node.is_masked or not (hops and is_carrier and node.is_activation):
         return node.is_masked
-    applies = node.name in _FILLS
+    applies = node.name in FILLS
     for parent in (nodes[at] for at in node.parents):
         if parent.is_activation and node.kind is not Kind.MATMUL:
             applies |= _mark_scores(nodes, parent, hops - 1)
-        elif not parent.is_activation and node.name in _FILLS | _ADDITIONS:
+        elif not parent.is_activation and node.name in FILLS | _ADDITIONS:
             applies = True
             _mark_mask(nodes, parent)
     node.is_masked = applies

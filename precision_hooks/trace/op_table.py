@@ -43,10 +43,11 @@ STATISTICS = ("running_mean", "running_var")  # batch norm writes to them withou
 MOVES = _names("clone cat stack neg gather index index_select embedding")  # they round nothing
 _EXACT = MOVES | _names(  # nor do these, which pick or rearrange values
     "abs relu amax amin max min maximum minimum argmax argmin sort topk tril triu flip roll repeat take scatter "
-    "masked_select repeat_interleave constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d "
+    "masked_select constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d "
     "replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col "
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d max_pool2d_with_indices max_pool3d_with_indices "
-    "max_pool1d max_pool2d max_pool3d split_with_sizes_copy contiguous reshape flatten"
+    "max_pool1d max_pool2d max_pool3d split_with_sizes_copy contiguous reshape flatten "
+    "masked_scatter index_copy slice_scatter select_scatter repeat_interleave _unsafe_index"
 )
 READS = _names("_local_scalar_dense item")
 WAIT = "_c10d_functional::wait_tensor"
@@ -94,7 +95,11 @@ _COLLECTIVES = ("c10d::", "_c10d_functional", "c10d_functional", "_dtensor::", "
 _IGNORE_VALUES = _names("zero new_zeros new_ones new_full new_empty new_empty_strided")
 _COMPOSED = _names("_trilinear affine_grid_generator linalg_pinv _euclidean_dist linalg_matrix_exp")
 _FILLS = ("uniform", "normal", "exponential", "cauchy", "geometric", "log_normal", "random")
-_ALSO_POINTWISE = _names("clone masked_fill gelu")
+_ALSO_POINTWISE = _names(
+    "clone contiguous masked_fill fill full_like where gelu elu celu selu leaky_relu softplus softshrink hardshrink "
+    "hardswish hardsigmoid hardtanh relu6 mish threshold log_sigmoid log_sigmoid_forward _prelu_kernel native_dropout "
+    "polar complex square"
+)
 _SENSITIVE_TO_SECOND = _names("div polar grid_sampler_2d grid_sampler_3d")
 _USERS_NAMES = {"addmm": "linear", "mm": "matmul", "to_copy": "cast", "to": "cast", "rsub": "sub"}
 
@@ -168,6 +173,11 @@ def kind_in(info: OpInfo, args: tuple[Any, ...]) -> Kind:
     return info.kind
 
 
+def only_moves(info: OpInfo) -> bool:
+    """Whether each value of its result is one of its input's, but for the sign."""
+    return info.name in _EXACT
+
+
 def rounds_to(info: OpInfo, inputs: list[torch.Tensor], result: torch.Tensor) -> Format | None:
     """The coarsest format that this call rounds to. None if it rounds nothing, or gives no floating-point values.
 
@@ -175,7 +185,7 @@ def rounds_to(info: OpInfo, inputs: list[torch.Tensor], result: torch.Tensor) ->
     TF32 for float32 operands where torch's flags allow that.
     """
     own = format_of(result.dtype)
-    if own is None or info.name in _EXACT or info.kind in (Kind.BLANK, Kind.COLLECTIVE):
+    if own is None or only_moves(info) or info.kind in (Kind.BLANK, Kind.COLLECTIVE):
         return None
     if info.kind is Kind.CAST and inputs:
         source = format_of(inputs[0 if info.name == "type_as" else -1].dtype)

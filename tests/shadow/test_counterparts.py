@@ -14,7 +14,7 @@ BIAS = torch.randn(5, 7)
 
 
 def call(name, **given):
-    return counterpart_of(info_of(getattr(torch.ops.aten, name).default))(name, given)
+    return counterpart_of(info_of(getattr(torch.ops.aten, name).default))(name, given, [])
 
 
 @pytest.mark.parametrize(
@@ -34,14 +34,16 @@ def test_attention(name, settings, mask):
     expected = F.scaled_dot_product_attention(*parts, mask, scale=0.3, enable_gqa=True)
     seed, lay_out = torch.randn_like(expected), lambda t: t.transpose(1, 2) if "forward" in name else t
     given = dict(zip(("query", "key", "value"), map(lay_out, parts), strict=True), scale=0.3, **settings)
-    torch.testing.assert_close(call(name, **given), lay_out(expected))
+    torch.testing.assert_close(call(name, **given)[0], lay_out(expected))
     found = call(name.removesuffix("_forward") + "_backward", **given, grad_out_=lay_out(seed))
     torch.testing.assert_close(found[:3], list(map(lay_out, torch.autograd.grad(expected, parts, seed))))
 
 
 def test_sequences_of_different_lengths_are_refused():
     with pytest.raises(CannotCheck, match="different lengths"):
-        call("_flash_attention_forward", cum_seq_q=torch.tensor([0, 3]))
+        call(
+            "_flash_attention_forward", cum_seq_q=torch.tensor([0, 3]), **dict.fromkeys(("query", "key", "value"), BIAS)
+        )
 
 
 @pytest.mark.parametrize(("mode", "make"), [(1, nn.RNN), (2, nn.LSTM), (3, nn.GRU)])

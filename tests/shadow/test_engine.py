@@ -116,8 +116,8 @@ class Sizes:
         self.largest = self.held = 0
         write = Store.write
 
-        def noting(store, tensor, values):
-            write(store, tensor, values)
+        def noting(store, tensor, values, picks=None):
+            write(store, tensor, values, picks)
             self.largest, self.held = max(self.largest, values.numel()), max(self.held, store.bytes)
 
         monkeypatch.setattr(Store, "write", noting)
@@ -145,7 +145,7 @@ LARGE = {
 def test_a_fault_in_large_tensors_is_found_in_a_sample(op, monkeypatch):
     sizes = Sizes(monkeypatch)
     assert found(record(LARGE[op])[0]) == [("Amplification", op)]
-    assert sizes.largest <= LIGHT.other and sizes.held <= LIGHT.bytes
+    assert sizes.largest <= LIGHT.kept and sizes.held <= LIGHT.bytes
 
 
 @pytest.mark.parametrize("hide", [lambda x: x.nan_to_num(0.0), lambda x: x.masked_fill(~x.isfinite(), 0)])

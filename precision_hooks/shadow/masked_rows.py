@@ -1,0 +1,65 @@
+"""Rows of scores that a mask hides throughout, such as those of padding.
+
+In 16 bits the mask swallows their scores, as it is meant to. In float32 it may not, and then those rows, which nobody
+uses, would look like a fault. So there the shadow follows the real run, and says so.
+"""
+
+import torch
+
+from ..policy.formats import is_low_precision
+from ..trace.graph import OpGraph, walk
+from ..trace.masks import HIDDEN, ROW_READERS
+from ..trace.op import Op
+from ..trace.op_table import Kind
+from .attention import mask_name
+from .measure import may_be
+from .store import Store
+
+_HOPS = 6
+
+
+def follow_masked_rows(op: Op, store: Store, graph: OpGraph) -> torch.Tensor | None:
+    """Before the op's second call. Returns a flag for whether that has changed its result, unless it cannot have."""
+    scores, dim = _scores_read_by(op)
+    if scores is None or not store.has(scores) or not _is_masked_in_few_bits(scores, graph):
+        return None
+    sample = store.sample(scores)
+    if sample is None or len(sample.picks[dim]) < scores.size(dim):
+        return None
+    real = sample.real.to(sample.exact.dtype)
+    is_hidden = real.amax(dim, keepdim=True) < HIDDEN
+    is_hidden &= ~is_hidden.all()  # then it is an offset, and no mask
+    if not may_be(is_hidden.any()):
+        return None
+    shifts = (sample.exact - real).where(sample.exact != real, 0)
+    is_even = shifts.amax(dim, keepdim=True) - shifts.amin(dim, keepdim=True) == 0  # which no softmax would notice
+    is_changed = is_hidden & ~is_even
+    store.write(scores, real.where(is_changed, sample.exact), sample.picks)
+    return is_changed.any()
+
+
+def _scores_read_by(op: Op) -> tuple[torch.Tensor | None, int]:
+    """With the dimension of its rows. Of fused attention, it is the mask."""
+    given = op.named(op.args, op.kwargs)
+    if op.name in ROW_READERS:
+        scores, dim = given["self"], given.get("dim")
+        dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
+    else:
+        scores, dim = given.get(mask_name(given) or ""), -1
+    if scores is None or not isinstance(dim, int) or not scores.dim() or not scores.is_floating_point():
+        return None, 0
+    for repeated in (each for each, step in enumerate(scores.stride()) if not step):
+        scores = scores.narrow(repeated, 0, 1)
+    return scores, dim
+
+
+def _is_masked_in_few_bits(scores: torch.Tensor, graph: OpGraph) -> bool:
+    writer, nodes = graph.writer(scores), graph.nodes
+    if writer is None or not writer.is_masked:
+        return False
+    masked = walk([writer.index], lambda at: (parent for parent in nodes[at].parents if nodes[parent].is_masked), _HOPS)
+    return any(is_low_precision(nodes[at].dtype) for at in masked)
+
+
+def reads_rows(op: Op) -> bool:
+    return op.name in ROW_READERS or (op.info.kind is Kind.ATTENTION and "backward" not in op.name)
