@@ -66,7 +66,7 @@ class Resolver:
     def precision_in_effect(self) -> Precision:
         """What the report calls the run. Once ops have been seen, it is fp8 just if some of them ran in fp8."""
         run = self.run
-        if run.fp8.share or (run.fp8.is_asked and not run.flops):
+        if _is_fp8(run):
             return FP8
         if run.precision == FP8:
             return precision_of(self.stored, DTYPES.get(next(iter(run.flops), ""), self.stored))
@@ -76,15 +76,21 @@ class Resolver:
 def support_in_effect(run: Run) -> PrecisionSupport:
     """How the device runs the run's narrowest format. A request that it refuses comes first, whatever runs instead."""
     device, asked = run.settings.device, FP8 if run.fp8.is_asked else run.asked
-    if (refusal := support_for(asked.compute_dtype, device)).level == "unsupported":
-        return PrecisionSupport(asked, refusal)
-    if run.fp8.share or (run.fp8.is_asked and not run.flops):
+    support = support_for(asked.compute_dtype, device)
+    if support.level == "unsupported":
+        return PrecisionSupport(asked, support)
+    if _is_fp8(run):
         support = support_for(FP8.compute_dtype, device)
         if run.fp8.is_emulated and support.level != "emulated":
             support = Support("emulated", "the layers round to 8 bits, and then multiply in a wider dtype")
         return PrecisionSupport(FP8, support)
     precision = BF16_MIXED if run.precision == FP8 else run.precision  # what frameworks put around fp8 layers
     return PrecisionSupport(precision, support_for(precision.compute_dtype, device))
+
+
+def _is_fp8(run: Run) -> bool:
+    """The request stands until ops have been counted."""
+    return bool(run.fp8.share) if run.flops else run.fp8.is_asked
 
 
 def _asks_for_fp8(run: Run) -> bool:
@@ -143,9 +149,8 @@ def _requests(run: Run) -> tuple[Request, ...]:
             fix = f"ask the framework itself, with {settings.wording.ask_for(wanted) or wanted}"
             chain = [Request("the framework's default", FP32, fix)]
         chain.insert(0, Request(OPTION, wanted))
-    if run.engine and (request := _engine_request(run.engine, chain[-1].precision if chain else FP32, settings)):
-        chain.append(request)
-    return tuple(chain)
+    from_engine = run.engine and _engine_request(run.engine, chain[-1].precision if chain else FP32, settings)
+    return (*chain, from_engine) if from_engine else tuple(chain)
 
 
 def _engine_request(engine: Engine, asked: Precision, settings: Settings) -> Request | None:

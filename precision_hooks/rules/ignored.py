@@ -142,7 +142,7 @@ def _little_fp8(fact: Matmuls, run: Run) -> Findings:
             why="the run has the error of fp8, and little of its speed",
             fix=how_to_convert(others, run, has_some=True),
             about=[layer.module for layer in others],
-            evidence=left_out(others, total),
+            evidence=[*left_out(others, total), *([f"it may be more, since {fact.doubt}"] if fact.doubt else [])],
             severity="warning",
         )
 

@@ -106,7 +106,8 @@ class FlopCount:
             return self._held_by(source_of_cast(op))
         if op.name in _SCALE_OR_MOVE:
             return _Holds.ROUNDED if _Holds.ROUNDED in map(self._held_by, op.inputs) else None
-        if op.name not in ("add", "sub") or len(inputs := op.inputs) != 2:
+        inputs = op.inputs if op.name in ("add", "sub") else []
+        if len(inputs) != 2:
             return None
         held = set(map(self._held_by, inputs))
         if _Holds.CORRECTION in held or held == {_Holds.ROUNDED, _Holds.ZEROS}:

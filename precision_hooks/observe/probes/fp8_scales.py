@@ -103,8 +103,8 @@ class Fp8ScaleProbe(Probe):
         self.done = True
 
     def _note_clamp(self, op: Op, result: torch.Tensor) -> None:
-        limit = op.named(op.args, op.kwargs).get("max")
-        if isinstance(limit, int | float) and limit in _LIMITS and (dense := plain(result)) is not None:
+        limit, dense = op.named(op.args, op.kwargs).get("max"), plain(result)
+        if isinstance(limit, int | float) and limit in _LIMITS and dense is not None:
             self._before_clamp[dense.untyped_storage()] = _sample(op.args[0])
 
     def _note_cast(self, op: Op) -> None:

@@ -48,6 +48,7 @@ class MatmulProbe(Probe):
         self._callers_autocast: torch.dtype | None = None  # around `nn.DataParallel`
         self._first_wrong: Site | None = None
         self._doubt = ""
+        self._missed_a_graph = False
         self._saw_autocast = self._saw_compiled = self._has_replicas = self._is_evaluation = False
 
     def pass_started(self, current: Pass) -> None:
@@ -74,6 +75,7 @@ class MatmulProbe(Probe):
             self._threaded_work[result.dtype] += 2 * result.numel() * weight.shape[1:].numel()  # type: ignore[union-attr]
 
     def after_unseen_graph(self, outputs: list[torch.Tensor]) -> None:
+        self._missed_a_graph = True
         for kind in {output.device.type for output in outputs if output.requires_grad or self._is_evaluation}:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 self._work[torch.get_autocast_dtype(kind)] += 1
@@ -102,7 +104,7 @@ class MatmulProbe(Probe):
         asked = self._callers_autocast if self._has_replicas else None  # which the replicas may not have followed
         work = {asked: 1} if asked else self._work + self._threaded_work
         saw_autocast = self._saw_autocast or bool(self._threaded_work)
-        self.context.tell(MatmulWork(work, saw_autocast, self._flops.shares(), self._flops.emulates_fp8))
+        self.context.tell(MatmulWork(work, saw_autocast, self._shares(), self._flops.emulates_fp8))
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
         context, run = self.context, self.context.run
@@ -116,15 +118,22 @@ class MatmulProbe(Probe):
             return
         if run.fp8.is_present:
             self._note_uncounted_layers()
+            if blind_spots:
+                self.cannot("the FLOPs cover only the ops that were seen")
         layers = layer_work(self._flops, context.inventory) if run.fp8.is_asked else []
         is_ours = self._first_wrong is not None and (self._first_wrong.is_guarded or self._saw_compiled)
         if is_ours or layers or not self._doubt:
-            counts, shares = dict(+self._counts), self._flops.shares()
+            counts, shares = dict(+self._counts), self._shares()
             context.tell(Matmuls(counts, dict(self._work), self._first_wrong, self._doubt, shares, layers))
         elif self._first_wrong and not self._counts[run.precision.compute_dtype]:
             self.cannot(self._doubt)
         if not (self._flops.by_format or +self._counts) and (context.steps or blind_spots):
             self.cannot("no matmul or convolution was seen in the watched steps")
+
+    def _shares(self) -> dict[str, float]:
+        """Nothing, where the ops that were missed may be most of the work, or all of that in fp8."""
+        may_hide_fp8 = self._missed_a_graph and self.context.run.fp8.is_present and not self._flops.by_format[FLOAT8]
+        return {} if self._threaded_work or may_hide_fp8 else self._flops.shares()
 
     def _note_kernel(self, op: Op) -> None:
         """Another library's op may be the only 16-bit matmul, but it proves no fault."""

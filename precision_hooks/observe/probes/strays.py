@@ -12,24 +12,30 @@ from ..model.inventory import rate_of
 from ..samples import sample
 from .base import Probe, ProbeContext
 
+_SAMPLE = 16  # values of each tensor: a write through `.data` bumps no version, but an update moves nearly all of them
+
 
 class _Followed:
     """A tensor, and whether anything has given it a gradient or written to it since it was first seen."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape, self.has_moved = tuple(tensor.shape), False
-        self._tensor, self._version, self._values = WeakTensor(tensor), version(tensor), sample(tensor, 16)
+        self._tensor, self._version, self._values = WeakTensor(tensor), version(tensor), sample(tensor, _SAMPLE)
 
     def look(self, *, gradient_counts: bool) -> None:
-        if self.has_moved or (tensor := self._tensor()) is None:
+        tensor = self._tensor()
+        if self.has_moved or tensor is None:
             return
-        values = sample(tensor, 16)
+        values = sample(tensor, _SAMPLE)
         differs = values is not None and self._values is not None and values.tolist() != self._values.tolist()
         self.has_moved = differs or version(tensor) != self._version or (gradient_counts and tensor.grad is not None)
 
 
 class StrayProbe(Probe):
-    """Float32 masters lie outside the model too, and may get their gradients at any moment. But they move."""
+    """Finds an optimizer's tensors that are in no model and never move.
+
+    Float32 masters lie outside the model too, and may get their gradients at any moment. But they move.
+    """
 
     facts = (Strays,)
 
@@ -76,12 +82,11 @@ class StrayProbe(Probe):
         self.context.tell(Strays(next(iter(orphans.values())), shapes, unowned, masters))
 
     def _check_engine(self, engine: Any) -> None:
-        """It hides the gradients, but it keeps what its optimizer was given."""
-        given, own = {id(p): p for p in optimized_parameters(engine)}, set(map(id, engine.parameters()))
-        if orphans := [tuple(p.shape) for key, p in given.items() if key not in self.context.ownership.parameters]:
-            left_out = (
-                live.fact for live in self.context.inventory.parameters() if id(live.tensor) in own - set(given)
-            )
-            self.context.tell(
-                Strays(type(engine.basic_optimizer).__name__, orphans, [f for f in left_out if f.trained])
-            )
+        """An engine hides the gradients, but it keeps what its optimizer was given."""
+        given = {id(tensor): tensor for tensor in optimized_parameters(engine)}
+        orphans = [tuple(tensor.shape) for key, tensor in given.items() if key not in self.context.ownership.parameters]
+        if orphans:
+            not_given = set(map(id, engine.parameters())) - set(given)
+            parameters = self.context.inventory.parameters()
+            left_out = [fact for fact, tensor in parameters if id(tensor) in not_given and fact.trained]
+            self.context.tell(Strays(type(engine.basic_optimizer).__name__, orphans, left_out))
