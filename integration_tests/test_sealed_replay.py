@@ -293,10 +293,13 @@ def test_fp8_layers_show_their_matmuls(backend):
 
 def test_fp8_layers_are_seen_in_each_piece_that_ddp_compiles(one_rank):
     net, _ = fp8_layers(width=8192)
-    wrapped = DistributedDataParallel(net, bucket_cap_mb=1)
+    whole = type("Whole", (nn.Sequential,), {"forward": lambda whole, x: whole[0](x)})(net)
+    wrapped = DistributedDataParallel(whole, bucket_cap_mb=1)
     torch._dynamo.utils.counters.clear()
     ops, blind_spots = replay(wrapped, torch.randn(16, 32), model=net)
-    assert torch._dynamo.utils.counters["aot_autograd"]["total"] > 1
+    assert (
+        torch._dynamo.utils.counters["aot_autograd"]["total"] > torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    )
     assert names(ops).count("_scaled_mm") == 2 and blind_spots == []
 
 

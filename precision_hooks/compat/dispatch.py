@@ -53,9 +53,14 @@ def wraps_plain_tensors(cls: type) -> bool:
     return hasattr(cls, "__tensor_flatten__") and not cls.__module__.startswith(("torch.nested", "torch._subclasses"))
 
 
+@functools.cache
+def may_copy(view_op: Any) -> bool:
+    """`to`, `reshape` and the like count as views. They arrive whole under inference mode and inside a subclass."""
+    return is_composite(view_op.name())
+
+
 def is_copy_by_view_op(args: tuple[Any, ...], result: object) -> bool:
-    """Under inference mode `to` and `reshape` arrive whole, and count as views even if they make a copy."""
-    if not torch.is_inference_mode_enabled() or type(result) is not torch.Tensor:
+    if type(result) is not torch.Tensor:
         return False
     return type(args[0]) in (torch.Tensor, torch.nn.Parameter) and not _core._is_alias_of(result, args[0])
 

@@ -48,7 +48,8 @@ class Footprint:
 
     def of_step(self, args: Sequence[Any], *, trains: bool) -> int:
         """At its peak, in the forward or the backward pass."""
-        return max(self._evaluate(each, args) for each in (0, *self._at_once, self._saved, self._gradients * trains))
+        bounds = (*self._at_once, self._saved, self._gradients if trains else 0)
+        return max(self._evaluate(each, args) for each in bounds)
 
     def freed_by_backward(self, args: Sequence[Any]) -> int:
         return max(0, self._evaluate(self._saved - self._gradients, args))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..compat.dispatch import DispatchMode, hidden_from_modes, place_mode, redispatch, suspend_modes
+from ..compat.dispatch import DispatchMode, hidden_from_modes, may_copy, place_mode, redispatch, suspend_modes
 from ..compat.distributed import is_distributed_tensor
 from ..compat.fx_graphs import has_own_dispatch, restore_attention_backends
 from ..compat.patching import Lifetime
@@ -33,7 +33,7 @@ class Fence:
         self._random: dict[torch.device, torch.Tensor] = {}  # each generator's state before the first draw from it
 
     def put_up(self, during: Lifetime, seal: Seal, tracer: Any = None) -> None:
-        """Until `during` ends, when all of torch's state is as before. No mode sees the ops but a tracer that is given."""
+        """Until `during` ends, when all of torch's state is as before. No mode but the given tracer sees the ops."""
         suspend_modes(during, keep=tracer)
         during.on_close(RunState.without_random().restore)
         during.on_close(_restore_unseen, self._random)
@@ -77,11 +77,13 @@ class Fence:
         self._check_own([given.get(name) for name in info.written])
         if (given.get("training") or given.get("use_input_stats")) and not info.name.endswith("functional"):
             self._check_own([given.get(name) for name in STATISTICS])
-        if info.name != WAIT and (not info.is_view or torch.is_inference_mode_enabled()):
+        if info.name != WAIT and (not info.is_view or may_copy(func)):
             size = result_bytes(func, info, args, kwargs)
             if not self._budget.allows(size + sum(storage.nbytes() for storage in self._own)):
                 raise OverBudget(f"an op {NO_ROOM}")
-        if torch.Tag.nondeterministic_seeded in func.tags and (info.kind is not Kind.ATTENTION or given.get("dropout_p")):
+        if torch.Tag.nondeterministic_seeded in func.tags and (
+            info.kind is not Kind.ATTENTION or given.get("dropout_p")
+        ):
             self._note_draw(given)
 
     def after_op(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

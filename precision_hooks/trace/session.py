@@ -191,6 +191,11 @@ class TraceSession:
                 if op.info.name in READS and op.phase is Phase.FORWARD:
                     self.listeners.send("read_back", op.args[0])
 
+    def tensor_aliased(self, tensor: torch.Tensor) -> None:
+        current = self.current
+        if current is not None and type(tensor) in (torch.Tensor, nn.Parameter) and plain(tensor) is not None:
+            current.graph.is_weight(tensor)  # which notes its storage, if it is one
+
     def op_failed(self, error: Exception) -> bool:
         with self._lock:
             return is_out_of_memory(error) and sum(each.free_memory() for each in self.listeners.all) > 0

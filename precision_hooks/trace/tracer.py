@@ -12,8 +12,17 @@ from ..compat.between_ops import is_between_ops, when_between_ops
 from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.compiler import higher_order_name
-from ..compat.composites import COMPOSITE_HOOKS
-from ..compat.dispatch import DispatchMode, dispatch_modes, is_copy_by_view_op, place_mode, redispatch, self_test, wraps_plain_tensors
+from ..compat.composites import COMPOSITE_HOOKS, arrived_whole
+from ..compat.dispatch import (
+    DispatchMode,
+    dispatch_modes,
+    is_copy_by_view_op,
+    may_copy,
+    place_mode,
+    redispatch,
+    self_test,
+    wraps_plain_tensors,
+)
 from ..compat.distributed import is_distributed_tensor
 from ..compat.events import in_backward
 from ..compat.frames import compiled_calls, in_subclass_dispatch
@@ -35,6 +44,8 @@ class Session(Protocol):
     def op_begins(self, info: OpInfo, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None: ...
 
     def op_ended(self, op: Op, result: Any) -> None: ...
+
+    def tensor_aliased(self, tensor: torch.Tensor) -> None: ...
 
     def op_failed(self, error: Exception) -> bool:
         """Returns whether it has removed the error's cause."""
@@ -166,7 +177,7 @@ class Tracer(DispatchMode):
                 self.fence.before_subclass_op(func, types)
             if any(map(is_distributed_tensor, types)):
                 return NotImplemented  # it comes back as local ops and collectives
-            if any(map(wraps_plain_tensors, types)) and not is_capturing():
+            if any(map(wraps_plain_tensors, types)) and not (is_capturing() or arrived_whole(func)):
                 self._may_be_in_subclass = True
                 return NotImplemented  # it comes back as ops on the tensors inside, such as fp8 values and their scale
         result = self._run_op(func, args, kwargs or {})
@@ -182,7 +193,12 @@ class Tracer(DispatchMode):
         run = _call if self._may_be_in_subclass else redispatch  # a subclass runs its ops outside autocast
         if self.fence is not None:
             self.fence.before_op(func, info, args, kwargs)
-        if info is None or (info.is_view and not torch.is_inference_mode_enabled()) or is_capturing():
+        if info is None or is_capturing():
+            return run(func, args, kwargs)
+        if info.is_view and not may_copy(func):
+            if info.name == "_unsafe_view":  # its result does not know what it is a view of
+                for session in self.sessions:
+                    session.tensor_aliased(args[0])
             return run(func, args, kwargs)
         ops = [(session, session.op_begins(info, func, args, kwargs)) for session in self.sessions]
         try:
