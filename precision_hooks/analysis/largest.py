@@ -18,10 +18,13 @@ _FILLED = 1e30  # a value this large was filled in, as before a minimum
 
 def largest_activation(graph: ErrorGraph, dtype: torch.dtype | None = None) -> LargestActivation | None:
     """In this dtype. Without one, in 16 bits, or in any dtype if the pass has none. Only finite values count."""
-    unwritten = {at for at, flag in graph.recording.unwritten.items() if graph.values(flag)[0]}
-    nodes = [node for node in graph.nodes if graph.counts(node.index) and node.index not in unwritten]
+    left_out = _unwritten(graph) | _flattened(graph) | _after_the_loss(graph)
+    nodes = [node for node in graph.nodes if graph.counts(node.index) and node.index not in left_out]
     sizes = [(node, size) for node, size in _sizes(graph.recording.graph, nodes) if math.isfinite(size)]
-    wanted = [(node, size) for node, size in sizes if node.dtype == dtype or (dtype is None and is_16_bit(node.dtype))]
+    if dtype is None:
+        wanted = [(node, size) for node, size in sizes if is_16_bit(node.dtype)]
+    else:
+        wanted = [(node, size) for node, size in sizes if node.dtype == dtype]
     if not wanted and dtype is None:
         wanted = sizes
     if not wanted:
@@ -37,6 +40,29 @@ def largest_by_module(graph: OpGraph, dtype: torch.dtype) -> dict[str, float]:
         name = node.site.module.name if node.site.module else ""
         found[name] = max(found.get(name, 0.0), size)
     return found
+
+
+def _unwritten(graph: ErrorGraph) -> set[int]:
+    return {at for at, flag in graph.recording.unwritten.items() if graph.values(flag)[0]}
+
+
+def _flattened(graph: ErrorGraph) -> set[int]:
+    """The arithmetic that only a tanh or the like reads, as the cube in a GELU. An inf there does no harm."""
+    flattening, needed, found = set[int](), set[int](), set[int]()
+    for node in reversed(graph.nodes):
+        if node.phase is not Phase.FORWARD:
+            continue
+        if node.index in flattening and node.index not in needed and node.name in ("add", "mul", "pow"):
+            found.add(node.index)
+        flattens = node.index in found or node.name in ("tanh", "sigmoid", "erf")
+        (flattening if flattens else needed).update(node.parents)
+    return found
+
+
+def _after_the_loss(graph: ErrorGraph) -> set[int]:
+    """Such as a loss scaler's product."""
+    losses = set(graph.recording.losses)
+    return {node.index for node in graph.nodes if node.size == 1 and not losses.isdisjoint(node.parents)}
 
 
 def _sizes(graph: OpGraph, nodes: Iterable[Node]) -> Iterator[tuple[Node, float]]:

@@ -1,5 +1,6 @@
 """Finds results that lost their variation to rounding after the last layer, and totals that stall."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,7 @@ from ..policy.formats import is_low_precision
 from ..shadow.results import FEWEST_VALUES
 from ..trace.graph import walk
 from ..trace.op import Node
-from ..trace.op_table import LAYERS, Kind
+from ..trace.op_table import LAYERS, NORMS, Kind
 from .errors import ErrorGraph
 from .stretches import roundings, since_last_layer
 
@@ -106,7 +107,10 @@ def _units(graph: ErrorGraph, stretch: Sequence[Node]) -> dict[int, float]:
         inputs = [graph.nodes[at] for at in node.parents if graph.nodes[at].is_activation]
         unit = max((units.get(each.index, 1.0) for each in inputs), default=1.0)
         before, size = max((_size(graph, each) for each in inputs), default=0.0), _size(graph, node)
-        if node.name in _LENGTHS or (node.name == "sum" and any(each.name in _SQUARES for each in inputs)):
+        if _is_length(node, inputs):
+            units |= {each.index: math.inf for each in since_last_layer(graph.nodes, node.index)}
+            unit = max(1.0, size)
+        elif node.name in NORMS:  # whatever comes out of one lies around zero
             unit = max(1.0, size)
         elif before and (node.name in ("mul", "div") or (node.name == "sum" and _are_shares(graph, inputs))):
             unit = max(1.0, unit * size / before) if before <= unit else 1.0
@@ -114,9 +118,14 @@ def _units(graph: ErrorGraph, stretch: Sequence[Node]) -> dict[int, float]:
             unit = 1.0
         units[node.index] = unit
     for node in stretch:
-        if node.name in _DIFFERENCES:
-            units |= {each.index: 1.0 for each in since_last_layer(graph.nodes, node.index)}
+        if node.name in _DIFFERENCES and node.is_activation:
+            subtracted = (each for each in since_last_layer(graph.nodes, node.index) if each.name not in NORMS)
+            units |= {each.index: 1.0 for each in subtracted}
     return units
+
+
+def _is_length(node: Node, inputs: Sequence[Node]) -> bool:
+    return node.name in _LENGTHS or (node.name in ("sum", "mean") and any(each.name in _SQUARES for each in inputs))
 
 
 def _are_shares(graph: ErrorGraph, nodes: Sequence[Node]) -> bool:

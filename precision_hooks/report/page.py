@@ -81,7 +81,7 @@ def render_page(
     for grid in table.grids() if table.dtypes else ():
         parts += _grid_section(grid, _GRID_LEGEND)
     body = _fragment(parts, not_checked)
-    return body if as_fragment else _document(table.title, body)
+    return body if as_fragment else document(table.title, body)
 
 
 def _grid_section(grid: Grid, legend: Mapping[str, str]) -> list[str]:
@@ -117,7 +117,7 @@ def render_verdict(
     if grid.rows:
         parts += _grid_section(grid, legend)
     body = _fragment(parts, not_checked)
-    return body if as_fragment else _document(title, body)
+    return body if as_fragment else document(title, body)
 
 
 def render_plans(
@@ -138,13 +138,16 @@ def render_plans(
     if code:
         parts.append("<pre>" + "\n".join(map(text, code.splitlines())) + "</pre>")
     body = _fragment(parts, ())
-    return body if as_fragment else _document(title, body)
+    return body if as_fragment else document(title, body)
 
 
-def _document(title: str, body: str) -> str:
+def document(title: str, body: str) -> str:
     head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark">'
     head += f'<meta name="viewport" content="width=device-width"><title>{text(title)}</title>'
     return f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n{body}\n</body>\n</html>\n'
+
+
+_document = document
 
 
 def render_report(

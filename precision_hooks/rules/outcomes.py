@@ -46,10 +46,11 @@ RESULT = Rule(
         pressure's were off by 11% to 42% of their spread, and a sound rollout's cast to bfloat16 by 0.7%.""",
     example="pressure = (model(x) * 1300 + 101_000).float()",
     fix="Call `.float()` before the arithmetic, not after it. Make a total with `dtype=torch.float32`.",
-    limits="""The rounded values must lie beyond 4, or beyond 16 after a logarithm, so an untrained classifier passes.
-        A factor does not take them there, so shares pass in percent and as counts too. A norm is read for its size, and
+    limits="""The rounded values must lie beyond 4, or beyond 16 after a logarithm, so an untrained classifier passes. A
+        factor does not take them there, so shares pass in percent and as counts too. A norm is read for its size, and
         passes unless something is subtracted from it. A single number counts only if the values that it was made from
-        lost their spread. Single channels are judged only for results that are made outside the model's inner modules.""",
+        lost their spread. Single channels are judged only for results that are made outside the model's inner
+        modules.""",
     applies=lambda run: run.uses_16_bits,
 )
 _LOST_SPREAD = 0.07  # sound runs stayed below 1%, and faulty ones began at 11%

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..compat.dispatch import dispatch_modes
-from ..compat.graph import node_number, nodes
+from ..compat.graph import node_number, nodes_to_hook
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, untracked
 from ..trace.graph import drawn_from
@@ -32,7 +32,7 @@ def hook_graph(outputs: Any, current: Pass, on_gradient: _OnGradient | None, dur
         if on_gradient and gradients[0] is not None:
             on_gradient(parameter, gradients[0])
 
-    for node in list(nodes(outputs)):
+    for node in nodes_to_hook(outputs):
         if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
             during.on_close(node.register_prehook(functools.partial(arrives, node.variable)).remove)
         elif _RUN_UNSEEN.match(node.name()):

@@ -12,10 +12,10 @@ from ..compat.dispatch import hidden_from_modes
 from ..compat.distributed import once_arrived
 from ..compat.events import BackwardCall
 from ..compat.frames import module_calls_under_way
-from ..compat.graph import TooDeep
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain, untracked
 from ..compat.walk import places, unwrap
+from ..errors import CannotCheck
 from ..facts import Named
 from ..trace.flops import FlopCount
 from ..trace.graph import walk
@@ -270,7 +270,7 @@ class FullRecorder(Recorder):
             self._safely(self._note_loss_scale, call)
         try:
             hook_graph(call.outputs, self.current, self._on_gradient if call.trains else None, during)
-        except TooDeep as limit:
+        except CannotCheck as limit:
             self._limits[f"the gradients were not compared: {limit}"] = None
             self.follows_backward = False
 

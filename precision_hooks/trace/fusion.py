@@ -52,9 +52,6 @@ def occurs_in_compiled_code(graph: OpGraph, node: Node, roundings: Iterable[int]
     return False if outputs and all(each.real_is_better for each in outputs) else None
 
 
-is_suffered = occurs_in_compiled_code
-
-
 def _distances(graph: OpGraph, replay: Replay, among: set[int]) -> Iterator[_Distances]:
     numbers = graph.read()
     for at, (real, replayed, apart) in replay.distances.items():
