@@ -107,10 +107,8 @@ def _units(graph: ErrorGraph, stretch: Sequence[Node]) -> dict[int, float]:
         inputs = [graph.nodes[at] for at in node.parents if graph.nodes[at].is_activation]
         unit = max((units.get(each.index, 1.0) for each in inputs), default=1.0)
         before, size = max((_size(graph, each) for each in inputs), default=0.0), _size(graph, node)
-        if _is_length(node, inputs):
+        if _is_length(node, inputs) or node.name in NORMS:  # either undoes what lay before it
             units |= {each.index: math.inf for each in since_last_layer(graph.nodes, node.index)}
-            unit = max(1.0, size)
-        elif node.name in NORMS:  # whatever comes out of one lies around zero
             unit = max(1.0, size)
         elif before and (node.name in ("mul", "div") or (node.name == "sum" and _are_shares(graph, inputs))):
             unit = max(1.0, unit * size / before) if before <= unit else 1.0

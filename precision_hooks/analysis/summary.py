@@ -28,6 +28,7 @@ class PassSummary:
     figures: PassFigures
     table: Table | None  # of a full recording
     limits: tuple[str, ...]  # what was not compared, and why
+    limits_of_figures: tuple[str, ...]  # what the table lacks or leaves out. These hide no fault.
     is_undecided: bool  # a later step's pass could show more
     output_is_partial: bool  # its error leaves out values that are not finite in float32 either
 
@@ -55,7 +56,8 @@ def summarize_pass(recording: Recording) -> PassSummary:
         outcomes,
         figures,
         table=make_table(graph, faults, output, gradients, sources) if recording.is_full else None,
-        limits=tuple(map(short_paths, _limits(graph, output, gradients))),
+        limits=tuple(map(short_paths, _limits(graph, output))),
+        limits_of_figures=tuple(map(short_paths, _limits_of_figures(graph, output, gradients))),
         is_undecided=has_exact_zeros(graph) or any(map(_is_near_miss, outcomes)),
         output_is_partial=bool(output.distance and output.distance.undefined),
     )
@@ -74,14 +76,20 @@ def find_outcomes(graph: ErrorGraph) -> tuple[Outcome, ...]:
     return (*changed_choices(graph), *rounded_results(graph), *running_sums(graph))
 
 
-def _limits(graph: ErrorGraph, output: OutputError, gradients: GradientError) -> Iterator[str]:
-    """A light recording shows no table, so only what may hide a fault counts for it."""
-    recording = graph.recording
-    behind_figures = graph.upstream([*recording.losses, *output.nodes, *gradient_makers(graph)])
-    yield from recording.limits
-    yield from graph.gaps.describe(graph.leads_to_loss | behind_figures, for_figures=recording.is_full)
-    if recording.is_full:
-        yield from filter(None, (output.limit, *gradients.limits, left_out(graph, behind_figures)))
+def _behind_figures(graph: ErrorGraph, output: OutputError) -> set[int]:
+    return graph.upstream([*graph.recording.losses, *output.nodes, *gradient_makers(graph)])
+
+
+def _limits_of_figures(graph: ErrorGraph, output: OutputError, gradients: GradientError) -> Iterator[str]:
+    """A light recording shows no table, and so has none."""
+    if graph.recording.is_full:
+        yield from filter(None, (output.limit, *gradients.limits, left_out(graph, _behind_figures(graph, output))))
+
+
+def _limits(graph: ErrorGraph, output: OutputError) -> Iterator[str]:
+    yield from graph.recording.limits
+    relevant = graph.leads_to_loss | _behind_figures(graph, output)
+    yield from graph.gaps.describe(relevant, for_figures=graph.recording.is_full)
     for node in (graph.nodes[at] for at in graph.unsure[:1]):
         where = f"{users_name(node.name)} at {node.site.line}"
         yield f"{where} loses its digits in eager code; whether it does compiled is not known"

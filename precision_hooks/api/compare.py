@@ -227,7 +227,8 @@ class Comparison:
             queue.judge(fact)
         findings, not_checked = queue.peek()
         self.faults, self._output_is_partial = summary.faults, summary.output_is_partial
-        self._report = Report(findings=findings, not_checked=[*not_checked, *blind_spots, *summary.limits])
+        not_checked += [*blind_spots, *summary.limits, *summary.limits_of_figures]
+        self._report = Report(findings=findings, not_checked=not_checked)
         if summary.table and OLD_TORCH not in blind_spots:
             self._report.comparison = dataclasses.replace(summary.table, faults=len(findings))
 

@@ -15,7 +15,7 @@ _LONGEST_NAME = 48
 _NUMBERED = re.compile(r"(?:[^.]+\.)*?\d+(?![^.])")  # a name up to its first number: `model.layers.3`
 _KEY = (
     "Each point is one module's output, in the order in which they returned. Each band is one block, named below it. "
-    "A filled point is a whole block's output, a hollow one is a module inside it, and a red one has a finding."
+    "A hollow point lies inside its block, and a red one has a finding."
 )
 
 
@@ -43,28 +43,31 @@ def error_chart(table: Table) -> str:
 
 
 def _block_of(row: Row) -> str:
-    """The numbered layer that it lies in. A module outside all of those is a block by itself."""
+    """The numbered layer that it lies in, if any."""
     numbered = _NUMBERED.match(row.name)
-    return numbered[0] if numbered else row.name
+    return numbered[0] if numbered else ""
 
 
 def _bands(rows: Sequence[Row], step: float) -> Iterator[str]:
-    """Every other block is shaded. Each is named as fully as there is room."""
-    left = free_from = float(_LEFT)
+    """Every other block is shaded. Each is named as fully as there is room; what lies between them, by its end."""
+    left, free_from = float(_LEFT), 0.0
     for at, ((model, block), group) in enumerate(itertools.groupby(rows, lambda row: (row.model, _block_of(row)))):
-        width = step * len(list(group))
-        middle = left + width / 2
+        names = [row.name for row in group]
+        width, whole = step * len(names), block or next(filter(None, reversed(names)), model)
         if at % 2:
             size = f'width="{width:.1f}" height="{_HEIGHT - _TOP - _BOTTOM}"'
-            yield f'<rect class="band" x="{left:.1f}" y="{_TOP}" {size}><title>{text(block or model)}</title></rect>'
-        parts = (block or model).split(".")
-        names = [name for name in (".".join(parts[-2:]), parts[-1]) if _LETTER * (len(name) + 1) <= width]
-        name = names[0] if names else parts[-1]
-        half = _LETTER * (len(name) + 1) / 2
-        if (names or name.isdigit()) and middle - half >= free_from - 1:
-            free_from = middle + half
+            yield f'<rect class="band" x="{left:.1f}" y="{_TOP}" {size}><title>{text(whole)}</title></rect>'
+        parts, middle = whole.split("."), left + width / 2
+        longer = ".".join(parts[-2:])
+        name = longer if _room_for(longer) <= width else parts[-1]
+        if free_from <= middle - _room_for(name) / 2 and middle + _room_for(name) / 2 <= _WIDTH:
+            free_from = middle + _room_for(name) / 2
             yield label(middle, _HEIGHT - _BOTTOM + 16, name, "middle")
         left += width
+
+
+def _room_for(name: str) -> float:
+    return _LETTER * (len(name) + 1)
 
 
 def _points(table: Table, rows: Sequence[Row], points: Sequence[tuple[float, float]]) -> Iterator[str]:
@@ -73,7 +76,7 @@ def _points(table: Table, rows: Sequence[Row], points: Sequence[tuple[float, flo
     for row, (x, y) in sorted(placed, key=lambda each: each[0].has_finding):
         if row.has_finding:
             look = 'class="jump" r="5"'
-        elif row.name == _block_of(row):
+        elif _block_of(row) in (row.name, ""):
             look = f'r="{radius + 0.8}"'
         else:
             look = f'class="inner" r="{radius}"'

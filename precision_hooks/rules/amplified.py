@@ -31,6 +31,8 @@ AMPLIFIED_ROUNDING = Rule(
     applies=lambda run: run.uses_16_bits,
 )
 
+_MOST_SOURCES = 3  # that a finding names
+
 HIDDEN_OVERFLOW = Rule(
     "hidden-overflow",
     "An overflow is turned into wrong finite values.",
@@ -52,7 +54,7 @@ def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
         return
     op, kinds = fact.op, dtypes(call.dtype for call in fact.roundings if is_low_precision(call.dtype)) or "16-bit"
     onward = f", and {fact.feeds.name} then amplifies that error" if fact.feeds else ""
-    sources = [f"the rounding came in with {describe(call)}" for call in fact.roundings[:3]]
+    sources = [f"the rounding came in with {describe(call)}" for call in fact.roundings[:_MOST_SOURCES]]
     lines = {f"at {call.site.line}" for call in (op, *fact.roundings)}
 
     def is_same_cause(cause: Finding) -> bool:
@@ -111,12 +113,12 @@ def _keep_the_digits(fact: Amplification, run: Run) -> str:
     if fact.casts:
         lines = " and ".join(dict.fromkeys(call.site.line for call in fact.casts))
         return either(option, f"keep the value in float32 from {lines} up to {last}, and cast only the result")
-    if first == fact.op:
-        span = last
-    elif first.site.module and first.site.module.name and first.site.module != fact.op.site.module:
-        span = f"{first.site.module.name} and what follows it up to {last}"
+    if first.site.module and first.site.module.name and first.site.module != fact.op.site.module:
+        span = f"{first.site.module.name}, and what follows it up to {last},"
+    elif first.site.line != fact.op.site.line:
+        span = f"the code from {first.site.line} to {fact.op.site.line}"
     else:
-        span = f"from {first.name} at {first.site.line} up to {last}"
+        span = last if first == fact.op else "that line"
     return either(option, f"compute {span} on .float() values, inside {autocast_off(run)}")
 
 

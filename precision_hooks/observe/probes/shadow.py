@@ -10,7 +10,7 @@ from torch import nn
 from ...analysis.summary import PassSummary, summarize_pass
 from ...compat.events import BackwardCall
 from ...compat.patching import Lifetime
-from ...facts import Amplification, ChangedChoice, HiddenOverflow, RoundedResult, RunningSum
+from ...facts import Amplification, ChangedChoice, HiddenOverflow, RoundedResult, RunningSum, Unchecked
 from ...shadow.recorder import FullRecorder, Recorder
 from ...trace.listeners import Pass, PassKind
 from ...trace.op import Op
@@ -101,6 +101,8 @@ class ShadowProbe(Probe):
             self.context.tell(last.table)
         for limit in last.limits:
             self.cannot(limit)
+        for limit in last.limits_of_figures:
+            self.context.tell(Unchecked(("comparison",), limit))
 
     def interrupted(self) -> None:
         """The pass under way has no loss, so any of its results may be what went wrong."""
