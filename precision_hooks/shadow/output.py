@@ -13,7 +13,6 @@ from ..trace.graph import OpGraph, walk
 from ..trace.modules import ModuleIndex
 from ..trace.op import Node, Op
 from ..trace.op_table import SOFTMAXES, Kind
-from .distance import Distance  # noqa: F401
 from .store import can_shadow
 
 _LOSSES = frozenset({"cross_entropy_loss", "nll_loss_forward", "nll_loss2d_forward", "nll_loss_nd"})

@@ -119,7 +119,7 @@ class Recorder(Listener):
     def after_op(self, op: Op) -> None:
         if not op.outputs:
             return
-        if not op.outputs[0].is_cpu:
+        if not (op.outputs[0].is_cpu or op.outputs[0].is_meta):
             self._device_type = op.outputs[0].device.type
         if op.phase is not Phase.FORWARD:
             return self._safely(self.shadow.after_op, op)
