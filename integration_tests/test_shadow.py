@@ -219,7 +219,11 @@ def test_under_distributed_wrappers(wrapper, one_rank):
     with compare_to_float32(net := wrap(net)) as comparison:
         assert step(net) == expected
     assert [found.names for found in comparison.findings] == [("layers.0.norm",)]
-    assert not any("failed" in entry for entry in comparison.not_checked) and comparison.gradient_cosine < 1
+    assert not any("failed" in entry for entry in comparison.not_checked)
+    if "fsdp" in wrapper:  # it rounds the weights out of sight
+        assert comparison.gradient_error is None and "gradients           at least" in str(comparison)
+    else:
+        assert comparison.gradient_cosine < 1
 
 
 # The printed fixes

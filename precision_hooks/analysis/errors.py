@@ -33,7 +33,7 @@ class ErrorGraph:
         self.readings = [self.reading(measured.result) for measured in self.measured]
         self.errors = list(map(self._error, self.nodes))
         self.roundoffs = _coarsest_roundoffs(self.nodes)
-        self.gaps = Gaps(recording, self._numbers)
+        self.gaps = Gaps(recording)
         self.roots = self._roots()
         self.non_finite_roots = set(filter(self._has_gone_bad, self.roots))
         self.leads_to_loss = self.upstream(self.roots)

@@ -18,12 +18,9 @@ _UNTRACED = Measured(gap=Gap.FIGURES, reason="comes in")
 
 
 class Gaps:
-    def __init__(self, recording: Recording, numbers: list[float]) -> None:
-        self._measured, self._unknown_from, self._nodes = (
-            recording.measured,
-            recording.unknown_from,
-            recording.graph.nodes,
-        )
+    def __init__(self, recording: Recording) -> None:
+        self._nodes, self._measured = recording.graph.nodes, recording.measured
+        self._unknown_from = recording.unknown_from
         self._own = {at: each for at, each in self._measured.items() if each.gap}
         self._upstream: list[frozenset[Gap]] = []
         for node in self._nodes:
@@ -46,21 +43,16 @@ class Gaps:
 
     def describe(self, ops: Collection[int], *, for_figures: bool) -> Iterator[str]:
         """For `not_checked`. A gap that hides no fault counts only where there are figures."""
-        wanted = (Gap.KERNEL, Gap.SIZE, Gap.FIGURES) if for_figures else (Gap.KERNEL, Gap.SIZE)
-        places: dict[str, list[Site]] = {}
         own = [(self._nodes[at], each) for at, each in sorted(self._own.items()) if at in ops]
-        for node, measured in own:
-            if measured.gap in wanted:
-                places.setdefault(f"{_name(node)} {measured.reason}", []).append(node.site)
+        lost = _places(own, (Gap.KERNEL, Gap.SIZE))
         if self._unknown_from:
             _, site, reason = self._unknown_from
             if reason:
-                places[reason] = [site]
-        if places:
-            named = [f"{what}{in_brackets(sites)}" for what, sites in list(places.items())[:_MOST_KERNELS]]
-            if len(places) > len(named):
-                named.append(f"{len(places) - len(named)} more")
-            yield f"the float32 shadow is lost where {', and where '.join(named)}"
+                lost[reason] = [site]
+        if lost:
+            yield f"the float32 shadow is lost where {_listed(lost)}"
+        if for_figures and (reduced := _places(own, (Gap.FIGURES,))):
+            yield f"the errors are lower bounds from where {_listed(reduced)}"
         if for_figures and any(measured.gap is Gap.RANKS for _, measured in own):
             yield PAST_A_COLLECTIVE
 
@@ -72,6 +64,22 @@ class Gaps:
             return frozenset([Gap.KERNEL])
         gap = self._own[at].gap if at in self._own else None
         return frozenset([gap] if gap else [])
+
+
+def _places(own: Sequence[tuple[Node, Measured]], gaps: Collection[Gap]) -> dict[str, list[Site]]:
+    """By what happens there."""
+    places: dict[str, list[Site]] = {}
+    for node, measured in own:
+        if measured.gap in gaps:
+            places.setdefault(f"{_name(node)} {measured.reason}", []).append(node.site)
+    return places
+
+
+def _listed(places: dict[str, list[Site]]) -> str:
+    named = [f"{what}{in_brackets(sites)}" for what, sites in list(places.items())[:_MOST_KERNELS]]
+    if len(places) > len(named):
+        named.append(f"{len(places) - len(named)} more")
+    return ", and where ".join(named)
 
 
 def _name(node: Node) -> str:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..facts import Key
+from ..facts import Key, Site
 from ..report.table import ParameterRow
 from ..shadow.gradient_meter import GradientNote, GradientSums
 from ..trace.op import Node, Phase
@@ -13,6 +13,7 @@ from ..util.names import count
 from .blame import family
 from .errors import ErrorGraph
 
+_MAIN_PART = 1 / 3
 _SUMS = frozenset({"add", "sub"})  # their inputs' errors add up as they are, and not relative to their sizes
 
 
@@ -20,6 +21,7 @@ class GradientError(NamedTuple):
     """What was not measured is None."""
 
     error: float | None = None
+    at_least: float | None = None  # what was measured of it, where some error was lost on the way
     cosine: float | None = None
     norm: float | None = None  # of float32's gradient, without a loss scaler's factor
     underflow: float | None = None
@@ -48,15 +50,17 @@ def gradient_error(graph: ErrorGraph) -> GradientError:
         values = count(int(total.not_finite), "value")
         limits.append(f"the gradients' error and cosine were not measured: they have {values} of inf or NaN{hint}")
     is_whole = all(_is_whole(graph, note) for note in notes)
-    is_measured = is_whole and not total.not_finite
-    if is_measured and not total.exact:
+    has_size = total.exact > 0 and not total.not_finite
+    if is_whole and not (has_size or total.not_finite):
         limits.append("the gradients' error and cosine were not measured: in float32 they are all zero")
-        is_measured = False
+    is_measured = is_whole and has_size
+    has_bound = has_size and total.gap > 0 and not is_whole and all(None not in note.makers for note in notes)
     scale = math.prod(graph.values(graph.recording.loss_scale))
     return GradientError(
         error=_error(total) if is_measured else None,
+        at_least=_error(total) if has_bound else None,
         cosine=_cosine(total) if is_measured else None,
-        norm=math.sqrt(total.exact) / scale if is_measured and 0 < scale < math.inf else None,
+        norm=math.sqrt(total.exact) / scale if has_size and 0 < scale < math.inf else None,
         underflow=total.underflowed / total.nonzero if is_whole and total.nonzero else None,
         not_finite=int(total.not_finite),
         parameters=tuple(_parameters(graph, total.gap if is_measured else 0.0)),
@@ -94,6 +98,11 @@ def gradient_sources(graph: ErrorGraph) -> list[Source]:
         for ops in kept.values()
     ]
     return sorted(found, key=lambda source: -source.part)
+
+
+def main_source(sources: Sequence[Source]) -> Site | None:
+    """None unless one place stands out."""
+    return sources[0].nodes[0].site if sources and sources[0].part >= _MAIN_PART else None
 
 
 def _inputs_parts(graph: ErrorGraph, at: int) -> dict[int, float]:

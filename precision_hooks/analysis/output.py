@@ -8,20 +8,25 @@ from typing import NamedTuple
 from ..facts import Amplification, Fault, Key
 from ..report.table import NATS, percent
 from ..shadow.distance import Distance
-from ..shadow.output import Output, final_outputs
+from ..shadow.output import final_outputs
 from ..shadow.output_meter import OutputNote
 from .errors import ErrorGraph
 
 # Shares are the first term of a series. They are shown only if they add up to about the error.
 _MOST_UNEXPLAINED = 0.4
 _MOST_UNEXPLAINED_BEHIND_A_JUMP = 0.05
+_NO_OUTPUT = "the output's error was not measured: no call of the model was seen to return a floating-point tensor"
+_NO_SHADOW = "the output's error was not measured, since it has no shadow"
+_UNDEFINED = "the output's error was not measured: it is inf or NaN in float32 too"
 
 
 class OutputError(NamedTuple):
     """`distance` is None where it was not measured. A `limit` says why, unless a lost shadow does, or what it lacks."""
 
     nodes: tuple[int, ...]
-    distance: Distance | None
+    distance: Distance | None = None
+    at_least: float | None = None  # what was measured of it, where some error was lost on the way
+    unit: str | None = None
     is_sampled: bool = False
     limit: str | None = None
 
@@ -31,24 +36,23 @@ def output_error(graph: ErrorGraph) -> OutputError:
     outputs = final_outputs([each for each in graph.recording.outputs if graph.counts(each.origin)], graph.nodes)
     nodes = tuple(each.node for each in outputs)
     if not outputs:
-        return OutputError(nodes, None, limit=_why_none(graph))
-    if any(map(graph.gaps.is_lower_bound, nodes)):
-        return OutputError(nodes, None)
+        return OutputError(nodes, limit=_NO_OUTPUT if graph.recording.module_calls else None)
+    is_lower_bound = any(map(graph.gaps.is_lower_bound, nodes))
     distance = Distance()
     for output in outputs:
         note: OutputNote = output.values
-        if note.sums is None or _has_lost_its_shadow(graph, output):
-            return OutputError(nodes, None, limit="the output's error was not measured, since it has no shadow")
+        if note.sums is None or (not note.has_shadow and graph.errors[output.node]):
+            return OutputError(nodes, limit=None if is_lower_bound else _NO_SHADOW)
         distance.include(graph.values(note.sums), are_logits=output.dim is not None)
-    is_sampled = any(output.values.is_sampled for output in outputs)
     if distance.error is None:
-        return OutputError(nodes, None, limit="the output's error was not measured: it is inf or NaN in float32 too")
+        return OutputError(nodes, limit=_UNDEFINED)
+    found = OutputError(nodes, distance, None, distance.unit, any(output.values.is_sampled for output in outputs))
     if distance.undefined:
         part = f"{percent(distance.undefined / distance.total)} of its {'rows' if distance.unit == NATS else 'values'}"
-        return OutputError(
-            nodes, distance, is_sampled, f"the output's error leaves out {part}, which are inf or NaN in float32 too"
-        )
-    return OutputError(nodes, distance, is_sampled)
+        found = found._replace(limit=f"the output's error leaves out {part}, which are inf or NaN in float32 too")
+    if is_lower_bound:
+        return found._replace(distance=None, at_least=distance.error) if distance.error else OutputError(nodes)
+    return found
 
 
 def module_shares(graph: ErrorGraph, output: OutputError, faults: Sequence[Fault]) -> dict[Key | None, float] | None:
@@ -64,13 +68,3 @@ def module_shares(graph: ErrorGraph, output: OutputError, faults: Sequence[Fault
     has_jump = any(isinstance(fault, Amplification) for fault in faults)
     unexplained = abs(1 - math.fsum(shares.values()))
     return shares if unexplained <= (_MOST_UNEXPLAINED_BEHIND_A_JUMP if has_jump else _MOST_UNEXPLAINED) else None
-
-
-def _has_lost_its_shadow(graph: ErrorGraph, output: Output) -> bool:
-    return not output.values.has_shadow and graph.errors[output.node] > 0
-
-
-def _why_none(graph: ErrorGraph) -> str | None:
-    if not graph.recording.module_calls:
-        return None
-    return "the output's error was not measured: no call of the model was seen to return a floating-point tensor"

@@ -12,7 +12,7 @@ from ..trace.op_table import users_name
 from ..util.source import short_paths
 from .choices import changed_choices, left_out
 from .errors import ErrorGraph
-from .gradients import GradientError, gradient_error, gradient_makers, gradient_sources
+from .gradients import GradientError, gradient_error, gradient_makers, gradient_sources, main_source
 from .jumps import amplifications
 from .largest import largest_activation
 from .output import OutputError, output_error
@@ -38,15 +38,17 @@ def summarize_pass(recording: Recording) -> PassSummary:
     graph = ErrorGraph(recording)
     faults, outcomes = find_faults(graph), find_outcomes(graph)
     output, gradients = output_error(graph), gradient_error(graph)
-    sources = gradient_sources(graph) if gradients.error else []
+    sources = gradient_sources(graph) if gradients.error or gradients.at_least else []
     figures = PassFigures(
         output_error=output.distance.error if output.distance else None,
-        output_unit=output.distance.unit if output.distance else None,
+        output_unit=output.unit,
+        output_error_at_least=output.at_least,
+        gradient_error_at_least=gradients.at_least,
         largest=largest_activation(graph),
         largest_in_float16=largest_activation(graph, torch.float16),
         gradient_error=gradients.error,
         gradient_norm=gradients.norm,
-        gradient_source=sources[0].nodes[0].site if sources else None,
+        gradient_source=main_source(sources),
         shadowed=graph.gaps.share_shadowed(graph.leads_to_loss),
         is_sampled=output.is_sampled or _has_samples(graph),
         ran_short_of_memory=recording.ran_short_of_memory,
@@ -96,7 +98,7 @@ def _limits(graph: ErrorGraph, output: OutputError) -> Iterator[str]:
 
 
 def _has_samples(graph: ErrorGraph) -> bool:
-    return any(0 < graph.measured[at].values < graph.nodes[at].size for at in graph.leads_to_loss)
+    return any(graph.measured[at].is_sampled for at in graph.leads_to_loss)
 
 
 def _is_near_miss(outcome: Outcome) -> bool:

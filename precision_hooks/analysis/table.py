@@ -19,6 +19,7 @@ from .gradients import GradientError, Source
 from .jumps import far_off
 from .largest import largest_activation
 from .output import OutputError, module_shares
+from .ranges import fp8_casts
 
 _MOST_SOURCES = 8
 _SMALLEST_PART = 0.02  # of the gradient's squared error
@@ -44,7 +45,7 @@ def make_table(
         had_backward=bool(graph.recording.gradients),
         shadowed=graph.gaps.share_shadowed(graph.leads_to_loss),
         output_error=distance.error,
-        output_unit=distance.unit if output.distance else None,
+        output_unit=output.unit,
         kl_divergence=distance.kl_divergence,
         worst_likely_token=distance.worst_likely_token,
         top_picks_differ=distance.top_picks_differ,
@@ -54,6 +55,9 @@ def make_table(
         gradient_error=gradients.error,
         parameters=gradients.parameters,
         gradient_sources=tuple(_source(each) for each in sources[:_MOST_SOURCES] if each.part >= _SMALLEST_PART),
+        fp8_casts=fp8_casts(graph),
+        output_error_at_least=output.at_least,
+        gradient_error_at_least=gradients.at_least,
         flops=dict(graph.recording.flops),
     )
 

@@ -237,6 +237,8 @@ class Comparison:
         if error is not None and error <= tolerance and not self._output_is_partial:
             return
         found = NOT_MEASURED if error is None else amount(error, self.output_unit)
+        if at_least := self.table.output_error_at_least:
+            found = f"known only to be at least {amount(at_least, self.table.output_unit)}"
         if self._output_is_partial:
             found += " only where it is finite"
         problem = f"the output's error is {found}, and the tolerance is {tolerance:g}"
@@ -249,7 +251,9 @@ class Comparison:
         if error is not None and error <= tolerance:
             return
         found = NOT_MEASURED if error is None else percent(error)
-        if not table.had_backward:
+        if table.gradient_error_at_least:
+            found = f"known only to be at least {percent(table.gradient_error_at_least)}"
+        elif not table.had_backward:
             found += ", since no backward pass reached a parameter"
         problem = f"the gradient's error is {found}, and the tolerance is {tolerance:g}"
         parts = sorted(((each.part, each.name) for each in table.parameters if each.part), reverse=True)

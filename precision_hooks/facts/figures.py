@@ -20,9 +20,11 @@ class PassFigures(NamedTuple):
 
     output_error: float | None = None
     output_unit: str | None = None
+    output_error_at_least: float | None = None  # in its place, where some error is left out, as FSDP's of the weights
     largest: LargestActivation | None = None
     largest_in_float16: LargestActivation | None = None
     gradient_error: float | None = None
+    gradient_error_at_least: float | None = None
     gradient_norm: float | None = None  # of float32's gradient, without a loss scaler's factor
     gradient_source: Site | None = None  # where most of that error comes in
     shadowed: float | None = None  # the share of the ops that lead to the loss

@@ -27,11 +27,12 @@ _ADDED_IN = {
     ),
     4: frozenset(
         {"is_sampled", "output_is_sampled", "output_leaves_out_choices", "flops", "fp8_casts"}
-        | {"gradient_error", "parameters", "gradient_sources"}
+        | {"gradient_error", "parameters", "gradient_sources", "output_error_at_least", "gradient_error_at_least"}
     ),
 }
 _MAY_BE_TEXT = frozenset(  # JSON has no inf and no NaN
     {"error", "added", "largest", "loss", "float32_loss", "gradient_cosine", "gradient_error", "output_error", "part"}
+    | {"output_error_at_least", "gradient_error_at_least"}
 )
 
 
@@ -145,6 +146,8 @@ class Table:
     output_is_sampled: bool = False
     output_leaves_out_choices: bool = False  # a choice or a draw before it is not float32's
     gradient_error: float | None = None
+    output_error_at_least: float | None = None  # these two stand in where some error was lost on the way
+    gradient_error_at_least: float | None = None
     parameters: tuple[ParameterRow, ...] = ()
     gradient_sources: tuple[GradientSource, ...] = ()  # the largest first
     flops: dict[str, float] = field(default_factory=dict)  # each format's share of the forward matmul work
@@ -273,8 +276,11 @@ class Table:
         return cls(**values)
 
     def _output_lines(self) -> Iterator[tuple[str, str]]:
-        if self.output_error is not None:
-            text = f"{amount(self.output_error, self.output_unit)} from float32's"
+        known = self.output_error_at_least or self.output_error
+        if known is not None:
+            text = f"{amount(known, self.output_unit)} from float32's"
+            if self.output_error is None:
+                text = f"at least {text}"
             if self.output_is_sampled:
                 text += ", in sampled rows"
             if self.output_leaves_out_choices:
@@ -307,6 +313,8 @@ class Table:
         if self.gradient_error is not None:
             beside = "" if self.gradient_cosine is None else f", cosine {self.gradient_cosine:.4f}"
             parts.append(f"{percent(self.gradient_error)} from float32's{beside}")
+        elif self.gradient_error_at_least is not None:
+            parts.append(f"at least {percent(self.gradient_error_at_least)} from float32's")
         elif self.gradient_cosine is not None:
             parts.append(f"cosine {self.gradient_cosine:.4f} with float32's")
         elif self.had_backward:
@@ -352,9 +360,12 @@ class Table:
     def _incomplete_verdict(self, kinds: str) -> str:
         if not self.shadowed:
             return "No op was compared with float32."
-        part = f"Only {math.floor(100 * self.shadowed)}% of the" if self.shadowed < 1 else "Not all"
-        rest = f"None of those blew up the rounding of {kinds}, but the errors are lower bounds."
-        return f"{part} ops were compared with float32. {rest}"
+        rest = f"up the rounding of {kinds}, but the errors are lower bounds."
+        if self.shadowed == 1:
+            return f"No op was seen to blow {rest}"
+        return (
+            f"Only {math.floor(100 * self.shadowed)}% of the ops were compared with float32. None of those blew {rest}"
+        )
 
     def _prefix(self, model: str) -> str:
         return "" if not self.rows or model == self.rows[-1].model else f"{model}: "

@@ -20,13 +20,12 @@ from ..compat.graph import gradients
 from ..compat.tensors import map_tensors, plain
 from ..errors import CannotCheck
 from ..facts import Key
-from ..policy.precision import HALF
 from ..trace.graph import OpGraph
 from ..trace.op import Op, tensors_in
-from ..trace.op_table import MOVES, Kind
+from ..trace.op_table import Kind
 from .rerun import READ_THEIR_RESULT, follows_real_run, without_tf32
 from .sampling import FULL
-from .second_call import SecondCall, is_weight_cast
+from .second_call import SecondCall, is_weight_cast, rounds
 from .store import Store, can_shadow, wide
 
 _LINEAR = frozenset({"clone", "cat", "stack", "neg", "add", "sub", "mean", "sum", "_to_copy"})  # they need no values
@@ -92,7 +91,7 @@ class _Entry(NamedTuple):
 
 
 class _Leaves(Store):
-    """It gives a second call float32 copies of the real inputs, which autograd can reach."""
+    """Gives a second call float32 copies of the real inputs, which autograd can reach."""
 
     def __init__(self) -> None:
         super().__init__(0)
@@ -213,12 +212,12 @@ class Tape:
         for output in (output for output in op.outputs if plain(output) is output and can_shadow(output)):
             size = output.untyped_storage().nbytes() // output.itemsize
             self._gradients.setdefault(output.untyped_storage(), _Gradient(size, len(self._entries)))
-        rounds = _rounds(op, op.outputs)
+        does_round = _rounds(op, op.outputs)
         result = map_tensors(
-            lambda value: self.save(value, with_values=rounds or op.name in READ_THEIR_RESULT), op.result
+            lambda value: self.save(value, with_values=does_round or op.name in READ_THEIR_RESULT), op.result
         )
         saved = dataclasses.replace(op, args=arguments[0], kwargs=arguments[1], result=result, outputs=[])
-        self._entries.append(_Entry(saved, rounds))
+        self._entries.append(_Entry(saved, does_round))
 
     def _back(self, entry: _Entry) -> torch.Tensor | None:
         """Pass the gradients of its results on to its inputs. Returns its share."""
@@ -254,6 +253,4 @@ class Tape:
 
 
 def _rounds(op: Op, results: list[torch.Tensor]) -> bool:
-    if op.name in MOVES or op.info.kind is Kind.COLLECTIVE:
-        return False
-    return op.info.is_composed or any(result.dtype in HALF for result in results)
+    return op.info.is_composed or rounds(op, results, counts_tf32=True)
