@@ -45,7 +45,7 @@ class Pattern(NamedTuple):
 
 
 def has_heads_last(name: str) -> bool:
-    return "scaled_dot_product" not in name and "cudnn" not in name
+    return name.startswith(("_flash_attention", "_efficient_attention"))
 
 
 def heads_first(name: str, tensor: torch.Tensor) -> torch.Tensor:

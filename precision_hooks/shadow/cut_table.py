@@ -10,12 +10,12 @@ from ..trace.graph import OpGraph
 from ..trace.op import Op
 from ..trace.op_table import CONVOLUTIONS, FLEX, GROUPED_PRODUCTS, SOFTMAXES, Kind
 from . import products
+from .attention_cuts import Attention, FlexAttention
 from .cuts import Cut, Dims, Given, along, operands_of
 from .reductions import reduced_dims
 from .sampling import Budget
 from .special_cuts import (
     AffineGrid,
-    Attention,
     Concatenation,
     Constant,
     Convolution,
@@ -63,8 +63,8 @@ def cut_of(op: Op, given: Given, shape: torch.Size, budget: Budget, graph: OpGra
     case, info = _Case(op, given, shape, budget, graph), op.info
     if info.is_pointwise:
         return case.in_rows(())
-    if info.kind is Kind.ATTENTION and info is not FLEX and "backward" not in info.name:
-        return Attention(info.name, given, shape)
+    if info.kind is Kind.ATTENTION and "backward" not in info.name:
+        return (FlexAttention if info is FLEX else Attention)(info.name, given, shape)
     rule = _RULES.get(info.name, _per_plane)
     return rule(case) or case.cut({}, case.dims)
 

@@ -13,6 +13,7 @@ from .sampling import Budget, Reader, fresh_picks
 Given = dict[str, Any]  # an op's arguments by name
 Call = Callable[[Given, Picks], Any]  # runs the op on these arguments, which are those of these places of its result
 Dims = tuple[int | None, ...]
+Costs = Iterator[tuple[int, Collection[int]]]
 _SPOILED = 4  # a sum gives up its sample for the part that another term has too, unless that is this many times smaller
 
 
@@ -107,7 +108,7 @@ class Cut:
     def read(self, operand: Operand, picks: Picks, reader: Reader) -> torch.Tensor:
         return reader.read(operand.tensor, operand.part(picks))
 
-    def costs(self, picks: Picks, reader: Reader) -> Iterator[tuple[int, Collection[int]]]:
+    def costs(self, picks: Picks, reader: Reader) -> Costs:
         """The values that one call allocates, each with the result's dimensions that it grows with."""
         yield count(picks), range(len(picks))
         for operand in self.operands:

@@ -10,6 +10,8 @@ from torch.linalg import vector_norm
 from .picks import Picks, count, everything, halved, on_device, overlap, put, replaced, shape_of, spread, take
 from .store import Sample, Store, can_shadow, wide
 
+_CLEAR_BIAS = 1.5  # standard deviations: three standard errors, if each of a sample's four runs counts as one value
+
 
 class Budget(NamedTuple):
     """`bytes` is for all shadows together. The others count the values of one tensor."""
@@ -95,17 +97,23 @@ class Reader:
         self.bare.add(id(tensor))
         return self._with_shadows(take(tensor.detach(), picks).to(wide(tensor.dtype), copy=True), sample, picks)
 
-    def read_rows(self, tensor: torch.Tensor, picks: Picks, dims: Collection[int]) -> torch.Tensor:
+    def read_rows(
+        self, tensor: torch.Tensor, picks: Picks, dims: Collection[int], *, only_bias: bool = False
+    ) -> torch.Tensor:
         """Like `read`, but the places along `dims` that have no shadow get the mean error of those that have.
 
         An error that a whole row shares is lost on a softmax or a norm, and must not seem to lie in a few places alone.
+        A running sum would blow the noise of that mean up, so with `only_bias` it counts where it outweighs the noise.
         """
         sample, known = self._lenders(tensor, picks, dims)
         if sample is None:
             return self.read(tensor, picks)
         exact = take(sample.exact, known)
         errors = (take(sample.real, known).to(exact.dtype) - exact).nan_to_num_(0, 0, 0)
-        return self._with_shadows(take(tensor.detach(), picks) - errors.mean(list(dims), keepdim=True), sample, picks)
+        shared = errors.mean(list(dims), keepdim=True)
+        if only_bias:
+            shared = shared.where(shared.abs() > _CLEAR_BIAS * errors.std(list(dims), keepdim=True), 0)
+        return self._with_shadows(take(tensor.detach(), picks).to(exact.dtype) - shared, sample, picks)
 
     def read_keys(self, tensor: torch.Tensor, picks: Picks, dim: int, features: int) -> torch.Tensor:
         """Like `read`, but the keys along `dim` that have no shadow borrow, in turn, the errors of those that have.

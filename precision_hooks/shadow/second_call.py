@@ -10,7 +10,7 @@ from ..errors import CannotCheck
 from ..policy.formats import TF32, is_low_precision
 from ..trace.graph import OpGraph
 from ..trace.op import Op, flat, tensors_in
-from ..trace.op_table import CONVOLUTIONS, SCALED_PRODUCTS, STATISTICS, Kind, only_moves, rounds_to
+from ..trace.op_table import LAYERS, SCALED_PRODUCTS, STATISTICS, Kind, only_moves, rounds_to
 from .cut_table import cut_of
 from .cuts import Cut, Given
 from .picks import Picks, everything, overlap, take
@@ -168,8 +168,8 @@ class SecondCall:
             else:
                 raise TooLarge("is too large to run again, even in part")
         self._own_results(reader.shadows())
-        partly = {id(op.args[0])} if op.name in CONVOLUTIONS else set()  # its neighbours' errors would only add
-        bare = reader.bare - (partly & reader.shadowed)
+        # A layer averages over neighbours or keys, so it does no harm that only some of those have a shadow.
+        bare = reader.bare - reader.shadowed if op.info.kind in LAYERS else reader.bare
         self.met_shadow = bool(reader.shadowed)
         self.missed_shadow = any(id(tensor) in bare and self.graph.is_activation(tensor) for tensor in op.inputs)
         self.is_sampled = self._picks is not None or any(map(reader.is_sampled, op.inputs))

@@ -1,17 +1,14 @@
 """The cuts of ops that cannot simply be called on parts of their operands."""
 
-from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
-from . import attention, products
-from .cuts import Call, Cut, Given, Operand, along, operands_of
+from . import products
+from .cuts import Call, Costs, Cut, Given, Operand, operands_of
 from .picks import Index, Picks, as_index, count, everything, on_device, overlap, replaced, shape_of, take
 from .reductions import moments
 from .sampling import Budget, Reader
-
-Costs = Iterator[tuple[int, Collection[int]]]
 
 
 class Matmul(Cut):
@@ -139,59 +136,6 @@ class Convolution(Cut):
         return tuple(place if 0 <= place < size else -1 for place in places)
 
 
-class Attention(Cut):
-    """The picked queries see all keys, a block of them at a time."""
-
-    def __init__(self, name: str, given: Given, shape: torch.Size) -> None:
-        self._name, self._pattern = name, attention.Pattern.of(name, given)
-        last = len(shape) - 1
-        self._heads, self._rows_dim = (2, 1) if attention.has_heads_last(name) else (last - 2, last - 1)
-        self._query = Operand("query", given["query"], along(given["query"], shape, [last]))
-        self._key, self._value = (self._for_each_head(part, given[part], shape) for part in ("key", "value"))
-        self._mask = given.get(attention.mask_name(given) or "")
-        super().__init__(given, shape, [self._query, self._key, self._value], [last], is_layer=True)
-
-    def costs(self, picks: Picks, reader: Reader) -> Costs:
-        yield 4 * count(picks), range(len(picks))
-
-    def run(self, picks: Picks, reader: Reader, call: Call, budget: Budget) -> list[Any]:
-        query = attention.heads_first(self._name, self.read(self._query, picks, reader))
-        # For each key: itself, its borrowed error and its value, and for each query a score, a mask and their sum.
-        each_key = 3 * query.shape[:-2].numel() * (max(query.size(-1), self.shape[-1]) + query.size(-2))
-        keys, step, total = self._pattern.keys, max(1, int(budget.work * 2 / 3) // each_key), None
-        for start in range(0, len(keys), step):
-            part = self._attend(query, picks, keys[start : start + step], reader)
-            total = part if total is None else attention.merge(total, part)
-        assert total is not None
-        return [attention.heads_first(self._name, total[0])]
-
-    def _attend(self, query: torch.Tensor, picks: Picks, keys: Index, reader: Reader) -> Any:
-        rows = self._rows_dim - len(self.shape)  # from the end, since keys may have fewer dimensions
-        of_key, of_value = (
-            replaced(part, len(part) + rows, keys) for part in (self._key.part(picks), self._value.part(picks))
-        )
-        key = reader.read_keys(self._key.tensor, of_key, len(of_key) + rows, len(of_key) - 1)
-        value, mask = reader.read(self._value.tensor, of_value), None
-        if self._mask is not None:
-            leading = picks[:-2] if self._heads < self._rows_dim else (picks[0], picks[self._heads])
-            scores = (*leading, picks[self._rows_dim], keys)[-self._mask.dim() :]
-            sizes = zip(scores, self._mask.shape, self._mask.stride(), strict=True)
-            mask = reader.read(
-                self._mask, tuple(index if size > 1 and step else range(1) for index, size, step in sizes)
-            )
-        key, value = (attention.heads_first(self._name, each) for each in (key, value))
-        pattern = self._pattern._replace(queries=picks[self._rows_dim], keys=keys)
-        return attention.attend(query, key, value, mask, pattern)
-
-    def _for_each_head(self, name: str, tensor: torch.Tensor, shape: torch.Size) -> Operand:
-        dims = list(along(tensor, shape, [self._rows_dim, len(shape) - 1]))
-        operand, heads = Operand(name, tensor, (), leads=False), self._heads - len(shape) + tensor.dim()
-        if heads >= 0 and 1 < tensor.size(heads) < shape[self._heads]:
-            dims[heads], operand.shared = self._heads, {heads: shape[self._heads] // tensor.size(heads)}
-        operand.dims = tuple(dims)
-        return operand
-
-
 class GroupedMatmul(Cut):
     """Rows times the matrix of their group. Which group that is, only the device knows, so all are tried."""
 
@@ -298,6 +242,9 @@ class Scan(Cut):
         if shape[dim] > budget.kept:
             shape = torch.Size(replaced(tuple(shape), dim, int(budget.kept)))  # type: ignore[arg-type]
         super().__init__(given, shape, operands_of(given, lambda name, tensor: tuple(range(len(shape)))), [dim])
+
+    def read(self, operand: Operand, picks: Picks, reader: Reader) -> torch.Tensor:
+        return reader.read_rows(operand.tensor, operand.part(picks), self.whole, only_bias=True)
 
     def offer(self, operand: Operand, picks: Picks) -> dict[int, Index] | None:
         offer = super().offer(operand, picks) or {}
