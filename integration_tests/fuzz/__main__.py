@@ -19,6 +19,7 @@ from .faults import Unusable
 from .program import Program, generate
 
 CHECKS = {"untouched": untouched.check, "figures": figures.check}
+_PROGRESS_EVERY = 25  # programs
 
 
 def parse_arguments():
@@ -81,7 +82,9 @@ def main():
     checks = {name: check for name, check in CHECKS.items() if arguments.check in (None, name)}
     warm_up()
     began, checked, unusable, kinds = time.monotonic(), Counter(), {}, Counter()
-    for program in programs_for(arguments):
+    for number, program in enumerate(programs_for(arguments)):
+        if number and number % _PROGRESS_EVERY == 0:
+            print(f"{number} programs, {kinds.total()} faults", flush=True)
         for name, check in checks.items():
             try:
                 faults = {fault.kind: fault for fault in check(program)}
