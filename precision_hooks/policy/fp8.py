@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..compat.walk import derives_from
+from ..compat.walk import derives_from, registry
 
 _TILE = 16  # fp8 kernels need both sizes of a weight to be multiples of this
 
@@ -30,6 +30,14 @@ def is_transformer_engine_class(cls: type) -> bool:
     return derives_from(cls, "TransformerEngineBaseModule")
 
 
+def has_packed_fp4_weight(module: nn.Module) -> bool:
+    """Whether its weight is one of torchao's NVFP4 or MXFP4 tensors, which hold two values in each byte."""
+    weight = registry(module, is_buffer=False).get("weight")
+    if weight is None or type(weight) is nn.Parameter:
+        return False
+    return "FP4" in type(weight).__name__ or "float4" in str(getattr(weight, "elem_dtype", ""))
+
+
 def has_fp8_library() -> bool:
     return any(find_spec(name) is not None for name in ("torchao", "transformer_engine"))
 
@@ -41,6 +49,8 @@ def why_not_convertible(module: nn.Module) -> str:
 
 
 def obstacle_to_conversion(module: nn.Module) -> Obstacle | None:
+    if has_packed_fp4_weight(module):
+        return Obstacle("its weights are packed in 4 bits, and widened for the matmul", "")
     if isinstance(module, nn.Linear):
         if module.in_features % _TILE or module.out_features % _TILE:
             reason = f"its size, {module.in_features:,} by {module.out_features:,}, is no multiple of {_TILE}"

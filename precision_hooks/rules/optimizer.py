@@ -95,11 +95,11 @@ def _how_to_keep_them(tensors: list[TensorInfo], run: Run) -> str:
     if run.is_sharded or not all(any(map(is_torchao_class, tensor.classes)) for tensor in tensors):
         return "build the optimizer after the last cast, load_state_dict(assign=True) or wrap"
     if is_converted_by_accelerate(run):
-        return either(
-            "pass Accelerator(kwargs_handlers=[AORecipeKwargs(enable_fsdp_float8_all_gather=False)]), "
-            "or that setting in your own Float8LinearConfig, since only FSDP2 needs the fp8 all-gather",
-            "without a config of your own, set ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER=false",
-        )
+        in_script = "pass Accelerator(kwargs_handlers=[AORecipeKwargs(enable_fsdp_float8_all_gather=False)])"
+        in_environment = "set ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER=false"
+        is_from_script = "Accelerator(" in run.settings.requests[-1].source  # and not a launcher's, or a Trainer's
+        ways = (in_script, in_environment) if is_from_script else (in_environment, in_script)
+        return f"{either(*ways)}. Only FSDP2 needs the fp8 all-gather; a Float8LinearConfig of your own overrules both"
     return either(
         "build the optimizer after convert_to_float8_training",
         "use Float8LinearConfig(enable_fsdp_float8_all_gather=False), since only FSDP2 needs the fp8 all-gather",

@@ -59,8 +59,8 @@ def _requests(accelerator: Any, mode: str, launcher: str, *, has_trainer: bool) 
     if mode not in _MODES:
         requests.append(Request(LAUNCHER_VARIABLE, FP32, f"set it to one of {', '.join(_MODES)}", misspelt=mode))
     elif mode != "fp8" and getattr(accelerator, "fp8_enabled", False) and not uses(accelerator, "DEEPSPEED"):
-        fallback = Request(f"Accelerate, which falls back to {mode} on this device,", _MODES[mode], "ask for bf16")
-        return [Request(source, FP8), fallback]
+        fallback = f"Accelerate, which falls back to {mode} on this device,"
+        return [Request(source, FP8), Request(fallback, _MODES[mode], "use a device with fp8 units")]
     elif mode != launcher and (mode != "no" or requests):
         requests.append(Request(source, _MODES[mode], f"remove the precision from {source}", may_be_meant=mode != "no"))
     return requests

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from ...compat.tensors import plain
-from ...facts import Site
+from ...facts import Site, Unchecked
 from ...facts.fp8 import Fp8Cast, Fp8Values, StoredFp8
 from ...policy.formats import Format, format_of, is_8_bit
-from ...policy.fp8 import is_transformer_engine_class
+from ...policy.fp8 import has_packed_fp4_weight, is_transformer_engine_class
 from ...trace.flops import factors_of, source_of_cast
 from ...trace.graph import OpGraph
 from ...trace.listeners import Pass
@@ -28,6 +28,7 @@ _SAMPLE = 1024  # values of each cast, which gives its shares to within 3%
 _MOST_CASTS = 2048  # whose samples are kept: 8 MB
 _WELL_PAST = 1.25  # times a format's largest value. Block scales that are powers of two go 1.14 times past it by design
 _LIMITS = (448.0, 240.0, 57344.0)  # of the 8-bit formats: a clamp to one of these prepares a cast
+_PACKED = "the scales of packed 4-bit values are not followed"
 _KEEP_THE_SIZE = frozenset({"clone", "cat", "index", "index_select", "constant_pad_nd", "add"})
 
 
@@ -65,7 +66,7 @@ class Fp8ScaleProbe(Probe):
         self._casts: list[_Cast] = []
         self._sources: weakref.WeakKeyDictionary[torch.UntypedStorage, _Stored] = weakref.WeakKeyDictionary()
         self._before_clamp: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
-        self._saw_transformer_engine = False
+        self._unreadable: set[str] = set()
 
     def pass_started(self, current: Pass) -> None:
         self._graph = current.graph
@@ -83,16 +84,18 @@ class Fp8ScaleProbe(Probe):
             self._note_cast(op)
         elif op.phase is Phase.FORWARD and (self._sources or _reads_8_bits(op)):
             self._follow(op)
-        if op.outputs[0].dtype.itemsize == 1 and "float4" in str(op.outputs[0].dtype):
-            self.cannot("packed 4-bit values cannot be read")
+        if op.info.kind is Kind.MATMUL and "_scaled_" in op.name and not is_8_bit(op.args[0].dtype):
+            self._unreadable.add(_PACKED)
 
     def after_module(self, module: nn.Module, result: Any) -> None:
         if hasattr(module, "fp8_meta") and is_transformer_engine_class(type(module)):
-            self._saw_transformer_engine = True
+            self._unreadable.add("Transformer Engine casts and scales inside its own kernels")
+        elif has_packed_fp4_weight(module):
+            self._unreadable.add(_PACKED)
 
     def pass_ended(self, results: Sequence[torch.Tensor]) -> None:
-        if self._saw_transformer_engine:
-            self.cannot("Transformer Engine casts and scales inside its own kernels")
+        for reason in self._unreadable:
+            self.context.tell(Unchecked(("missing-fp8-scale",), reason))  # by name, since the run may have no fp8 else
         if self._stored or self._casts:
             numbers = self._numbers.wait()
             stored = [_read_stored(each, each.site, numbers) for each in self._stored if each.site]
