@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..compat.calls import COMPILED_CALLS, SUITS_COMPILE, compiled_result
@@ -95,9 +96,12 @@ class ModelCalls:
     @outside_dynamo
     def _before_call(self, module: nn.Module | None, inputs: Any) -> bool:
         """Returns whether the call is part of an evaluation."""
+        is_training_thread = threading.get_ident() == self._training_thread
+        if is_training_thread and self._is_usual_training_call(inputs):
+            self._context.ownership.caller = self._training_thread
+            return False
         if is_capturing():
             return False
-        is_training_thread = threading.get_ident() == self._training_thread
         evaluates = self._evaluation.is_announced or not self._trains(is_training_thread)
         try:
             if not evaluates:
@@ -111,6 +115,12 @@ class ModelCalls:
             self._sink.failed([BadOutput], error)
             self.stop()
         return evaluates
+
+    def _is_usual_training_call(self, inputs: Any) -> bool:
+        """As nearly all are: after the first steps, with shapes that have been seen, and after no evaluation."""
+        if self._scheduler.window or self._evaluation.is_under_way or self._hears_compiled_calls:
+            return False
+        return torch.is_grad_enabled() and self._scheduler.lengths.is_known(inputs)
 
     def _trains(self, is_training_thread: bool) -> bool:
         """A call without gradients may be part of a training pass, as a teacher's is."""

@@ -15,6 +15,12 @@ class Lengths:
         self._known: set[tuple[torch.Size, ...]] = set()
         self._watched: dict[tuple[int, int], int] = {}  # the longest, by the tensor's number of dimensions and the dim
 
+    def is_known(self, inputs: Any) -> bool:
+        try:
+            return tuple(_shapes(inputs, 2)) in self._known
+        except TypeError:  # symbolic sizes, as under a tool that records a graph, cannot be hashed
+            return False
+
     def is_longer(self, inputs: Any, *, is_watched: bool) -> bool:
         """If it is, it counts as watched from now on. This runs at every call of the model."""
         if (shapes := tuple(_shapes(inputs, 2))) in self._known:
@@ -38,7 +44,8 @@ def _shapes(values: Iterable[Any], depth: int) -> list[torch.Size]:
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            found += [] if value.is_nested else [value.shape]
+            if not value.is_nested:
+                found.append(value.shape)
         elif depth and isinstance(value, list | tuple):
             found += _shapes(value[:16], depth - 1)
         elif depth and isinstance(value, dict | UserDict):

@@ -40,7 +40,8 @@ class Scheduler:
         self._sink, self._tracer = sink, Tracer.current()
         self._averages: Window | None = None
         self._missing: dict[Need, str] = {}  # from this torch
-        self._lengths = Lengths()
+        self.lengths = Lengths()
+        self._check_every = context.run.options.check_every
         self._next_look = self._next_averages = math.inf  # steps
         self._averages_step = 0  # the latest that was planned, counted from the start of this process
         self._kinds_unchecked: set[object] = set()
@@ -73,7 +74,7 @@ class Scheduler:
             self._tracer.run_hidden(untracked, self.listeners.send, event, *args)
         else:
             untracked(self.listeners.send, event, *args)
-        if event != "update" or not self.in_first_steps:  # there may be hundreds of optimizers in a watched step
+        if self.window is None or event != "update":  # there may be hundreds of optimizers in a watched step
             self.context.inventory.clear_cache()
 
     # The first steps
@@ -115,8 +116,8 @@ class Scheduler:
 
     def end_step(self) -> None:
         """This runs at every step."""
-        context, window = self.context, self.window
-        context.progress.steps += 1
+        progress, window = self.context.progress, self.window
+        progress.steps += 1
         if window is not None:
             self.resume_tracing()
             if self.trace:
@@ -126,10 +127,10 @@ class Scheduler:
                 self.send("tick")
                 return
         self.send("tick")
-        check_every = context.run.options.check_every
-        if check_every and context.steps % check_every == 0:
+        if self._check_every and progress.steps % self._check_every == 0:
             self.send("check", False)
-        if window is not None or self._averages or context.progress.wanted or self._is_due():
+        coming = progress.steps_before + progress.steps + 1
+        if window or self._averages or progress.wanted or coming >= self._next_look or coming >= self._next_averages:
             self._close_what_is_over()
             self._open_what_is_due()
 
@@ -148,7 +149,7 @@ class Scheduler:
     def model_called(self, inputs: Any) -> None:
         """In training. This runs at every call."""
         is_watched = self.window is not None and self.window.reason is not Reason.NON_FINITE
-        is_longer = self._lengths.is_longer(inputs, is_watched=is_watched)
+        is_longer = self.lengths.is_longer(inputs, is_watched=is_watched)
         if is_longer and self.context.steps and self.context.run.uses_16_bits and not in_cuda_graph():
             self._close_window()
             if window := self._open(Reason.LONGER_INPUT):
@@ -199,9 +200,6 @@ class Scheduler:
         return window
 
     # Opening and closing
-
-    def _is_due(self) -> bool:
-        return self.context.step >= min(self._next_look, self._next_averages)
 
     def _close_what_is_over(self) -> None:
         step = self.context.step

@@ -187,7 +187,7 @@ class TrainingEvents:
             return False
         if optimizer is None:
             return True
-        if not self._scheduler.in_first_steps:
+        if self._scheduler.window is None or not self._scheduler.in_first_steps:
             return self._ownership.knows(optimizer)
         with self._sink.protect(Model):
             return self._ownership.owns_optimizer(optimizer)

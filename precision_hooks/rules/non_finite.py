@@ -26,7 +26,7 @@ NON_FINITE = Rule(
     fix="""Use bfloat16 if float16 overflowed. Otherwise look at the batch, or at the inputs of the named op.
         `stop_on_non_finite=True` stops the run while the weights are still whole.""",
     limits="""A step that a loss scaler skips while the loss is finite passes, and so do values that never reach the
-        loss, such as a `-inf` mask. On a GPU the news may come after the update, when less can be known. A late batch
+        loss, such as a `-inf` mask. Between checks one early gradient stands for all. On a GPU the news may come after the update, when less can be known. A late batch
         is seen only if it comes from Lightning's or Accelerate's data loader. In the backward pass of a compiled graph
         that holds a collective, no op is named. Saved values show only the region where that is a checkpoint, compiled
         code or a custom Function. `exclude` does not apply.""",
@@ -40,6 +40,7 @@ _WENT_FIRST = {
     "forward": "the forward pass of step {step:,} went first: the weights were sound",
     "backward": "the backward pass of step {step:,} went first: the loss was finite, and the gradients were not",
     "update": "the update of step {before:,} went first: the weights were bad before step {step:,} began",
+    "backward or update": "the backward pass or the update of step {before:,} went first: it left the weights bad",
     "weights": "the weights held them before step {step:,}",
     "loss": "the loss of step {step:,} went first, or the update before it",
     "state": "no loss or gradient showed them, so an update or a running average overflowed",
@@ -48,6 +49,7 @@ _FIXES = {
     "batch": "clean or skip that batch",
     "backward": "look for an infinite slope, as sqrt, log and acos have at their edges, and add an epsilon there",
     "update": "raise the optimizer's eps, or lower its learning rate",
+    "backward or update": "lower the learning rate; to tell which, and keep the weights whole, set stop_on_non_finite",
 }
 _FIXES_BY_OP = {
     (

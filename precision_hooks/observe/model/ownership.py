@@ -14,6 +14,7 @@ from .inventory import Inventory, parameters_of
 class Ownership:
     def __init__(self, inventory: Inventory) -> None:
         self._backward_thread: int | None = None  # of our latest backward pass
+        self.caller: int | None = None  # the thread that has called a model of ours to train it since then
         self._inventory = inventory
         self._ours: set[int] = set()  # the ids of our parameters; empty until they are needed
         self._others: set[int] = set()  # and of those that other backward passes have reached
@@ -37,8 +38,11 @@ class Ownership:
 
     def owns_backward(self, outputs: Any) -> bool:
         """A graph may hide parameters, in a reentrant checkpoint or deep down. If it shows nobody's, it is ours."""
+        caller, self.caller = self.caller, None
+        if caller is not None and caller == self._backward_thread == threading.get_ident() and not self._others:
+            return True  # as at nearly every step: ours was just called, and nothing else trains here
         ours, leaves, is_opaque = self.parameters, set(), False
-        if not ours.isdisjoint(map(id, nearest_leaves(outputs))):  # this runs at every step
+        if not ours.isdisjoint(map(id, nearest_leaves(outputs))):
             return self._note_backward()
         try:
             for node in nodes(outputs):
@@ -81,7 +85,8 @@ class Ownership:
 
     def knows(self, optimizer: Any) -> bool:
         """Whether it is known to be ours. This is quick enough for every step."""
-        return self._verdicts.get(optimizer, optimizer in self._inventory.optimizers)
+        verdict = self._verdicts.get(optimizer)
+        return optimizer in self._inventory.optimizers if verdict is None else verdict
 
     def _note_backward(self) -> bool:
         self._backward_thread = threading.get_ident()

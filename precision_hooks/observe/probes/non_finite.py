@@ -4,22 +4,26 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
 
-from ...compat.tensors import named_tensors, plain
+from ...compat.tensors import WeakTensor, named_tensors, plain
 from ...errors import CannotCheck
 from ...facts import BadGradients, LossScale, NonFinite, Origin, Recurrence
 from ...trace.listeners import Pass
 from ...util.readback import Readback
 from ..finite import all_finite, bad_buffers, bad_weights, find_damage, gradients_of, non_finite, norm_flag
+from ..model.inventory import parameters_of
 from ..origins import BackwardTrace, forward_origin
 from ..reasons import Reason
 from ..saved_values import Layout, saved_origin
 from .base import Monitor, Need, ProbeContext
 
+_FIRST_PARAMETERS = 2  # of which the smaller stands for all: a weight's bias, or what follows an embedding
 _STEPS_TO_RECUR = 4  # that are traced after a bad one
+_SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MOST_REOPENINGS = 5  # of the trace, so that a run with many bad batches does not stay slow
 
 
@@ -37,11 +41,13 @@ class NonFiniteProbe(Monitor):
         self._saw_finite_loss = False
         self._waits_for_loss = context.run.options.stop_on_non_finite  # so that the op of that very step can be named
         self._layout = Layout()
+        self._sentinels: dict[int, WeakTensor] = {}  # a parameter of each optimizer, by its `id`
         self._pass: Pass | None = None
         self._backward: BackwardTrace | None = None
         self._bad_gradients_from: Origin | None = None
         self._case: NonFinite | None = None  # what is being worked out
         self._told: set[str] = set()
+        self._checked_all_in = 0  # the latest step in which no gradient stood for the others
         self._steps_left = self._reopenings = self._updated = 0
 
     def pass_started(self, current: Pass) -> None:
@@ -55,6 +61,8 @@ class NonFiniteProbe(Monitor):
             self._reopen()
 
     def backward(self, loss: torch.Tensor, batch: object) -> None:
+        if self._is_quiet() and _is_finite_on_cpu(loss):
+            return
         context, current = self.context, self._pass
         value = plain(loss)
         if value is not None and value.numel() == 1:
@@ -78,7 +86,11 @@ class NonFiniteProbe(Monitor):
         if self._pass:
             buffers = (tensor for fact, tensor in inventory.tensors if fact.is_buffer and plain(tensor) is tensor)
             return forward_origin(self._pass.graph, value, buffers)
-        if self._case is None or self._case.first in ("update", "weights", "batch") or loss.grad_fn is None:
+        if (
+            self._case is None
+            or self._case.first in ("update", "backward or update", "weights", "batch")
+            or loss.grad_fn is None
+        ):
             return None
         names = inventory.modules.names
         owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(False)}
@@ -99,11 +111,35 @@ class NonFiniteProbe(Monitor):
             self._case = self._case._replace(in_gradients=self._case.in_gradients or bool(non_finite(gradients)))
 
     def update(self, optimizer: Any) -> None:
-        step = self.context.step
-        if self.context.scaler is None:  # one would skip the step
-            self._flags.append((step, "gradients", norm_flag(gradients_of(optimizer))))
-        self._read(wait=self._watched is not None)
-        self._updated = step
+        progress = self.context.progress
+        if progress.scaler is None:  # one would skip the step
+            gradients = self._gradients_to_check(optimizer)
+            if not (self._is_quiet() and len(gradients) == 1 and _is_finite_on_cpu(gradients[0])):
+                self._flags.append((self.context.step, "gradients", norm_flag(gradients)))
+        if self._flags:
+            self._read(wait=self._watched is not None)
+        self._updated = progress.steps_before + progress.steps + 1
+
+    def _is_quiet(self) -> bool:
+        """As in nearly every step: no pass is traced, and nothing waits to be read or told."""
+        return self._pass is None and self._watched is None and not self._flags and self._case is None
+
+    def _gradients_to_check(self, optimizer: Any) -> list[torch.Tensor]:
+        """All of them would cost a pass over the whole model at every step, so mostly one stands for them.
+
+        Bad values flow back to the first layers, and clipping by the norm spreads them to all.
+        """
+        sentinel = self._sentinels.get(id(optimizer))
+        parameter = sentinel and sentinel()
+        gradient = None if parameter is None else parameter.grad
+        if gradient is not None and self._watched is None and not self._steps_left:
+            return [gradient]
+        first = islice((each for each in parameters_of(optimizer) if plain(each.grad) is not None), _FIRST_PARAMETERS)
+        smallest = min(first, key=torch.numel, default=None)
+        if smallest is not None and not self._waits_for_loss:
+            self._sentinels[id(optimizer)] = WeakTensor(smallest)
+        self._checked_all_in = self.context.step
+        return gradients_of(optimizer)
 
     def engine_step(self, was_skipped: bool) -> None:
         if was_skipped and self.context.scaler is None:
@@ -132,6 +168,7 @@ class NonFiniteProbe(Monitor):
 
     def check(self, final: bool) -> None:
         self._read(wait=True)
+        self._sentinels.clear()
         if not self._case and self.context.steps and any(find_damage(self.context.inventory, self._exempt)):
             self._case = NonFinite(self.context.step - 1, "state")
         if self._case and (final or not self._steps_left):
@@ -180,7 +217,10 @@ class NonFiniteProbe(Monitor):
         """Of a bad loss. On a GPU the flag may arrive only after the update, which has then wiped the traces."""
         context, has_updated = self.context, self._updated >= step
         if bad_weights(context.inventory, self._exempt):
-            return "loss" if has_updated else "update" if context.steps else "weights"
+            if has_updated or not context.steps:
+                return "loss" if has_updated else "weights"
+            were_all_checked = self._checked_all_in == step - 1 or context.scaler is not None
+            return "update" if were_all_checked else "backward or update"
         if step != context.step or batch is None:
             return "batch or forward"
         if non_finite(named_tensors(batch), masks_pass=True):
@@ -230,6 +270,13 @@ class NonFiniteProbe(Monitor):
         self.context.tell(case if known - self._told else Recurrence(case))
         self._told |= known
         self.done = bool(damage.weights)
+
+
+def _is_finite_on_cpu(tensor: torch.Tensor) -> bool:
+    """False also where that cannot be told at once."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.dtype not in _SUMMABLE:
+        return False
+    return math.isfinite(tensor.sum() if tensor.dim() else tensor)
 
 
 def _knows_op(case: NonFinite) -> bool:

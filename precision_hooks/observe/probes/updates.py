@@ -36,7 +36,7 @@ class UpdateProbe(Monitor):
         self._has_narrow = False
 
     def update(self, optimizer: Any) -> None:
-        step = self.context.steps + 1
+        step = self.context.progress.steps + 1
         if step < self._due and not self._is_watching:
             self._first.follow_rates(optimizer, step)
         elif innermost(optimizer) is optimizer:
