@@ -193,7 +193,7 @@ def test_reopening_is_bounded_and_memory_does_not_grow(framework):
         return squared_error(net, batch) + (torch.nan if len(modes) % 10 == 0 else 0)
 
     modes, tensors = [], []
-    assert rules(train(framework, Net(), points(200), mode="no", loss=loss)) == ["non-finite"]
+    assert rules(train(framework, Net(), points(200), mode="no", loss=loss, watch_every=0)) == ["non-finite"]
     assert any(modes[10:14]) and not any(modes[60:]) and tensors[1] <= tensors[0]
 
 

@@ -119,8 +119,9 @@ def parse_option(name: object, value: object, rules: Collection[str]) -> Any:
         raise unknown("option", name, OPTIONS)
     try:
         parsed = OPTIONS[str(name)]["parse"](value) if value is not None else None
-        if name == "severity" and (strangers := [rule for rule in parsed or () if rule not in rules]):
-            raise unknown("rule", strangers[0], rules)
+        for rule in parsed if name == "severity" and parsed else ():
+            if rule not in rules:
+                raise unknown("rule", rule, rules)
     except PrecisionValueError as error:
         raise PrecisionValueError(f"{name}: {error}") from None
     return parsed

@@ -59,7 +59,8 @@ def _describe_options(init: Any) -> None:
     for name, option in OPTIONS.items():
         default = [] if option["default"] == () else option["default"]
         init.__annotations__[name] = kind = option["accepts"] | None
-        init.__doc__ += f"    {name}: {option['help']}{'; changes the run' * option['changes']}\n"
+        text = f"{option['help']}; changes the run" if option["changes"] else option["help"]
+        init.__doc__ += f"    {name}: {text}\n"
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind))
     init.__signature__ = inspect.Signature(parameters)
 

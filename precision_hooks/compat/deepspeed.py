@@ -38,7 +38,7 @@ def is_trained_by_engine(model: Any) -> bool:
 
 
 def around_steps(lifetime: Lifetime, engine: Any, around: Callable[..., Any]) -> None:
-    """It is called once for each step that the engine counts, skipped or not, and in a pipeline too."""
+    """`around` is called once for each step that the engine counts, skipped or not, and in a pipeline too."""
     lifetime.intercept_on(engine, "_take_model_step", around)
 
 

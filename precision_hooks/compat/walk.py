@@ -1,6 +1,5 @@
 """A module tree under the names that its author gave it, whatever has wrapped it since."""
 
-import gc
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -63,7 +62,8 @@ def wrappers(module: nn.Module) -> Iterator[nn.Module]:
     """The module, then what it wraps, and so on down to the user's own."""
     yield module
     while inner := [child for key, child in module._modules.items() if child is not None and is_wrapping(module, key)]:
-        yield (module := inner[0])
+        module = inner[0]
+        yield module
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -92,13 +92,6 @@ def places(root: nn.Module) -> Iterator[Place]:
                 if (above := unions.get((classes, type(child)))) is None:
                     above = unions[classes, type(child)] = classes | {type(child)}
                 stack.append((depth + 1, Place(name, child, above)))
-
-
-def outermost_modules() -> list[nn.Module]:
-    """Of all in the process. This takes as long as a garbage collection."""
-    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and CHILDREN in vars(found)]
-    inner = {id(child) for module in modules for child in module.children()}
-    return [module for module in modules if id(module) not in inner]
 
 
 def registered(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .figures import LargestActivation, PassFigures
+from .figures import LargestActivation
+from .model import Site
 
 
 class HistoryRow(NamedTuple):
@@ -31,8 +32,15 @@ class Float16Growth(NamedTuple):
     earlier_step: int
 
 
+class GradientAtStep(NamedTuple):
+    step: int
+    error: float  # relative. Where part of it cannot be measured, as under FSDP, this is the rest
+    norm: float  # of float32's gradient
+    source: Site | None = None  # where most of the error comes in
+
+
 class GradientDrift(NamedTuple):
     """The first pass whose gradient was compared with float32's, and a later one."""
 
-    first: PassFigures
-    now: PassFigures
+    first: GradientAtStep
+    now: GradientAtStep

@@ -85,7 +85,7 @@ class Run:
 
     @property
     def asked(self) -> Precision:
-        """It differs from `precision` where something overruled it."""
+        """The first request, which differs from `precision` where something overruled it."""
         return self.requests[0].precision if self.requests else self.precision
 
     @property

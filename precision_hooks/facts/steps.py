@@ -38,7 +38,8 @@ class LostShare(NamedTuple):
     @property
     def scope(self) -> str:
         """In words, if it is much less than everything."""
-        return f" to {self.weights:,} of {self.trained:,} trained weights" * (self.weights < 0.9 * self.trained)
+        is_nearly_all = self.weights >= 0.9 * self.trained
+        return "" if is_nearly_all else f" to {self.weights:,} of {self.trained:,} trained weights"
 
 
 class PassesWatched(NamedTuple):

@@ -45,7 +45,7 @@ from ..policy.precision import precision_of
 from ..report import Report
 from ..util.names import count
 from .console import Console
-from .lifecycle import Lifecycle, Phase
+from .lifecycle import GuardPhase, Lifecycle
 from .queue import FindingQueue
 from .ranks.merge import state_of
 from .ranks.sync import RankSync
@@ -70,7 +70,7 @@ def _event(method: Callable[Concatenate["Guard", _P], None]) -> Callable[Concate
 
     @functools.wraps(method)
     def handle(guard: "Guard", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        if guard.phase is not Phase.CLOSED:
+        if guard.phase is not GuardPhase.CLOSED:
             with guard.shield():
                 method(guard, *args, **kwargs)
 
@@ -82,7 +82,8 @@ class Guard:
         """With `previous`, this goes on with that report, as an evaluation after a fit does."""
         settings = host.settings()
         self.report = previous or Report(world_size=settings.world_size)
-        self._host, self._inventory, self._lifecycle = host, Inventory(), (lifecycle := Lifecycle())
+        self._host, self._inventory = host, Inventory()
+        self._lifecycle = lifecycle = Lifecycle()
         self._resolver = Resolver(options, settings, self._inventory.names)
         self._sync = sync = RankSync(settings.rank, settings.world_size, self._lifecycle)
         self._queue = queue = FindingQueue(self._run, lambda: lifecycle.is_early, list(self.report.findings))
@@ -112,7 +113,7 @@ class Guard:
         GUARDS.add(self)
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> GuardPhase:
         return self._lifecycle.phase
 
     @property
@@ -209,9 +210,10 @@ class Guard:
         if not self._inventory.labels or (not added and len(self._inventory.optimizers) > _FEW_OPTIMIZERS):
             return
         runs_loop = self._run().settings.runs_loop
-        self._resolve(seen := self._inventory.models(settled=runs_loop))
+        seen = self._inventory.models(settled=runs_loop)
+        self._resolve(seen)
         self._enforcer.resolved([(added[model.label], model.engine) for model in seen if model.label in added])
-        self._lifecycle.enter(Phase.READY)
+        self._lifecycle.enter(GuardPhase.READY)
         if self._sync.is_together:
             with self.protect(RankStates):
                 self._sync.connect()
@@ -220,7 +222,7 @@ class Guard:
             self._training.models_changed()
             with self.protect(BadOutput):
                 self._calls.models_changed()
-        if self.phase is Phase.MONITORING and optimizers:
+        if self.phase is GuardPhase.MONITORING and optimizers:
             self._queue.skip(["the rules on steps"], "an optimizer was prepared after the watched steps")
         self._publish(on_all_ranks=on_all_ranks, models=seen)
         if not runs_loop:
@@ -241,7 +243,7 @@ class Guard:
     def on_train_start(self, optimizers: Iterable[Any] = ()) -> None:
         for optimizer in optimizers:
             self._inventory.add_optimizer(optimizer)
-        if self._lifecycle.enter(Phase.WATCHING):
+        if self._lifecycle.enter(GuardPhase.WATCHING):
             self._training.start(self._host.settings().steps_before)
             if self._run().options.stop_on_non_finite:
                 self._stopper.start(self.lifetime)
@@ -252,11 +254,11 @@ class Guard:
     def on_step(self, optimizer: object = None) -> None:
         """An optimizer step was attempted. This runs at every step, so it stays outside the shield."""
         phase, training = self._lifecycle.phase, self._training
-        if phase is Phase.MONITORING and training.counts_as_step(optimizer):
+        if phase is GuardPhase.MONITORING and training.counts_as_step(optimizer):
             training.end_step()
             training.expect_batch()
             self._publish_late()
-        elif phase is Phase.WATCHING and training.counts_as_step(optimizer):
+        elif phase is GuardPhase.WATCHING and training.counts_as_step(optimizer):
             self._end_watched_step()
 
     def on_evaluation_batch_start(self, key: object) -> None:
@@ -280,12 +282,12 @@ class Guard:
         only_evaluated = self._evaluation.passes > 0 and not self._context.has_trained
         if only_evaluated:
             self._training.stop()
-        elif self.phase is Phase.WATCHING:
+        elif self.phase is GuardPhase.WATCHING:
             self._scheduler.end_pass()
             self._resolve_from_ops()
             self._scheduler.end_first_steps()
         self._training.finish()
-        if self.phase in (Phase.READY, Phase.WATCHING):
+        if self.phase in (GuardPhase.READY, GuardPhase.WATCHING):
             self._checks.check_unproven(run_died=False)
             self._conclude(ops_ran=not self._goes_on)
             if not (self._context.steps or self._goes_on or only_evaluated):
@@ -293,8 +295,8 @@ class Guard:
         if not self._context.steps:  # without a step, nothing says that the other ranks will come
             self._sync.leave()
         self._publish(on_all_ranks=True, leaving=True, final=True)
-        if self._lifecycle.enter(Phase.FINISHED) and self.report.models and not self._goes_on:
-            passes = f"{self._evaluation.passes:,} evaluation pass{'es' * (self._evaluation.passes > 1)}"
+        if self._lifecycle.enter(GuardPhase.FINISHED) and self.report.models and not self._goes_on:
+            passes = f"{self._evaluation.passes:,} evaluation {'passes' if self._evaluation.passes > 1 else 'pass'}"
             self._reporter.sign_off(
                 passes if only_evaluated else count(self._context.steps, "step"), self._scheduler.latest
             )
@@ -323,13 +325,13 @@ class Guard:
 
     def abort(self, *, run_died: bool = False) -> None:
         """Put everything back at once, and raise nothing. If the run died, call it while handling the exception."""
-        if run_died and self.phase is Phase.WATCHING:
+        if run_died and self.phase is GuardPhase.WATCHING:
             self._checks.check_unproven(run_died=True)
         if run_died:
             self.explain(sys.exc_info()[1] or getattr(sys, "last_value", None))
         self._sync.leave()
         self.lifetime.close()
-        if self._lifecycle.enter(Phase.CLOSED):
+        if self._lifecycle.enter(GuardPhase.CLOSED):
             with self.protect("every rule"):
                 self._reporter.flush(self._queue)
                 self._reporter.flush(self._evaluation_queue)
@@ -338,11 +340,11 @@ class Guard:
     # Events from torch
 
     def on_gradients(self) -> None:
-        if self.phase is Phase.WATCHING and self._checks.awaits_gradients:
+        if self.phase is GuardPhase.WATCHING and self._checks.awaits_gradients:
             with self.shield():
                 self._checks.check_gradients()
                 self._publish(on_all_ranks=False)
-        elif self.phase is Phase.MONITORING:
+        elif self.phase is GuardPhase.MONITORING:
             self._publish_late()  # now, since the update may die of it
 
     @_event
@@ -351,7 +353,8 @@ class Guard:
         with self.protect(Model):
             self._inventory.note_gradients()
             self._context.progress.steps_before = self._host.settings().steps_before
-            self._resolve(seen := self._inventory.models())
+            seen = self._inventory.models()
+            self._resolve(seen)
             self._checks.check(seen)
             self._resolve_from_ops()
         self._publish(on_all_ranks=True, models=seen)
@@ -391,7 +394,7 @@ class Guard:
             self._conclude(ops_ran=watch_steps > 0)
         self._publish(on_all_ranks=True, leaving=is_last)
         if is_last and not self._sync.is_together:  # if the ranks missed each other, they try again after the next step
-            self._lifecycle.enter(Phase.MONITORING)
+            self._lifecycle.enter(GuardPhase.MONITORING)
         training.expect_batch()
 
     def _conclude(self, *, ops_ran: bool) -> None:
@@ -440,9 +443,8 @@ class Guard:
             self._queue.judge(self._resumed)
             self._resumed = None
         if models is not None and on_all_ranks and self._sync.is_together:
-            shared = (
-                run.precision if run.requests else precision_of(*[run.precision.weight_dtype] * 2)
-            )  # ops may differ
+            stored = run.precision.weight_dtype
+            shared = run.precision if run.requests else precision_of(stored, stored)  # the ranks' ops may differ
             level = current_level(run.settings.device.type)
             state = state_of({"precision": str(shared), "float32 matmul level": level}, models)
         self._reporter.note_changes(self._enforcer.changes, self._enforcer.casts)
@@ -456,4 +458,4 @@ class Guard:
         self._sync.withdraw(reason)
         self._training.stop()
         self._calls.stop()
-        self._lifecycle.enter(Phase.DISABLED)
+        self._lifecycle.enter(GuardPhase.DISABLED)

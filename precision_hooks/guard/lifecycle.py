@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 
-class Phase(Enum):
+class GuardPhase(Enum):
     SETUP = auto()  # the options are applied, and there is no model yet
     READY = auto()  # a model has passed the checks that need no step
     WATCHING = auto()  # the first steps are watched closely
@@ -13,15 +13,15 @@ class Phase(Enum):
     CLOSED = auto()  # everything is put back
 
 
-_ENDS = {Phase.DISABLED, Phase.CLOSED}
+_ENDS = {GuardPhase.DISABLED, GuardPhase.CLOSED}
 TRANSITIONS = {
-    Phase.SETUP: {Phase.READY, Phase.FINISHED, *_ENDS},
-    Phase.READY: {Phase.WATCHING, Phase.FINISHED, *_ENDS},
-    Phase.WATCHING: {Phase.MONITORING, Phase.FINISHED, *_ENDS},
-    Phase.MONITORING: {Phase.FINISHED, *_ENDS},
-    Phase.FINISHED: _ENDS,
-    Phase.DISABLED: {Phase.CLOSED},
-    Phase.CLOSED: set(),
+    GuardPhase.SETUP: {GuardPhase.READY, GuardPhase.FINISHED, *_ENDS},
+    GuardPhase.READY: {GuardPhase.WATCHING, GuardPhase.FINISHED, *_ENDS},
+    GuardPhase.WATCHING: {GuardPhase.MONITORING, GuardPhase.FINISHED, *_ENDS},
+    GuardPhase.MONITORING: {GuardPhase.FINISHED, *_ENDS},
+    GuardPhase.FINISHED: _ENDS,
+    GuardPhase.DISABLED: {GuardPhase.CLOSED},
+    GuardPhase.CLOSED: set(),
 }
 
 
@@ -29,18 +29,18 @@ class Lifecycle:
     """Only the guard moves it on. Its other parts read it."""
 
     def __init__(self) -> None:
-        self.phase = Phase.SETUP
+        self.phase = GuardPhase.SETUP
 
     @property
     def is_early(self) -> bool:
         """Whether a finding may still stop the run."""
-        return self.phase in (Phase.SETUP, Phase.READY, Phase.WATCHING)
+        return self.phase in (GuardPhase.SETUP, GuardPhase.READY, GuardPhase.WATCHING)
 
     @property
     def is_checking(self) -> bool:
         return self.phase not in _ENDS
 
-    def enter(self, phase: Phase) -> bool:
+    def enter(self, phase: GuardPhase) -> bool:
         """Returns False, and stays, where the table has no such way: events may come twice, or after the end."""
         if is_allowed := phase in TRANSITIONS[self.phase]:
             self.phase = phase

@@ -60,10 +60,11 @@ class BackwardTrace:
         self.inside: dict[int, Origin] = {}  # what is known of the ops inside compiled nodes
         for node in nodes_to_hook(outputs):
             children = [child for child, _ in node.next_functions]
-            if targets := [
-                None if child is None or hasattr(child, "variable") else node_number(child) for child in children
-            ]:
-                self.nodes[number := node_number(node)] = node
+            is_end = [child is None or hasattr(child, "variable") for child in children]
+            targets = [None if ends else node_number(child) for child, ends in zip(children, is_end, strict=True)]
+            if targets:
+                number = node_number(node)
+                self.nodes[number] = node
                 origin = origin_of(number) or Origin(node.name(), NOWHERE)
                 self.hooks.callback(node.register_hook(functools.partial(self._note, origin, number, targets)).remove)
 

@@ -42,13 +42,13 @@ _ONLY_MOVE = re.compile(
 
 
 @dataclass
-class Layout:
+class PassLayout:
     """The op behind each node of a traced pass, by its distance from the loss. Later passes mostly have the same."""
 
     ops: dict[int, tuple[str, Origin | None]] = field(default_factory=dict)  # with the node's own name
 
     @classmethod
-    def of(cls, loss: torch.Tensor, graph: OpGraph) -> "Layout":
+    def of(cls, loss: torch.Tensor, graph: OpGraph) -> "PassLayout":
         layout, last = cls(), node_number(loss.grad_fn)
         for node in _operations(loss):
             op = graph.by_autograd_node.get(node_number(node))
@@ -67,7 +67,7 @@ class Layout:
         return origins
 
 
-def saved_origin(loss: torch.Tensor, layout: Layout, owners: Mapping[int, Named]) -> Origin | None:
+def saved_origin(loss: torch.Tensor, layout: PassLayout, owners: Mapping[int, Named]) -> Origin | None:
     """For a loss that is not finite. `owners` has the module of each parameter, by its `id`. This waits."""
     search = _Search(loss)
     known = layout.origins_in(loss)

@@ -226,7 +226,7 @@ class Scheduler:
         context.inventory.clear_cache()
 
     def _open_later_look(self) -> None:
-        """It does only what the first steps have shown to be safe in this run."""
+        """A look does only what the first steps have shown to be safe in this run."""
         if not self._is_shadow_safe:
             self._give_up_looks("the shadow of an earlier pass failed or ran short of memory")
         elif self._open(Reason.LATER_LOOK) and self.trace:
@@ -264,7 +264,7 @@ class Scheduler:
             self._plan_averages(has_average=average is not None)
 
     def _plan_averages(self, *, has_average: bool) -> None:
-        """They go by the steps of this process, so that a resumed run is checked as early as a new one."""
+        """These windows go by the steps of this process, so that a resumed run is checked as early as a new one."""
         self._averages_step = next_average_step(self._averages_step, has_average=has_average)
         self._next_averages = self.context.steps_before + self._averages_step
 

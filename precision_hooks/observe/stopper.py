@@ -1,4 +1,4 @@
-"""`stop_on_non_finite`: it waits for the device once a step, so that no bad gradient reaches the weights."""
+"""`stop_on_non_finite`, which waits for the device at each step, so that no bad gradient reaches the weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ _OPTION = ("stop_on_non_finite",)
 
 
 class Stopper:
-    """It is no probe, since a probe that fails is dropped, and one rank must never skip the all-reduce."""
+    """Votes before each update. Unlike a probe it is never dropped, since no rank may skip the all-reduce."""
 
     def __init__(self, context: ProbeContext, halt: Callable[[Halt], None]) -> None:
         self._step = 0  # of the latest update

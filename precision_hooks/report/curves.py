@@ -26,7 +26,9 @@ def _number(value: float) -> str:
 
 _CURVES = {
     "output_error": _Curve("The output's error: in nats for logits, and else relative", _number),
+    "output_error_at_least": _Curve("The part of the output's error that could be measured", _number),
     "gradient_error": _Curve("The gradient's error", _percent),
+    "gradient_error_at_least": _Curve("The part of the gradient's error that could be measured", _percent),
     "largest_activation": _Curve("The largest activation", _number),
     "lost_updates": _Curve("The share of all updates so far that was lost to rounding", _percent),
 }

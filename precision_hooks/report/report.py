@@ -9,8 +9,7 @@ from ..util.names import printable
 from ..util.source import short_paths
 from .curves import render_curves
 from .finding import Finding
-from .page import _document as document
-from .page import render_report
+from .page import document, render_report
 from .table import Table
 
 # Version 2 adds `comparison`, 3 adds keys to that, and 4 adds more of those, `flops` and `history`.

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from ..facts import GradientSum, Named, RankStates, Run
-from ..policy.precision import HALF
+from ..policy.formats import is_16_bit
 from ..report.finding import describe_ranks
 from ..util.names import count
 from .base import Findings, Rule, by_model
@@ -82,7 +82,7 @@ def summed_coarsely(fact: GradientSum, run: Run) -> Findings:
         over_ranks = (engine.ranks, engine.reduced or dtype) if engine else (1, dtype)
         over_batches = (fact.batches, fact.held_in or (engine and engine.accumulated) or dtype)
         both = {"ranks": over_ranks, "accumulated batches": over_batches}
-        return {what: (terms, used) for what, (terms, used) in both.items() if terms > 1 and used in HALF}
+        return {what: (terms, used) for what, (terms, used) in both.items() if terms > 1 and is_16_bit(used)}
 
     terms = {d: torch.Size([n for n, _ in stages(d).values()]).numel() for d in {t.dtype for t in fact.tensors}}
     for tensors in by_model(t for t in fact.tensors if terms[t.dtype] >= _MANY_TERMS and not run.excludes(t)):
@@ -90,7 +90,7 @@ def summed_coarsely(fact: GradientSum, run: Run) -> Findings:
         used = [dtype for _, dtype in coarse.values()]
         if run.traits.has_json_config:
             fix = 'set "communication_data_type": "fp32" and "data_types": {"grad_accum_dtype": "fp32"} in its JSON'
-        elif tensors[0].dtype in HALF and not (run.is_sharded and fact.batches < _MANY_TERMS):
+        elif is_16_bit(tensors[0].dtype) and not (run.is_sharded and fact.batches < _MANY_TERMS):
             fix = f"{mixed(used[0], run)}, so that gradients are float32 too; or add up fewer batches"
         elif run.traits.fsdp_version == 1 and fact.held_in and fact.batches > 1:
             fix = "reduce the gradients after every batch: leave out no_sync, or pass Accelerate's "

@@ -26,10 +26,11 @@ NON_FINITE = Rule(
     fix="""Use bfloat16 if float16 overflowed. Otherwise look at the batch, or at the inputs of the named op.
         `stop_on_non_finite=True` stops the run while the weights are still whole.""",
     limits="""A step that a loss scaler skips while the loss is finite passes, and so do values that never reach the
-        loss, such as a `-inf` mask. Between checks one early gradient stands for all. On a GPU the news may come after the update, when less can be known. A late batch
-        is seen only if it comes from Lightning's or Accelerate's data loader. In the backward pass of a compiled graph
-        that holds a collective, no op is named. Saved values show only the region where that is a checkpoint, compiled
-        code or a custom Function. `exclude` does not apply.""",
+        loss, such as a `-inf` mask. Between checks one early gradient stands for all; a bad one elsewhere shows in the
+        next step's loss. On a GPU the news may come after the update, when less can be known. A late batch is seen
+        only if it comes from Lightning's or Accelerate's data loader. In the backward pass of a compiled graph that
+        holds a collective, no op is named. Saved values show only the region where that is a checkpoint, compiled code
+        or a custom Function. `exclude` does not apply.""",
 )
 
 FROM_ANOTHER_RANK = "they may have come from another rank, which then says more"

@@ -69,21 +69,20 @@ def grows_towards_the_limit(fact: Float16Growth, run: Run) -> Findings:
 @GRADIENT_ROUNDED.check
 def is_mostly_rounding(fact: GradientDrift, run: Run) -> Findings:
     first, now = fact
-    assert first.gradient_error and first.gradient_norm and now.gradient_error and now.gradient_norm
-    error_growth = now.gradient_error / first.gradient_error
-    rounding_growth = error_growth * now.gradient_norm / first.gradient_norm
-    if now.gradient_error < _LARGE_GRADIENT_ERROR or error_growth < _ERROR_GROWTH or rounding_growth < _ROUNDING_GROWTH:
+    error_growth = now.error / first.error
+    rounding_growth = error_growth * now.norm / first.norm
+    if now.error < _LARGE_GRADIENT_ERROR or error_growth < _ERROR_GROWTH or rounding_growth < _ROUNDING_GROWTH:
         return
-    source = now.gradient_source
+    source = now.source
     yield GRADIENT_ROUNDED.finding(
-        f"the gradient of step {now.step:,} is {now.gradient_error:,.0%} from float32's",
+        f"the gradient of step {now.step:,} is {now.error:,.0%} from float32's",
         why="the optimizer follows rounding noise, and the loss stalls or rises",
         fix=either(
             "lower the learning rate, or bound what has grown, as a norm on queries and keys does",
             _compute_in_float32(source.module if source and source.is_guarded else None, run),
         ),
         at=source,
-        evidence=[f"in step {first.step:,} it was {first.gradient_error:.2%}"],
+        evidence=[f"in step {first.step:,} it was {first.error:.2%}"],
         explained_by=lambda cause: cause.rule == GRADIENT_ROUNDED.name,
     )
 

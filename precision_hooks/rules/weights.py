@@ -5,7 +5,8 @@ from collections import Counter
 import torch
 
 from ..facts import Model, Run, TensorInfo
-from ..policy.precision import FP8, HALF, dtype_name, precision_of
+from ..policy.formats import is_16_bit
+from ..policy.precision import FP8, SIXTEEN_BIT_DTYPES, dtype_name, precision_of
 from ..report import Finding
 from ..util.names import count, summarize
 from ..util.patterns import suggest
@@ -38,6 +39,8 @@ PARAM_DTYPE = Rule(
 
 _FEW = 0.25  # of the frozen base's size; for wider weights, of the model's
 
+_NO_GRADIENT_YET = "the run ended before a gradient showed that they are trained"
+
 
 @PARAM_DTYPE.check
 def stored_wrongly(model: Model, run: Run) -> Findings:
@@ -45,7 +48,7 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
         return
     allowed = {run.weight_dtype, run.options.weight_dtype or run.asked.weight_dtype}
     if run.precision == FP8 and run.options.weight_dtype is None:
-        allowed = {torch.float32, *HALF}  # its recipes differ
+        allowed = {torch.float32, *SIXTEEN_BIT_DTYPES}  # its recipes differ
     if model.engine and model.engine.master in allowed:
         return
     weights = [tensor for tensor in model.tensors if not tensor.is_buffer]
@@ -57,7 +60,12 @@ def stored_wrongly(model: Model, run: Run) -> Findings:
         if group and not (are_wider and _are_adapters(group, weights) and run.options.weight_dtype is None):
             yield _trained(group, weights, model, run)
     idle = [tensor for tensor in wrong if not tensor.trained]
-    if idle and model.settled and run.precision.weight_dtype == run.precision.compute_dtype in HALF:
+    if (
+        idle
+        and model.settled
+        and run.precision.weight_dtype == run.precision.compute_dtype
+        and is_16_bit(run.precision.weight_dtype)
+    ):
         yield PARAM_DTYPE.finding(
             f"{_subject(idle, 'untrained parameter')} in a {run.precision} run",
             why="they take other memory, and other kernels, than the rest",
@@ -90,10 +98,10 @@ def unexpected(wrong: list[TensorInfo], expected: torch.dtype, run: Run, *, is_f
 
 def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, run: Run) -> Candidate:
     expected, found = run.weight_dtype, wrong[0].dtype
-    narrow = found in HALF and expected not in HALF
+    narrow = is_16_bit(found) and not is_16_bit(expected)
     refused = _is_refused(wrong, run)
     is_wider = found.itemsize > expected.itemsize
-    base = [t for t in weights if is_wider or (narrow and not t.trained and (t.dtype in HALF or t.is_quantized))]
+    base = [t for t in weights if is_wider or (narrow and not t.trained and (is_16_bit(t.dtype) or t.is_quantized))]
     few = sum(tensor.size for tensor in wrong) < _FEW * sum(tensor.size for tensor in base)
     cast = _cast(wrong, model, run, only_these=few or model.loader == "peft")
     if is_wider and _are_adapters(wrong, weights):
@@ -119,7 +127,7 @@ def _trained(wrong: list[TensorInfo], weights: list[TensorInfo], model: Model, r
         why=why,
         fix=fix,
         about=wrong,
-        evidence=_by_dtype(wrong) + ["the run ended before a gradient showed that they are trained"] * model.is_guess,
+        evidence=[*_by_dtype(wrong), _NO_GRADIENT_YET] if model.is_guess else _by_dtype(wrong),
         severity="warning" if model.is_guess or (few and not refused) else None,
     )
 
@@ -132,7 +140,7 @@ def _cast(wrong: list[TensorInfo], model: Model, run: Run, *, only_these: bool) 
         again = load if model.loaded_as == found and not only_these else "load the model again"
         return f"remove {wording.cast_by[0]}: an evaluation before training cast the model itself; then {again}"
     if only_these:
-        keep = keep_in_float32(wrong, run) if found in HALF and expected == torch.float32 else None
+        keep = keep_in_float32(wrong, run) if is_16_bit(found) and expected == torch.float32 else None
         return either(keep, f"cast just the trained ones {wording.cast_when}: p.data = p.data.to({expected})")
     if model.loaded_as == expected:
         return f"remove the cast to {dtype_name(found)} that comes after from_pretrained"

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from precision_hooks.guard.lifecycle import Lifecycle, Phase
+from precision_hooks.guard.lifecycle import GuardPhase, Lifecycle
 
 WAYS = {
     "SETUP": "READY FINISHED DISABLED CLOSED",
@@ -22,8 +22,8 @@ def at(phase):
 
 
 def test_only_the_ways_in_the_table_are_taken():
-    assert Lifecycle().phase is Phase.SETUP
-    for start, end in itertools.product(Phase, Phase):
+    assert Lifecycle().phase is GuardPhase.SETUP
+    for start, end in itertools.product(GuardPhase, GuardPhase):
         lifecycle, is_allowed = at(start), end.name in WAYS[start.name].split()
         assert (lifecycle.enter(end), lifecycle.phase) == (is_allowed, end if is_allowed else start)
 
@@ -33,4 +33,4 @@ def test_only_the_ways_in_the_table_are_taken():
     [("is_early", "SETUP READY WATCHING"), ("is_checking", "SETUP READY WATCHING MONITORING FINISHED")],
 )
 def test_what_each_phase_allows(question, phases):
-    assert [phase.name for phase in Phase if getattr(at(phase), question)] == phases.split()
+    assert [phase.name for phase in GuardPhase if getattr(at(phase), question)] == phases.split()

@@ -5,7 +5,7 @@ import pytest
 
 from precision_hooks import PrecisionError, PrecisionWarning, Report
 from precision_hooks.guard.console import Console
-from precision_hooks.guard.lifecycle import Lifecycle, Phase
+from precision_hooks.guard.lifecycle import GuardPhase, Lifecycle
 from precision_hooks.guard.queue import FindingQueue
 from precision_hooks.guard.ranks.sync import RankSync
 from precision_hooks.guard.reporter import Reporter
@@ -49,7 +49,7 @@ def test_an_early_error_is_logged_and_then_raised_with_the_report():
 @pytest.mark.parametrize(("fail_on", "is_late", "severity"), [("never", False, "error"), ("warning", True, "warning")])
 def test_otherwise_it_is_warned_of(fail_on, is_late, severity):
     it = parts(fail_on)
-    it.lifecycle.enter(Phase.FINISHED if is_late else Phase.READY)
+    it.lifecycle.enter(GuardPhase.FINISHED if is_late else GuardPhase.READY)
     with pytest.warns(PrecisionWarning, match=rf"{severity}\[param-dtype\]"):
         publish(it, model(tensor()))
 

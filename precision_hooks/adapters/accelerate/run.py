@@ -202,7 +202,7 @@ class AcceleratorRun(Host):
         return result
 
     def _end_training(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """It ends the trackers and the process group, so the verdict comes first."""
+        """Accelerate ends the trackers and the process group, so the verdict comes first."""
         self.guard.on_train_end()
         return proceed(*args, **kwargs)
 

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from ...compat.patching import Lifetime, Shared
-from ...guard.lifecycle import Phase
+from ...guard.lifecycle import GuardPhase
 from ...options import Options
 from ..callbacks import GuardCallback, leader_of, share_report
 from ..handle import GuardHandle
@@ -78,7 +78,7 @@ class TrainerCall:
             run = AcceleratorRun(accelerator, callback.parsed_options(), previous=previous)
             share_report(trainer.callback_handler.callbacks, run.guard.report, trainer)
         elif standing and self._trains:
-            is_used = standing.has_trained or standing.run.guard.phase is Phase.CLOSED
+            is_used = standing.has_trained or standing.run.guard.phase is GuardPhase.CLOSED
             run = AcceleratorRun(accelerator, standing.options) if is_used else standing.run
         else:
             return

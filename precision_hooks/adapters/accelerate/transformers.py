@@ -24,7 +24,7 @@ def calling_trainer() -> Any:
 
 
 def follow_trainer(guard: Guard, trainer: Any, rank: int, logs: TrainerLogs) -> None:
-    """It has loggers of its own, and writes its checkpoints without `save_state` and that method's hooks."""
+    """A Trainer has loggers of its own, and writes its checkpoints without `save_state` and that method's hooks."""
     owner = weakref.ref(trainer)
 
     def load_weights(proceed: Callable[..., Any], checkpoint: str, model: Any = None, **kwargs: Any) -> Any:

@@ -132,7 +132,8 @@ class LightningCallback(GuardCallback):
 
 def _fabric_run(fabric: Any) -> FabricRun | None:
     """Fabric calls any method of a callback that the loop names, with any arguments. So the guards leave its list."""
-    if (leader := leader_of(callbacks := getattr(fabric, "_callbacks", []), LightningCallback)) is not None:
+    callbacks = getattr(fabric, "_callbacks", [])
+    if (leader := leader_of(callbacks, LightningCallback)) is not None:
         leader.abandon()
         run = leader._fabric = FabricRun(fabric, leader.parsed_options())
         leader.report = run.guard.report

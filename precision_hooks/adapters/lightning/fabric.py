@@ -135,7 +135,8 @@ class FabricRun(Host):
         return proceed(*args, **kwargs)
 
     def _convert_module(self, proceed: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
-        with self.guard.casting(module, engine=(engine := plugins.engine_of(self._fabric.strategy))):
+        engine = plugins.engine_of(self._fabric.strategy)
+        with self.guard.casting(module, engine=engine):
             converted = proceed(module)
         self._on_all_ranks = engine.owns_weights or any(p.requires_grad for p in unwrap(converted).parameters())
         if self._on_all_ranks:

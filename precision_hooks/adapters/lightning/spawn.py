@@ -42,13 +42,13 @@ class _Relay:
             ending = error
             raise
         finally:
-            self._leave_word(ending)
+            self._write_rank_result(ending)
 
-    def _leave_word(self, ending: BaseException | None) -> None:
+    def _write_rank_result(self, ending: BaseException | None) -> None:
         error = [isinstance(ending, ValueError), str(ending)] if isinstance(ending, PrecisionError) else None
-        word = json.dumps({"report": self.guard.report.to_dict(), "error": error})
+        result = json.dumps({"report": self.guard.report.to_dict(), "error": error})
         with suppress(OSError):  # the parent then says that no report came
-            write_whole(Path(self.folder, f"{os.environ.get('LOCAL_RANK', '0'):0>6}.json"), word)
+            write_whole(Path(self.folder, f"{os.environ.get('LOCAL_RANK', '0'):0>6}.json"), result)
 
 
 def _launch(proceed: Callable[..., Any], launcher: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,12 +65,12 @@ def _launch(proceed: Callable[..., Any], launcher: Any, function: Any, /, *args:
 
 def _collect(folder: Path, callbacks: list[Any], owner: Any) -> None:
     """Rank 0's report. When a rank fails the others are killed, so then it is that of the lowest which could speak."""
-    words = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
-    word = next((word for word in words if word["error"]), next(iter(words), None))
-    report = Report.from_dict(word["report"]) if word else Report(not_checked=["every rule: no rank sent a report"])
+    results = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
+    result = next((result for result in results if result["error"]), next(iter(results), None))
+    report = Report.from_dict(result["report"]) if result else Report(not_checked=["every rule: no rank sent a report"])
     share_report(callbacks, report, owner)
-    if word and word["error"]:
-        is_bad_input, message = word["error"]
+    if result and result["error"]:
+        is_bad_input, message = result["error"]
         error = PrecisionValueError(message) if is_bad_input else PrecisionRuntimeError(message, report)
         raise in_colour(error) from None
 

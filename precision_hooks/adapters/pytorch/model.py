@@ -16,7 +16,7 @@ from ...compat.walk import unwrap, wrappers
 from ...errors import PrecisionValueError
 from ...facts import ENGINES, Settings, Traits, Wording
 from ...guard.guard import Guard, Host
-from ...guard.lifecycle import Phase
+from ...guard.lifecycle import GuardPhase
 from ...options import Options
 from ...policy.devices import parse_device
 from ...policy.formats import is_16_bit
@@ -50,7 +50,7 @@ def guard_model(model: nn.Module, optimizer: Any = None, **options: Any) -> Guar
 
 def run_of(model: nn.Module) -> "PlainRun | None":
     run = _runs.get(unwrap(model))
-    return run if run and run.guard.phase is not Phase.CLOSED else None
+    return run if run and run.guard.phase is not GuardPhase.CLOSED else None
 
 
 class PlainRun(Host):

@@ -6,7 +6,8 @@ from torch import nn
 from ...compat.distributed import ignored_buffers, units
 from ...compat.walk import Place, entries
 from ...facts import BufferCasts, TensorInfo
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
+from ...policy.precision import SIXTEEN_BIT_DTYPES
 from ..samples import sample, size_for
 from .tensors import LiveTensor
 
@@ -23,7 +24,9 @@ def rounding_errors(model: nn.Module) -> dict[str, dict[torch.dtype, float]]:
     for entry in wide:
         if (values := sample(entry.tensor, size_for(len(wide)))) is not None:
             values = values[(values > _MASKED) & (values != 0) & values.isfinite()]
-            relative = {dtype: ((values.to(dtype) - values) / values).abs().clamp(max=1) for dtype in HALF}
+            relative = {
+                dtype: ((values.to(dtype) - values) / values).abs().clamp(max=1) for dtype in SIXTEEN_BIT_DTYPES
+            }
             errors[entry.names[0]] = {dtype: float(r.max()) if len(r) else 0.0 for dtype, r in relative.items()}
     for entry in (e for e in entries(model) if e.is_buffer and e.tensor.is_complex()):
         if (values := sample(entry.tensor, 4096)) is not None and values.imag.any():
@@ -39,8 +42,8 @@ def buffer_casts(
     casts: list[tuple[TensorInfo, torch.dtype, float]] = []
     buffers = [item.fact for item in tensors if item.fact.is_buffer and item.fact.name in errors]
     for fact in (fact for fact in buffers if errors[fact.name]):
-        dtype = fact.dtype if fact.dtype in HALF else planned.get(fact.name)
-        if dtype is not None and dtype in HALF:
+        dtype = fact.dtype if is_16_bit(fact.dtype) else planned.get(fact.name)
+        if dtype is not None and is_16_bit(dtype):
             casts.append((fact, dtype, errors[fact.name][dtype]))
     return BufferCasts(casts, [fact for fact in buffers if not errors[fact.name] and not fact.dtype.is_complex])
 

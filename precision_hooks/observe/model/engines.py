@@ -11,7 +11,7 @@ from torch import nn
 from ...compat.deepspeed import is_deepspeed
 from ...compat.distributed import KEPT, communication_hooks, data_parallel_size, has_parameters, param_groups, units
 from ...facts import Engine
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
 
 _COMPRESSORS = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 
@@ -60,7 +60,7 @@ def _deepspeed(engine: Any) -> Engine:
 
 def _coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype | None:
     found = list(dtypes)
-    return next((dtype for dtype in found if dtype in HALF), found[0] if found else None)
+    return next((dtype for dtype in found if is_16_bit(dtype)), found[0] if found else None)
 
 
 def _nccl_version() -> tuple[int, ...] | None:

@@ -63,7 +63,7 @@ class Ownership:
         return is_opaque and not leaves and self._note_backward()
 
     def owns_optimizer(self, optimizer: Any) -> bool:
-        """It holds our parameters; or it holds nobody's, as with float32 masters, and steps after our backward pass."""
+        """Ours holds our parameters; or nobody's, as with float32 masters, and steps after our backward pass."""
         if (verdict := self._verdicts.get(optimizer)) is not None:
             return verdict
         known, stepped = self._inventory.optimizers, set(map(id, parameters_of(optimizer)))

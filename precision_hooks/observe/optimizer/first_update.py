@@ -46,7 +46,8 @@ class FirstUpdate(Judge):
                 )
                 if new and (not may_wait or _is_usable(new.gradient)):
                     samples[id(tensor)] = _better(samples.get(id(tensor)), new)
-                    self._settled.update([id(tensor)] * may_wait)
+                    if may_wait:
+                        self._settled.add(id(tensor))
         self._rising[id(optimizer)] = groups
 
     def follow_rates(self, optimizer: Any, step: int) -> None:
@@ -91,7 +92,8 @@ class FirstUpdate(Judge):
         shares = []
         for sample, change in zip(samples, changes, strict=True):
             weights, moves = sample.before, change.abs() * (sample.gradient != 0)
-            if 0 < (total := moves.sum().item()) < math.inf:
+            total = moves.sum().item()
+            if 0 < total < math.inf:
                 share = (moves * ((weights.float() + change).to(weights.dtype) == weights)).sum().item() / total
                 if share <= 0.5 or not self.simulations.compensates(
                     group.simulator, sample.as_given, weights.dtype, rate

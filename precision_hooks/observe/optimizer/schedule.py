@@ -38,7 +38,9 @@ class ParamGroup:
 
     def read(self, step: int, *, may_wait: bool) -> None:
         settings = self.settings
-        if step == self.step or not (may_wait or not torch.is_tensor(lr := settings.get("lr")) or lr.is_cpu):
+        given = settings.get("lr")
+        would_wait = torch.is_tensor(given) and not given.is_cpu
+        if step == self.step or (would_wait and not may_wait):
             return
         before, self.rate = self.rate if self.step else math.inf, rate_of(settings)
         planned = max(self.declared, self.rate, rate_of(settings, "initial_lr"), rate_of(settings, "max_lr"))

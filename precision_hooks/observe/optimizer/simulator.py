@@ -86,7 +86,8 @@ class OptimizerSimulator:
     def _build(self, params: list[torch.nn.Parameter], replaced: dict[str, float]) -> Any:
         settings, defaults, attributes = deepcopy((self.settings, self._defaults, self._attributes))
         for key, value in replaced.items():  # torchao insists on a tensor for its rate
-            settings[key] = torch.full_like(old, value) if torch.is_tensor(old := settings.get(key)) else value
+            old = settings.get(key)
+            settings[key] = torch.full_like(old, value) if torch.is_tensor(old) else value
         known, cls = {**attributes, **defaults, "defaults": dict(defaults)}, _with_own_class_state(self._class)
         names = _parameter_names(self._class.__init__)[2:]
         try:

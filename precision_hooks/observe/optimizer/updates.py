@@ -89,9 +89,13 @@ def take(
         block = Block(weights.shape, turn, values, indices[0, :32].clone())
         slopes, stands_for = block.of_rows(entries), stands_for * min(1, len(entries) / len(weights))
     elif (dense := plain(gradient)) is not None:
-        slopes = (block := Block(weights.shape, turn, values)).of(dense)
-        if may_wait and dense.dim() == 2 and not slopes.any() and len(rows := dense[:, 0].nonzero()[:32, 0]):
-            slopes = (block := Block(weights.shape, turn, values, rows)).of(dense)  # few of an embedding's have one
+        block = Block(weights.shape, turn, values)
+        slopes = block.of(dense)
+        if may_wait and dense.dim() == 2 and not slopes.any():
+            rows = dense[:, 0].nonzero()[:32, 0]  # few of an embedding's rows have a gradient
+            if len(rows):
+                block = Block(weights.shape, turn, values, rows)
+                slopes = block.of(dense)
     else:
         return None
     slopes = slopes.to(torch.float32, copy=gradient.is_sparse)

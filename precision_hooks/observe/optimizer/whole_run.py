@@ -8,7 +8,7 @@ from typing import Any
 from ...compat.tensors import WeakTensor
 from ...errors import CannotCheck
 from ...facts import LARGE_SHARE, Key, LostDecay, TensorInfo, UpdatesSoFar
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
 from ..model.tensors import LiveTensor
 from .schedule import Judge, ParamGroup
 from .simulator import OptimizerSimulator
@@ -114,7 +114,7 @@ class RunTally(Judge):
             try:
                 for sample, movement in zip(samples, replay(simulator, samples), strict=True):
                     dtype = sample.before.dtype
-                    is_lost = movement.lost > 0 and dtype in HALF
+                    is_lost = movement.lost > 0 and is_16_bit(dtype)
                     is_lost = is_lost and not self.simulations.compensates(
                         group.simulator, sample.as_given, dtype, rate
                     )
@@ -124,7 +124,7 @@ class RunTally(Judge):
                     self._cannot_follow(sample.fact, str(limit))
 
     def _cannot_follow(self, fact: TensorInfo, reason: str) -> None:
-        if fact.dtype in HALF:
+        if is_16_bit(fact.dtype):
             self.cannot(reason)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from ...compat.dispatch import callers_autocast
 from ...facts import StaleCache
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
 from ...trace.modules import users_line
 from ...trace.op import Op
 from ...trace.op_table import FLEX
@@ -34,7 +34,9 @@ class CacheProbe(Probe):
             return
         if op.info.is_lowered and op.trains and op.info is not FLEX:
             self._cache_in_use = self._cache_in_use or callers_autocast(op.inputs[0].device.type)[1]
-        elif op.name == "_to_copy" and op.trains and isinstance(op.args[0], nn.Parameter) and op.result.dtype in HALF:
+        elif (
+            op.name == "_to_copy" and op.trains and isinstance(op.args[0], nn.Parameter) and is_16_bit(op.result.dtype)
+        ):
             self._cast.add(id(op.args[0]))
 
     def step(self) -> None:

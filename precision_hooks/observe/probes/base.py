@@ -144,11 +144,7 @@ class Probe(Listener):
     always_runs: ClassVar[bool] = False  # it is needed even if its rules are off
 
     def __init_subclass__(cls) -> None:
-        if vars(cls).get("evaluates"):  # TRANSITION
-            cls.watches += (Reason.EVALUATION,)
-        if vars(cls).get("depends_on_length"):  # TRANSITION
-            cls.watches += (Reason.LONGER_INPUT, Reason.LATER_LOOK)
-        known = (*dir(cls.__base__), "facts", "evaluates", "depends_on_length")
+        known = (*dir(cls.__base__), "facts")
         unknown = [name for name in vars(cls) if not name.startswith("_") and name not in known]
         if unknown and cls.__module__ != __name__:
             raise TypeError(f"{cls.__name__}.{unknown[0]} is no event or setting of a probe, so nothing would use it")

@@ -9,8 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...compat.tensors import WeakTensor, plain, version
 from ...facts import Change, Key, RunningStatistics, TensorInfo
+from ...policy.formats import is_16_bit
 from ...policy.matmul import current_level
-from ...policy.precision import HALF, dtype_name
+from ...policy.precision import SIXTEEN_BIT_DTYPES, dtype_name
 from ..model.tensors import LiveTensor
 from ..samples import sample, spread
 from .base import EngineLimit, Monitor, Probe, ProbeContext
@@ -91,12 +92,12 @@ class WeightsProbe(Monitor):
             self._compare_dtypes(self.context.step)
 
     def tick(self) -> None:
-        if self.context.steps == 1:
+        if self.context.progress.steps == 1:
             self.check(final=False)
         self._version = version(self._sample())
 
     def verdict(self, blind_spots: Sequence[str]) -> None:
-        if self.gap.under(self.context.run.traits) and any(live.fact.dtype not in HALF for live in self._weights()):
+        if self.gap.under(self.context.run.traits) and any(not is_16_bit(live.fact.dtype) for live in self._weights()):
             self.cannot(self.gap.reason)
         if self.context.steps == self.context.run.options.watch_steps > 1:  # a warm-up's first step moves nothing
             self.check(final=False)
@@ -145,11 +146,14 @@ class WeightsProbe(Monitor):
         wide = [live for live in weights if live.fact.trained and live.fact.dtype == torch.float32]
         if self.context.run.traits.flattens_weights:
             return []
-        if not (taken := [(live.fact, values) for live in wide if (values := sample(live.tensor, 64)) is not None]):
+        taken = [(live.fact, values) for live in wide if (values := sample(live.tensor, 64)) is not None]
+        if not taken:
             return []
         table = pad_sequence([values.to(taken[0][1].device) for _, values in taken], batch_first=True).cpu()
-        fits = {dtype: (table.to(dtype) == table).all(1).tolist() for dtype in HALF}
-        return [(fact, next((d for d in HALF if fits[d][at]), None)) for at, (fact, _) in enumerate(taken)]
+        fits = {dtype: (table.to(dtype) == table).all(1).tolist() for dtype in SIXTEEN_BIT_DTYPES}
+        return [
+            (fact, next((d for d in SIXTEEN_BIT_DTYPES if fits[d][at]), None)) for at, (fact, _) in enumerate(taken)
+        ]
 
 
 def _is_reset(live: LiveTensor) -> bool:
@@ -172,7 +176,7 @@ class StatisticsProbe(Probe):
         changed = [
             fact
             for key, (fact, values) in now.items()
-            if fact.dtype in HALF and key in self._first and self._first[key][0].shape == fact.shape
+            if is_16_bit(fact.dtype) and key in self._first and self._first[key][0].shape == fact.shape
             if not torch.equal(self._first[key][1].to(values).nan_to_num(), values.nan_to_num())
         ]
         self.context.tell(RunningStatistics(changed))
@@ -186,6 +190,6 @@ class StatisticsProbe(Probe):
             if h.fact.is_buffer and h.fact.is_float and len(h.fact.shape or ()) == 1
         ]
         if not run.traits.casts_buffers:
-            vectors = [live for live in vectors if live.fact.dtype in HALF]
+            vectors = [live for live in vectors if is_16_bit(live.fact.dtype)]
         samples = ((live, sample(live.tensor, 32)) for live in spread(vectors, 4096))
         return {live.fact.key: (live.fact, values) for live, values in samples if values is not None}

@@ -2,7 +2,7 @@
 
 import math
 
-from ...facts import Float16Growth, GradientDrift, HistoryRow, LostShare, PassFigures, ShadowedPasses
+from ...facts import Float16Growth, GradientAtStep, GradientDrift, HistoryRow, LostShare, PassFigures, ShadowedPasses
 from .base import Monitor, Need, ProbeContext
 
 _MOST_STEPS_NAMED = 6  # in the closing line
@@ -20,7 +20,7 @@ class HistoryProbe(Monitor):
         self._lost_updates: float | None = None
         self._shadowed = ShadowedPasses((), 0, 1.0, False)
         self._least_float16: tuple[float, int] | None = None  # a pass's largest activation, and its step
-        self._first_gradient: PassFigures | None = None
+        self._first_gradient: GradientAtStep | None = None
 
     def fact(self, fact: object) -> None:
         if isinstance(fact, LostShare):
@@ -34,9 +34,11 @@ class HistoryProbe(Monitor):
     def _add_row(self, figures: PassFigures) -> None:
         values = {
             "output_error": figures.output_error,
+            "output_error_at_least": figures.output_error_at_least,
             "largest_activation": figures.largest and figures.largest.value,
             "lost_updates": self._lost_updates,
             "gradient_error": figures.gradient_error,
+            "gradient_error_at_least": figures.gradient_error_at_least,
         }
         measured = {key: value for key, value in values.items() if value is not None and math.isfinite(value)}
         if figures.shadowed is not None:  # or else nothing was rounded
@@ -60,9 +62,11 @@ class HistoryProbe(Monitor):
             self._least_float16 = largest.value, figures.step
 
     def _follow_gradient(self, figures: PassFigures) -> None:
-        if not (figures.gradient_error and figures.gradient_norm and math.isfinite(figures.gradient_error)):
+        error = figures.gradient_error or figures.gradient_error_at_least
+        if not (error and figures.gradient_norm and math.isfinite(error)):
             return
+        now = GradientAtStep(figures.step, error, figures.gradient_norm, figures.gradient_source)
         if self._first_gradient is None:
-            self._first_gradient = figures
+            self._first_gradient = now
         else:
-            self.context.tell(GradientDrift(self._first_gradient, figures))
+            self.context.tell(GradientDrift(self._first_gradient, now))

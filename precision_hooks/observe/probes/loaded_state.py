@@ -9,7 +9,8 @@ import torch
 
 from ...errors import CannotCheck
 from ...facts import RoundedState
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
+from ...policy.precision import SIXTEEN_BIT_DTYPES
 from ..optimizer.simulator import OptimizerSimulator, innermost
 from ..samples import sample, spread
 from .base import Monitor, ProbeContext
@@ -55,7 +56,9 @@ class LoadedStateProbe(Monitor):
                 self.cannot("the loaded momentum has 16 bits: it was rounded, or saved after a single step")
             elif dtype:
                 self._suspects.append(_Suspect(weakref.ref(optimizer), key, dtype))
-            elif all(value.dtype in HALF for _, value in entries) and self._starts_wide(optimizer, entries[0][0], key):
+            elif all(is_16_bit(value.dtype) for _, value in entries) and self._starts_wide(
+                optimizer, entries[0][0], key
+            ):
                 narrowed[key] = entries[0][1].dtype
         if narrowed:
             self.context.tell(RoundedState(type(optimizer).__name__, narrowed, is_cast_on_load=True))
@@ -64,7 +67,8 @@ class LoadedStateProbe(Monitor):
         rounded: dict[str, dict[str, torch.dtype]] = {}
         suspects, self._suspects = self._suspects, []
         for suspect in suspects:
-            entries = _entries(optimizer).get(suspect.key) if (optimizer := suspect.optimizer()) is not None else None
+            optimizer = suspect.optimizer()
+            entries = None if optimizer is None else _entries(optimizer).get(suspect.key)
             if entries and _fits([value for _, value in entries], fewest=0):
                 self._suspects.append(suspect)
             elif entries:
@@ -107,5 +111,5 @@ def _fits(samples: list[torch.Tensor], fewest: int = _FEWEST_VALUES) -> torch.dt
     if not (wide := [values.cpu() for values in samples if values.dtype == torch.float32]):
         return None
     values = torch.cat(wide).nan_to_num(0, 0, 0)
-    fitting = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(values.to(dtype).float(), values))
+    fitting = (dtype for dtype in SIXTEEN_BIT_DTYPES if torch.equal(values.to(dtype).float(), values))
     return next(fitting, None) if len(values.unique()) >= fewest else None

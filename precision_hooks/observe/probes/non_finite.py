@@ -18,7 +18,7 @@ from ..finite import all_finite, bad_buffers, bad_weights, find_damage, gradient
 from ..model.inventory import parameters_of
 from ..origins import BackwardTrace, forward_origin
 from ..reasons import Reason
-from ..saved_values import Layout, saved_origin
+from ..saved_values import PassLayout, saved_origin
 from .base import Monitor, Need, ProbeContext
 
 _FIRST_PARAMETERS = 2  # of which the smaller stands for all: a weight's bias, or what follows an embedding
@@ -40,7 +40,7 @@ class NonFiniteProbe(Monitor):
         self._exempt = {fact.key for fact in bad_buffers(context.inventory)}
         self._saw_finite_loss = False
         self._waits_for_loss = context.run.options.stop_on_non_finite  # so that the op of that very step can be named
-        self._layout = Layout()
+        self._layout = PassLayout()
         self._sentinels: dict[int, WeakTensor] = {}  # a parameter of each optimizer, by its `id`
         self._pass: Pass | None = None
         self._backward: BackwardTrace | None = None
@@ -75,7 +75,7 @@ class NonFiniteProbe(Monitor):
         if current and loss.grad_fn is not None:
             with suppress(CannotCheck):
                 if not current.has_gaps:
-                    self._layout = Layout.of(loss, current.graph)
+                    self._layout = PassLayout.of(loss, current.graph)
                 if not context.steps or self._steps_left:
                     is_settling = context.scaler is not None and not self._steps_left  # then sound runs overflow too
                     self._backward = BackwardTrace.of_pass(loss, current, opens_compiled=not is_settling)

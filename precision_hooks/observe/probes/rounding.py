@@ -10,7 +10,7 @@ from ...compat.dispatch import callers_autocast
 from ...compat.distributed import inputs_being_cast
 from ...compat.tensors import last_block, named_tensors, plain
 from ...facts import InputCast, InputCollapse, LogProbabilities, RangeCast, WholeNumbers
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
 from ...trace.fusion import occurs_in_compiled_code
 from ...trace.graph import OpGraph
 from ...trace.listeners import Pass
@@ -55,7 +55,7 @@ class InputProbe(Probe):
             self._check(name, source, op.node.dtype)
 
     def _check(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        if dtype not in HALF or tensor.dtype == dtype:
+        if not is_16_bit(dtype) or tensor.dtype == dtype:
             return
         if (values := _large_whole_numbers(tensor, dtype)) is not None:
             self.context.tell(InputCast(name, _measure(values, dtype)))
@@ -106,7 +106,7 @@ class RangeProbe(_OpProbe):
 
     def after_op(self, op: Op) -> None:
         result = plain(op.result)
-        if result is None or result.dtype not in HALF or result.numel() < 8 or op.phase is not Phase.FORWARD:
+        if result is None or not is_16_bit(result.dtype) or result.numel() < 8 or op.phase is not Phase.FORWARD:
             return
         for source in self._exact_values(op, result):
             if (values := _large_whole_numbers(source, result.dtype)) is not None and _is_range(values):
@@ -138,7 +138,7 @@ class LogProbabilityProbe(_OpProbe):
 
     def after_op(self, op: Op) -> None:
         source, result = op.args[0], op.result
-        if op.phase is not Phase.FORWARD or result.dtype not in HALF or not getattr(source, "requires_grad", False):
+        if op.phase is not Phase.FORWARD or not is_16_bit(result.dtype) or not getattr(source, "requires_grad", False):
             return
         if op.name in ("_log_softmax", "logsumexp", "_softmax"):
             classes = source.numel() // max(1, result.numel()) if op.name == "logsumexp" else _along(source, op.args[1])

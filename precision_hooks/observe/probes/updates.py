@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...facts import LARGE_SHARE, LostDecay, LostShare, Updates, UpdatesSoFar
-from ...policy.precision import HALF
+from ...policy.formats import is_16_bit
 from ..model.tensors import LiveTensor
 from ..optimizer.first_update import MOST_TENSORS, FirstUpdate
 from ..optimizer.schedule import Groups, next_sampled_step
@@ -79,9 +79,8 @@ class UpdateProbe(Monitor):
             self._run.judge([live for live in narrow if not context.run.excludes(live.fact)], context.steps, final)
         )
         if self._run.share is not None:
-            context.tell(
-                share := LostShare(self._run.share, sum(live.fact.size for live in self._sampled()), sum(sizes))
-            )
+            share = LostShare(self._run.share, sum(live.fact.size for live in self._sampled()), sum(sizes))
+            context.tell(share)
             self._tell(fact._replace(scope=share.scope) for fact in told)
         if self._every and (self._run.share or 0) < LARGE_SHARE:
             self._tell(self._decay.judge([live for live in narrow if live.is_whole], context.steps))
@@ -106,7 +105,7 @@ class UpdateProbe(Monitor):
         engine = self.context.run.engine
         if engine and engine.master == torch.float32:
             return []
-        halves = (live for live in self.context.inventory.tensors if live.fact.dtype in HALF and live.fact.is_float)
+        halves = (live for live in self.context.inventory.tensors if is_16_bit(live.fact.dtype) and live.fact.is_float)
         return [live for live in halves if (live.fact.trained if trained else live.fact.requires_grad)]
 
     def _tell(self, facts: Iterable[object]) -> None:
