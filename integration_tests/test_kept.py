@@ -6,12 +6,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import nn
 
 from integration_tests.support import plain_loop
 from integration_tests.test_trl import load, saved_model, trainer_for  # noqa: F401
-from precision_hooks import PrecisionGuard, compare_to_float32, guard_model
-from tests.support import BF16, FP32, ROOT, finding, language_loss, llama, points, rules, sentences
+from precision_hooks import PrecisionGuard, compare_to_float32, guard_accelerator, guard_model
+from tests.support import BF16, FP32, ROOT, finding, language_loss, llama, points, reset_accelerate, rules, sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -141,6 +142,36 @@ def test_an_fp8_layer_is_kept_in_float32(all_gather, compiled):
     before = net[1].weight.detach() + 0
     assert "precision-ignored" not in rules(train(net, ["re:^1$"], compiled=compiled))
     assert not torch.equal(net[1].weight + 0, before)
+
+
+@pytest.mark.parametrize("guard_comes_first", [True, False])
+def test_an_fp8_layer_under_the_fp8_all_gather_is_kept_or_told(guard_comes_first, one_rank):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    pytest.importorskip("torchao")
+    plain, seen = layers(), []
+    net = to_fp8(copy.deepcopy(plain), enable_fsdp_float8_all_gather=True)
+    net[1].register_forward_hook(lambda module, args, result: seen.append((args[0].float(), result.float())))
+    if not guard_comes_first:
+        fully_shard(net, mp_policy=MixedPrecisionPolicy(BF16))
+    with guard_model(net, fp32_modules="re:^1$", fail_on="never") as guard:
+        if guard_comes_first:
+            fully_shard(net, mp_policy=MixedPrecisionPolicy(BF16))
+        plain_loop(net, torch.optim.SGD(net.parameters(), 0.01), points(4))
+    assert torch.equal(seen[0][1], plain[1](seen[0][0])) == guard_comes_first
+    assert ("precision-ignored" in rules(guard.report)) != guard_comes_first
+
+
+def test_an_fp8_layer_that_accelerate_converts_is_kept():
+    from accelerate.utils import AORecipeKwargs
+
+    pytest.importorskip("torchao")
+    reset_accelerate()
+    recipe = AORecipeKwargs(enable_fsdp_float8_all_gather=False)
+    accelerator, plain = Accelerator(mixed_precision="fp8", cpu=True, kwargs_handlers=[recipe]), layers()
+    with guard_accelerator(accelerator, fp32_modules="re:^1$"), torch.no_grad():
+        net, x = accelerator.prepare(copy.deepcopy(plain)), torch.randn(16, 16)
+        assert type(net[1]).__name__ == "Float8Linear" and torch.equal(net[1](x), plain[1](x))
 
 
 def test_a_layer_that_went_to_fp8_after_the_guard_is_told():

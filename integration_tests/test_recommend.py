@@ -100,8 +100,9 @@ def test_shares_add_up_through_writes_views_and_dropout(dtype):
     assert abs(compare(Writes().requires_grad_(False), torch.randn(256, 8), dtype=dtype)[0].table.unexplained) < 0.03
 
 
-def test_behind_a_jump_the_rest_is_unexplained():
-    assert "unexplained: " in str(compare(stack_of(2, Moments), torch.randn(64, 8))[0])
+def test_behind_a_jump_there_are_no_shares():
+    comparison, _ = compare(stack_of(2, Moments), torch.randn(64, 8))
+    assert "no shares: " in str(comparison) and all(module.share is None for module in comparison.modules.values())
 
 
 def test_check_with_a_tolerance():
@@ -209,7 +210,7 @@ def on_meta():
         (Net, None, {"tolerance": -1}, "above 0"),
         (Net, None, {"tolerance": "0.1"}, "above 0"),
         (Net, None, {"tolerance": float("nan")}, "above 0"),
-        (Net, None, {"precisions": ["fp8"]}, "among bf16-mixed"),
+        (Net, None, {"precisions": ["64-true"]}, "among bf16-mixed"),
         (Net, None, {"precisions": ["bf61"]}, "bf61"),
     ],
 )

@@ -33,7 +33,8 @@ def read_config(path: "str | os.PathLike[str]", check: Callable[[str, object], o
     try:
         return _parse(text, path, check)
     except PrecisionValueError as error:
-        if not (found := _ODD_SPACE.search(text)):
+        found = _ODD_SPACE.search(text)
+        if not found:
             raise
         line, space = text.count("\n", 0, found.start()) + 1, unicodedata.name(found[1]).lower()
         reason = f"a {space} (U+{ord(found[1]):04X}), which YAML does not take for a space; type a plain one"
@@ -95,7 +96,8 @@ def _value(node: Any, nodes: Iterator[int]) -> Any:
         return [_value(item, nodes) for item in node.value]
     mapping: dict[str, Any] = {}
     for key, item in node.value:
-        if not isinstance(name := _value(key, nodes), str):
+        name = _value(key, nodes)
+        if not isinstance(name, str):
             raise _Problem(key.start_mark, "a key must be a name")
         if name in mapping:
             raise _Problem(key.start_mark, f"duplicate key {name!r:.60}")

@@ -45,7 +45,7 @@ class _Subject(NamedTuple):
 
 
 class Recommender:
-    """Make it before anything else patches the calls of modules, so that the guards hear of a call first."""
+    """Lets a script run until it has what the plans need, prints the recommendation, and ends the script."""
 
     def __init__(
         self,
@@ -66,6 +66,9 @@ class Recommender:
         self._tape: StepTape | None = None
         self._status: int | None = None
         self._hooks = Lifetime()
+
+    def listen(self) -> None:
+        """Call it before anything else patches the calls of modules, so that the guards hear of a call first."""
         self._hooks.intercept(nn.Module, "__call__", self._call)
         self._hooks.intercept(torch.optim.Optimizer, "__init__", self._make_optimizer)
 

@@ -110,6 +110,8 @@ def _prepare_run(command: str, arguments: list[str]) -> Callable[[], int]:
     options = parse_options(*layers, rules=RULES)
     _check_outputs((outputs | {"report_path": options.report_path}) if options.report_path else outputs)
     run_script = script.prepare(target[0], target[1:], is_module=is_module)
+    if command == "recommend":
+        recommender.listen()
     guard_every_accelerator()
     PROCESS.listen(NEW_GRAPHS, PROCESS)  # a script may warm its model up before any guard exists
     loops = LoopFinder()

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from ..compat.tensors import is_written
-from ..policy.precision import HALF
 
-CASTABLE = (*HALF, torch.float32)
+CASTABLE = (torch.bfloat16, torch.float16, torch.float32)  # a boundary leaves 8 and 64 bits alone
 _SCALARS = (type(None), bool, int, float, str)
 _IS_OLD_DYNAMO = torch.__version__ < "2.13"
 _CONTAINERS = (tuple, list, dict, deque, UserDict, UserList, SimpleNamespace)

@@ -17,7 +17,8 @@ from ..compat.distributed import FLAT_PARAMETER, shards
 from ..compat.tensors import local
 from ..compat.walk import Entry, is_quantized, places, registered, unwrap
 from ..errors import PrecisionValueError
-from ..policy.precision import HALF
+from ..policy.formats import is_16_bit
+from ..policy.fp8 import is_torchao_class
 from ..util.modules import names_in_code
 from ..util.patterns import Patterns
 from .boundary import Boundary, DtypeSource, attach, detach, is_fp32_module, wrap_forward
@@ -37,14 +38,14 @@ def add_boundary_casts(
 ) -> None:
     """`dtype` is the 16-bit one of the rest of the model. Without one, only `fp32_modules` need casts."""
     root = unwrap(model)
-    plan = _Plan(model, kept, fp32_modules, dtype, casting is not Casting.STORED)
-    plan.visit(root, outside=plan.narrow(root), in_float32=False)
+    layout = _Layout(model, kept, fp32_modules, dtype, casting is not Casting.STORED)
+    layout.visit(root, outside=layout.narrow(root), in_float32=False)
     if casting is Casting.MIXED and dtype:
-        plan.leave_results_wide(root, dtype, is_top=True)
-    boundaries = {module: casts for module, casts in plan.boundaries.items() if dtype or module in plan.chosen}
+        layout.leave_results_wide(root, dtype, is_top=True)
+    boundaries = {module: casts for module, casts in layout.boundaries.items() if dtype or module in layout.chosen}
     for prefix, module, _ in places(root):
         if module in boundaries and _is_script(module):
-            raise _refusal("fp32_modules" if module in plan.chosen else "keep_fp32", prefix, module)
+            raise _refusal("fp32_modules" if module in layout.chosen else "keep_fp32", prefix, module)
     for place in places(root):
         if not _is_script(place.module):
             detach(place.module)
@@ -77,7 +78,9 @@ def _refusal(option: str, prefix: str, module: nn.Module) -> PrecisionValueError
     )
 
 
-class _Plan:
+class _Layout:
+    """Works out each module's boundary, from the root down."""
+
     def __init__(
         self, model: nn.Module, kept: list[Entry], fp32_modules: Patterns, dtype: torch.dtype | None, engine_casts: bool
     ) -> None:
@@ -105,7 +108,8 @@ class _Plan:
         """`outside` is what the caller computes in."""
         if id(module) in self._seen:
             return
-        self._seen.add(id(module := unwrap(module)))
+        module = unwrap(module)
+        self._seen.add(id(module))
         narrow, own_kept = self.narrow(module), self._first_kept(_parts(module))
         inside = outside if in_float32 else narrow or outside
         if module in self.chosen:
@@ -155,13 +159,16 @@ class _Plan:
             own.lowers_ops, own.lowers_result = not own.promotes, not is_top
 
     def _widen(self, module: nn.Module, inside: DtypeSource, outside: DtypeSource | None) -> None:
+        if _is_gathered_in_fp8(module):  # it cannot compute in float32, and a finding says so
+            self.boundaries[module] = Boundary(inside, casts_arguments=False)
+            return
         own = list(self._narrow_tensors(_parts(module)))
         promotes = bool(own) or self._reads(module, self._narrow_tensors(module.modules()))
         stand_ins = isinstance(module, nn.RNNBase) or "apply" in self._names_in_forward(type(module))
         self.boundaries[module] = Boundary(
             inside, outside, promotes=promotes, narrow=own, stand_ins=stand_ins, without_autocast=module in self.chosen
         )
-        self.boundaries[module].is_plain_linear = module in self.chosen and _can_leave_fp8(module)
+        self.boundaries[module].is_plain_linear = module in self.chosen and is_torchao_class(type(module))
         for part in _parts(module)[1:]:  # anybody may read a parametrized weight, and that computes it
             if isinstance(part, ParametrizationList) and own and self._first_kept(part.modules()):
                 self.boundaries[part] = Boundary(inside, casts_arguments=False, promotes=True, narrow=own)
@@ -192,7 +199,7 @@ class _Plan:
             for key, tensor, is_buffer in registered(module):
                 is_cast = self._engine_dtype and tensor.is_floating_point() and not is_buffer
                 is_cast = is_cast and (id(module), key) not in self._kept
-                if (tensor.dtype in HALF or is_cast) and key != FLAT_PARAMETER and not is_quantized(tensor):
+                if (is_16_bit(tensor.dtype) or is_cast) and key != FLAT_PARAMETER and not is_quantized(tensor):
                     yield TensorRef(module, key, is_buffer, tensor.dtype)
             for key in self._sharded.get(id(module), ()):
                 if self._engine_dtype and (id(module), key) not in self._kept:
@@ -204,12 +211,10 @@ def _computed_from(ref: TensorRef) -> str:
     return "weight" if isinstance(ref.module, ParametrizationList) else ref.key.rpartition("_")[0]
 
 
-def _can_leave_fp8(module: nn.Module) -> bool:
-    """torchao's layer holds an ordinary weight, unless FSDP gathers that in 8 bits."""
-    if type(module).__name__ != "Float8Linear" or not isinstance(module, nn.Linear):
-        return False
-    shard = local(module.weight)
-    return shard is module.weight or not hasattr(shard, "fsdp_pre_all_gather")
+def _is_gathered_in_fp8(module: nn.Module) -> bool:
+    """torchao's layer holds an ordinary weight, unless it was sharded with the fp8 all-gather before we came."""
+    shard = local(module.weight) if is_torchao_class(type(module)) else None
+    return hasattr(shard, "fsdp_pre_all_gather") and shard is not module.weight
 
 
 def _is_script(module: nn.Module) -> bool:
@@ -224,7 +229,8 @@ def _called(parent: nn.Module) -> Iterator[nn.Module]:
     """The modules that its `forward` may call: its children, through lists and wrappers."""
     for key, child in parent.named_children():
         if not _is_part(parent, key, child):
-            yield from [inner] if _has_forward(inner := unwrap(child)) else _called(inner)
+            inner = unwrap(child)
+            yield from [inner] if _has_forward(inner) else _called(inner)
 
 
 def _is_part(parent: nn.Module, key: str, child: nn.Module) -> bool:

@@ -13,9 +13,10 @@ from ..compat.units import CHOOSERS, FSDP2_HAS_GROUPS, change_policies, kept_gro
 from ..compat.walk import Entry, entries, places, wrappers
 from ..errors import PrecisionValueError
 from ..facts import Engine, PatternUse, Run, Traits
+from ..policy.formats import is_16_bit
 from ..policy.fsdp import with_dtypes
 from ..policy.matmul import SavedLevel, set_float32_matmul_precision
-from ..policy.precision import FP8, FP32, HALF, dtype_name
+from ..policy.precision import FP8, FP32, dtype_name
 from ..util.names import count, summarize
 from . import keep_fp32
 from .boundary_casts import Casting, add_boundary_casts, fp32_module_names, wrap_root_early
@@ -36,6 +37,8 @@ _ROUNDED_ON_LOAD = (
 
 
 class Enforcer:
+    """Applies one run's options to its models, and says in words what they changed."""
+
     def __init__(self, run: Callable[[], Run], on_sharded: Callable[[nn.Module], object]) -> None:
         self.changes: list[str] = []  # in words, for the report
         self._run, self._options = run, run().options
@@ -68,8 +71,7 @@ class Enforcer:
         return _TOO_LATE_FOR_GAUDI if on_gaudi else None
 
     def note_applied(self) -> None:
-        for request in self._run().settings.requests[-1:]:
-            self._chooser.later_dtype = request.precision.weight_dtype
+        self._chooser.later_dtype = self._asked_weight_dtype()
         if (applied := self._run().settings.applied) not in (None, FP32):
             self._note(f"applied {applied}")
 
@@ -97,7 +99,7 @@ class Enforcer:
         self._chooser.models.add(model)
         kept = self._kept(model, engine)
         is_in_ddp = any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers(model))
-        if is_in_ddp and any(entry.tensor.requires_grad and entry.tensor.dtype in HALF for entry in kept):
+        if is_in_ddp and any(entry.tensor.requires_grad and is_16_bit(entry.tensor.dtype) for entry in kept):
             raise PrecisionValueError(
                 "keep_fp32 and fp32_modules cannot change a dtype inside DistributedDataParallel; "
                 "guard the model before you wrap it"
@@ -138,7 +140,7 @@ class Enforcer:
         """The run's precision is known, and these wrapped models have yet to run."""
         run, lists = self._run(), self._op_lists
         low = torch.bfloat16 if run.precision == FP8 else run.precision.compute_dtype
-        if lists and low in HALF:
+        if lists and is_16_bit(low):
             lists.low_dtype = low
         elif lists and run.options.low_precision_ops and lists.low_dtype is None:
             raise PrecisionValueError(
@@ -148,7 +150,8 @@ class Enforcer:
             if lists and not run.settings.runs_loop:
                 lists.follow(model)
             if engine and engine.traits.fsdp_version:
-                keep_fp32.spare_buffers_from_fsdp1(model, kept := self._kept(model, engine.traits))
+                kept = self._kept(model, engine.traits)
+                keep_fp32.spare_buffers_from_fsdp1(model, kept)
                 self._add_casts(model, kept, *gathering(model))
             elif engine and engine.traits.owns_weights:
                 stored = self._narrow_dtype(model)
@@ -175,9 +178,14 @@ class Enforcer:
 
     def _narrow_dtype(self, model: nn.Module) -> torch.dtype | None:
         """The 16-bit dtype of the batches that the framework will cast, or of the model's tensors, if there is one."""
-        dtypes = [request.precision.weight_dtype for request in self._run().settings.requests[-1:]]
-        dtypes += [entry.tensor.dtype for entry in entries(model)]
-        return next((dtype for dtype in dtypes if dtype in HALF), None)
+        dtypes = [self._asked_weight_dtype(), *(entry.tensor.dtype for entry in entries(model))]
+        return next((dtype for dtype in dtypes if is_16_bit(dtype)), None)
+
+    def _asked_weight_dtype(self) -> torch.dtype:
+        """Lightning's fp8 casts the weights, and Accelerate's leaves them as they are."""
+        settings = self._run().settings
+        asked = settings.requests[-1].precision if settings.requests else FP32
+        return torch.float32 if asked == FP8 and not settings.casts_model else asked.weight_dtype
 
     def _note(self, change: str) -> None:
         if change not in self.changes:

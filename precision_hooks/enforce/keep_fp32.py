@@ -10,14 +10,15 @@ from ..compat.distributed import flat_names, ignored_buffers, shards, units
 from ..compat.tensors import local
 from ..compat.walk import Entry, derives_from, entries, is_quantized, places, registry
 from ..options import Options
-from ..policy.precision import HALF
+from ..policy.formats import is_16_bit
+from .arguments import CASTABLE
 
 
 def matching(model: nn.Module, options: Options, *, buffers_only: bool = False) -> list[Entry]:
     return [
         entry
         for entry in entries(model)
-        if entry.tensor.dtype in (*HALF, torch.float32) and (entry.is_buffer or not buffers_only)
+        if entry.tensor.dtype in CASTABLE and (entry.is_buffer or not buffers_only)
         if _matches(entry, options) and not (is_quantized(entry.tensor) or flat_names(entry.tensor))
     ]
 
@@ -29,12 +30,14 @@ def in_force(model: nn.Module, options: Options) -> list[Entry]:
     slots, ours = set(), set()
     for shard in shards([place.module for place in paths.values()]):
         slots.add((id(shard.module), shard.key))
-        if (place := paths.get(id(shard.module))) and (shard.is_kept or shard.gathered_as == torch.float32):
+        place = paths.get(id(shard.module))
+        if place and (shard.is_kept or shard.gathered_as == torch.float32):
             entry = sharded.setdefault(shard.identity, Entry(shard.tensor, False, [], frozenset(), []))
             entry.names.append(place.prefix + shard.key)
             entry.slots.append((shard.module, shard.key))
             entry.classes |= place.classes
-            ours |= {shard.identity} if shard.is_kept else set()
+            if shard.is_kept:
+                ours.add(shard.identity)
     others = [e for e in matching(model, options) if e.is_buffer or slots.isdisjoint((id(m), k) for m, k in e.slots)]
     return [*others, *(entry for key, entry in sharded.items() if key in ours or _matches(entry, options))]
 
@@ -54,7 +57,7 @@ def _matches(entry: Entry, options: Options) -> bool:
 
 def widen(kept: list[Entry], optimizers: Iterable[Any] = ()) -> list[Entry]:
     """Cast up the tensors that came in already rounded, with any optimizer state that they have. Returns them."""
-    narrow = [entry for entry in kept if entry.tensor.dtype in HALF]
+    narrow = [entry for entry in kept if is_16_bit(entry.tensor.dtype)]
     for entry in narrow:
         dtype = entry.tensor.dtype
         _put(entry, entry.tensor.data.float())
@@ -62,6 +65,15 @@ def widen(kept: list[Entry], optimizers: Iterable[Any] = ()) -> list[Entry]:
             state = getattr(optimizer, "state", {}).get(entry.tensor, {})
             state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) == dtype})
     return narrow
+
+
+def leave_fp8_all_gather(kept: list[Entry]) -> None:
+    """torchao wraps a weight so that FSDP gathers it in 8 bits. It becomes plain again, and stays the same object."""
+    for entry in kept:
+        weight: Any = entry.tensor
+        if derives_from(type(weight), "WeightWithDynamicFloat8CastTensor"):
+            values = getattr(weight, weight.__tensor_flatten__()[0][0])
+            torch.utils.swap_tensors(weight, nn.Parameter(values.detach(), weight.requires_grad))
 
 
 def is_lost_on_reload(model: nn.Module, kept: list[Entry]) -> bool:
@@ -72,7 +84,7 @@ def is_lost_on_reload(model: nn.Module, kept: list[Entry]) -> bool:
         return False
     pretrained = {cls for cls in classes if derives_from(cls, "PreTrainedModel")}
     weights = next(([p for p in m.parameters() if p.is_floating_point()] for m in modules if type(m) in pretrained), [])
-    return any(id(weight) in ours for weight in weights) and weights[0].dtype in HALF
+    return any(id(weight) in ours for weight in weights) and is_16_bit(weights[0].dtype)
 
 
 class Stash:
@@ -85,7 +97,7 @@ class Stash:
         for entry, data in self._saved:
             module, key = entry.slots[0]
             now = dict(registry(module, entry.is_buffer).items()).get(key)  # TorchScript's table has no `get`
-            if now is not None and now.dtype in HALF:
+            if now is not None and is_16_bit(now.dtype):
                 entry.tensor = now
                 has_values = not (data.is_meta or nn.parameter.is_lazy(now)) and data.shape == now.shape
                 _put(entry, data.to(now.device) if has_values else now.data.float())

@@ -17,9 +17,8 @@ from ..compat.frames import is_recomputing
 from ..compat.patching import Lifetime
 from ..compat.tensors import map_in_lists
 from ..policy.ops import canonical
-from ..policy.precision import HALF
+from .arguments import CASTABLE
 
-_CASTABLE = (*HALF, torch.float32)
 _MIX_DTYPES_IN_PLACE = ("add_", "sub_", "mul_", "div_", "pow_")
 _STATISTICS = ("running_mean", "running_var")
 _followed: "weakref.WeakKeyDictionary[nn.Module, OpLists]" = weakref.WeakKeyDictionary()
@@ -27,7 +26,7 @@ _live: "weakref.WeakValueDictionary[int, OpLists]" = weakref.WeakValueDictionary
 
 
 class OpLists(TorchFunctionMode):
-    """In force during forward passes and their recomputation, never in the optimizer."""
+    """Casts the arguments of listed ops: in forward passes and their recomputation, never in the optimizer."""
 
     def __init__(self, fp32_ops: Iterable[str], low_precision_ops: Iterable[str]) -> None:
         super().__init__()
@@ -123,8 +122,9 @@ class OpLists(TorchFunctionMode):
 
     def _explain(self, error: RuntimeError, name: str, tensors: list[torch.Tensor]) -> None:
         """An unlisted op may refuse a listed op's result, and torch's message would not point to the lists."""
-        dtypes = {tensor.dtype for tensor in tensors if tensor.dtype in _CASTABLE}
-        if len(dtypes) > 1 and "type" in str(error) and (cast := [op for op, casts in self.casts.items() if casts]):
+        dtypes = {tensor.dtype for tensor in tensors if tensor.dtype in CASTABLE}
+        cast = [op for op, casts in self.casts.items() if casts]
+        if cast and len(dtypes) > 1 and "type" in str(error):
             error.args = (
                 f"{error}\nprecision_hooks: the op lists cast {', '.join(cast)}, and results keep the listed dtype. "
                 f"If that is why the dtypes differ here, add {name!r} to low_precision_ops or fp32_ops.",
@@ -170,7 +170,7 @@ def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], d
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def cast(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.dtype == dtype or value.dtype not in _CASTABLE:
+        if not isinstance(value, torch.Tensor) or value.dtype == dtype or value.dtype not in CASTABLE:
             return value
         if any(value is other for other in spared):
             return value

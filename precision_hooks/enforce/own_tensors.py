@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..compat.walk import registry
-from ..policy.precision import HALF
+from ..policy.formats import is_16_bit
 
 
 @dataclass(eq=False)
@@ -29,27 +29,27 @@ class TensorRef:
 
 
 class OwnTensors:
-    """Whatever the call assigns to them, they keep the dtype that they are stored in.
+    """Keeps a module's 16-bit tensors in the dtype that they are stored in, whatever the call assigns to them.
 
     With `stand_ins`, reading a parameter gives a float32 copy. That is for code that `Promotion` cannot reach: the
     backward pass of an autograd Function, or a check of dtypes in Python.
     """
 
     def __init__(self, refs: list[TensorRef], *, stand_ins: bool) -> None:
-        self._narrow = [(ref, ref.dtype()) for ref in refs if ref.get() is not None and ref.dtype() in HALF]
+        self._narrow = [(ref, ref.dtype()) for ref in refs if ref.get() is not None and is_16_bit(ref.dtype())]
         self._stand_ins = []
         for ref, _ in self._narrow if stand_ins else ():
             state = vars(ref.module)
-            if not ref.is_buffer and (original := getattr(ref.module, ref.key)).dtype in HALF:
+            original = getattr(ref.module, ref.key)
+            if not ref.is_buffer and is_16_bit(original.dtype):
                 before, covered = original.detach().clone(), state.get(ref.key)
                 state[ref.key] = original.float()
                 self._stand_ins.append((ref, original, before, covered, state[ref.key]))
 
     def finish(self) -> None:
         for ref, original, before, covered, stand_in in self._stand_ins:
-            after = stand_in.detach().to(
-                before.dtype
-            )  # compared by value, since a write through `.data` is not counted
+            # It is compared by value, since a write through `.data` is not counted.
+            after = stand_in.detach().to(before.dtype)
             original.data.copy_(torch.where(after == before, original.detach(), after))
             if covered is not None:
                 vars(ref.module)[ref.key] = covered

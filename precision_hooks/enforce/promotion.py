@@ -12,8 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat.tensors import makes_new_tensors
+from ..policy.formats import is_16_bit
 from ..policy.ops import canonical
-from ..policy.precision import HALF
 from .arguments import CASTABLE
 
 _AUTOCAST_OPS = re.compile(r"linear|r?matmul|(add|b|addb|badd)?mm|conv(_transpose)?\dd|scaled_dot_product_attention")
@@ -45,7 +45,7 @@ class Promotion(TorchFunctionMode):
         if kind == "writes":
             fits = args[0].dtype in CASTABLE
             return _call(func, args, kwargs, tensors, args[0].dtype)[0] if fits else func(*args, **kwargs)
-        narrow = [tensor for tensor in tensors if tensor.dtype in HALF]
+        narrow = [tensor for tensor in tensors if is_16_bit(tensor.dtype)]
         if not narrow or kwargs.get("inplace") or kwargs.get("max_norm") is not None:  # the last two write
             return func(*args, **kwargs)
         own = [tensor for tensor in narrow if any(tensor is parameter for parameter in self._parameters)]

@@ -14,14 +14,14 @@ from ..compat.units import CHOOSERS, KeptParameters
 from ..compat.walk import places, unwrap
 from ..errors import PrecisionValueError, unknown
 from ..options import Options
-from ..policy.precision import HALF
+from ..policy.formats import is_16_bit
 from ..util.patterns import Patterns, describe
 from . import keep_fp32
 from .boundary_casts import Casting, add_boundary_casts
 
 
 class UnitChooser:
-    """FSDP shows it one block at a time, and the patterns are for names in the whole model."""
+    """Picks a unit's float32 parameters. FSDP shows one block at a time, and the patterns name the whole model's."""
 
     def __init__(self, options: Options, on_sharded: Callable[[nn.Module], object] = lambda module: None) -> None:
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -41,6 +41,7 @@ class UnitChooser:
             entry for root in roots for entry in keep_fp32.matching(root, self._options) if id(entry.tensor) in inside
         ]
         keep_fp32.widen(kept)
+        keep_fp32.leave_fp8_all_gather(kept)
         is_chosen = self._options.fp32_modules.match_module
         whole = {p.module for root in roots for p in places(root) if is_chosen([p.prefix[:-1]], p.classes)}
         return KeptParameters([entry.tensor for entry in kept], whole.issuperset(modules), self.settings)  # type: ignore[misc]
@@ -56,10 +57,10 @@ class UnitChooser:
 
 def gathering(model: nn.Module) -> tuple[torch.dtype | None, Casting]:
     """The 16-bit dtype that FSDP gives the other parameters, if any, and whether it stores them in float32."""
-    narrow = [shard for shard in shards(list(model.modules())) if shard.gathered_as in HALF]
+    narrow = [shard for shard in shards(list(model.modules())) if is_16_bit(shard.gathered_as)]
     if not narrow:
         return None, Casting.STORED
-    return narrow[0].gathered_as, Casting.TRUE if all(shard.dtype in HALF for shard in narrow) else Casting.MIXED
+    return narrow[0].gathered_as, Casting.TRUE if all(is_16_bit(shard.dtype) for shard in narrow) else Casting.MIXED
 
 
 def _holds(outer: nn.Module, module: nn.Module) -> bool:
@@ -76,11 +77,14 @@ def shard_fp32_modules(model: nn.Module, patterns: Any, **fully_shard_options: A
 
     if not isinstance(model, nn.Module):
         raise PrecisionValueError(f"shard_fp32_modules needs a torch.nn.Module, not {type(model).__name__}")
-    for name in fully_shard_options.keys() - (known := list(inspect.signature(fully_shard).parameters)[1:]):
-        raise unknown("option of fully_shard", name, known)
+    known = list(inspect.signature(fully_shard).parameters)[1:]
+    for name in fully_shard_options:
+        if name not in known:
+            raise unknown("option of fully_shard", name, known)
     options, owner = Options(fp32_modules=Patterns(patterns)), weakref.ref(model)
-    for pattern in (pattern for pattern in options.fp32_modules if not _names(model, Patterns([pattern]))):
-        raise PrecisionValueError(f"{describe(pattern)} matches no module of {type(model).__name__}")
+    for pattern in options.fp32_modules:
+        if not _names(model, Patterns([pattern])):
+            raise PrecisionValueError(f"{describe(pattern)} matches no module of {type(model).__name__}")
     kept = {(id(module), key) for entry in keep_fp32.matching(model, options) for module, key in entry.slots}
     if any((id(shard.module), shard.key) in kept for shard in shards(list(model.modules()))):
         raise PrecisionValueError("these modules are sharded already; call shard_fp32_modules before fully_shard")

@@ -8,7 +8,7 @@ from ...report.recommendation import Plan
 from ...util.patterns import Patterns
 from . import fp8_layers
 from .setups import Setup
-from .shares import Tolerances, shares_that_matter
+from .shares import Tolerances, shares_that_matter, with_choices
 from .trials import Trial, Trials
 
 _PARTS = (0.5, 0.25, 0.1)  # without a tolerance: how much of the squared error that fp8 adds each plan aims to keep
@@ -34,7 +34,9 @@ class Fp8Search:
         if whole is None:
             return
         yield whole.plan
-        if not self._tolerances.allow(self._base) or (self._tolerances.are_given and self._tolerances.allow(whole.plan)):
+        if not self._tolerances.allow(self._base) or (
+            self._tolerances.are_given and self._tolerances.allow(whole.plan)
+        ):
             return
         order, parts = self._ranked(whole, layers)
         if self._tolerances.are_given:
@@ -75,11 +77,14 @@ class Fp8Search:
         """The layers, from the least harm for each FLOP; and which part of all their harm the first 0, 1, ... do."""
         shares = shares_that_matter(whole, self._tolerances)
         if any(shares.get(name, 0.0) > 0 for name in layers):
+            shares = with_choices(shares, whole)
             # A share is a projection on this batch's error, and a small one can come out negative. It is no gain.
             harm = {name: abs(shares.get(name, 0.0)) for name in layers}
             order = sorted(layers, key=lambda name: harm[name] / whole.flops[name] if whole.flops[name] else 0.0)
         else:  # a layer's own error says nothing of its effect, so that is no stand-in
-            self._trials.note("The fp8 layers' shares were not measured, so the first and last ones are left out first.")
+            self._trials.note(
+                "The fp8 layers' shares were not measured, so the first and last ones are left out first."
+            )
             harm, middle = dict.fromkeys(layers, 1.0), (len(layers) - 1.5) / 2
             order = [name for _, name in sorted(enumerate(layers), key=lambda each: abs(each[0] - middle))]
         total = math.fsum(harm.values())

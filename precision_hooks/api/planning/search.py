@@ -12,7 +12,7 @@ from ...policy.formats import FLOAT16, is_16_bit
 from ...report.recommendation import Plan
 from ...util.patterns import suggest_modules
 from .setups import Setup
-from .shares import Tolerances, added_errors, shares_that_matter
+from .shares import Tolerances, added_errors, shares_that_matter, with_choices
 from .trials import Trial, Trials
 
 _MOST_CURES = 6  # rounds, since curing one overflow may bare the next
@@ -99,7 +99,7 @@ class Search:
 
     def _ranked(self, trial: Trial, taken: set[str]) -> list[_Group]:
         """Equal layers, by the error that they remove for each FLOP."""
-        shares = shares_that_matter(trial, self._tolerances) or added_errors(trial.table)
+        shares = with_choices(shares_that_matter(trial, self._tolerances) or added_errors(trial.table), trial)
         classes = {row.name: row.kind for row in trial.table.rows}
         kinds: dict[object, list[str]] = {}
         for name in filter(None, shares):
@@ -132,10 +132,8 @@ class Search:
 
 
 def _gains(plan: Plan, last: Plan) -> bool:
-    if plan.gradient_error is not None and last.gradient_error is not None:
-        if plan.gradient_error < _WORTH_SHOWING * last.gradient_error:
-            return True
-    return plan.error < _WORTH_SHOWING * last.error
+    gradient_gains = (plan.gradient_error or 0.0) < _WORTH_SHOWING * (last.gradient_error or 0.0)
+    return gradient_gains or plan.error < _WORTH_SHOWING * last.error
 
 
 def _share_of(flops: Counter[str], names: Iterable[str]) -> float:

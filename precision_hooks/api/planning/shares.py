@@ -1,5 +1,6 @@
 """Which modules bring in the errors that the user has asked about."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ def shares_that_matter(trial: Trial, tolerances: Tolerances) -> dict[str, float]
     """Each module's own share of the errors that are too large, or of both if neither is. Empty if not measured."""
     by_error = [_output_shares(trial.table), _gradient_shares(trial.table)]
     by_error[1] = by_error[1] or by_error[0]  # much of the gradient's error comes in where the output's does
-    weights = [ratio**2 if 1 < ratio < float("inf") else 0.0 for ratio in tolerances.ratios(trial.plan)]
+    weights = [ratio**2 if 1 < ratio < math.inf else 0.0 for ratio in tolerances.ratios(trial.plan)]
     if not any(weights):
         weights = [1.0, 1.0]
     if not by_error[0]:
@@ -42,9 +43,19 @@ def shares_that_matter(trial: Trial, tolerances: Tolerances) -> dict[str, float]
     return {name: share for name, share in mixed.items() if share}
 
 
+def with_choices(shares: dict[str, float], trial: Trial) -> dict[str, float]:
+    """The shadow follows the run's own choices. What the real error has beyond its figure is put down to those."""
+    followed, real = trial.table.output_error, trial.plan.error
+    if not trial.choosers or followed is None or not followed < real < math.inf:
+        return shares
+    explained = (followed / real) ** 2
+    scaled = {name: share * explained for name, share in shares.items()}
+    return scaled | {name: scaled.get(name, 0.0) + (1 - explained) / len(trial.choosers) for name in trial.choosers}
+
+
 def added_errors(table: Table) -> dict[str, float]:
     """A stand-in for shares where there are none, as behind a jump: each module's part of the error that all add."""
-    added = {row.name: row.added**2 for row in table.rows if 0 < row.added < float("inf")}
+    added = {row.name: row.added**2 for row in table.rows if 0 < row.added < math.inf}
     total = sum(added.values())
     return {name: square / total for name, square in added.items()}
 

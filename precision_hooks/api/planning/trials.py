@@ -27,6 +27,7 @@ from ...rules.ignored import IGNORED
 from ...shadow.distance import Distance
 from ...shadow.output import Outputs, outputs_of
 from ...trace.flops import FLOAT8, FlopCount
+from ...trace.graph import OpGraph, walk
 from ...trace.listeners import Listener, Pass
 from ...trace.op import Op
 from ...trace.op_table import Kind
@@ -40,6 +41,8 @@ from .reference import NOISE, Reference, check_measurable, take_reference
 from .setups import Setup, Usage
 
 _REFUSALS = (RuntimeError, AssertionError, TypeError, ValueError)  # how ops and models refuse a dtype
+_PICKS = frozenset({"topk", "sort", "argsort", "argmax", "argmin", "kthvalue"})
+_MOST_HOPS = 8  # from a layer to a choice, through a softmax, a bias or a mask
 _SMALLER = "try a smaller batch, or shorter sequences"
 
 
@@ -50,6 +53,7 @@ class Trial(NamedTuple):
     flops: Counter[str]  # each module's own
     largest: dict[str, float]  # each module's own largest activation, in the dtype that the plan computes in
     is_ignored: bool  # the model's own code decides its dtype
+    choosers: list[str]  # the layers from whose results it picks, as from a router's
 
 
 @dataclass
@@ -193,7 +197,9 @@ class Trials:
             findings.append(IGNORED.name)
         if is_ignored:
             main = next(iter(shares))
-            self.note(f"The model's own code computes in {main}; {setup.precision} needs those casts or autocast removed.")
+            self.note(
+                f"The model's own code computes in {main}; {setup.precision} needs those casts or autocast removed."
+            )
         plan = Plan(
             str(FP8 if fp8 else setup.precision),
             patterns,
@@ -208,7 +214,7 @@ class Trials:
         )
         flops = Counter({module.name: work.total() for module, work in meter.flops.by_module.items() if module})
         self.flops = self.flops or flops
-        return Trial(plan, comparison.faults, comparison.table, flops, largest, is_ignored)
+        return Trial(plan, comparison.faults, comparison.table, flops, largest, is_ignored, _choosers(meter.graph))
 
     def _output_error(self, meter: _Meter, reference: Reference) -> float:
         distance = Distance()
@@ -260,13 +266,27 @@ class Trials:
         self._on_run()
         try:
             return take_reference(self.model, self._forward, with_gradients=with_gradients, draws=draws)
-        except (NoFloat32Run, MemoryError, torch.OutOfMemoryError) as error:
+        except (NoFloat32Run, MemoryError, RuntimeError) as error:
             cause = error.__cause__ or error
             if is_out_of_memory(cause):
                 raise PrecisionRuntimeError(f"memory ran out in the float32 run of the model; {_SMALLER}") from error
+            if not isinstance(error, NoFloat32Run):
+                raise
             if isinstance(cause, PrecisionError):
                 raise cause from None
             raise PrecisionValueError(f"forward() gives no float32 run to measure against: {error}") from cause
+
+
+def _choosers(graph: OpGraph) -> list[str]:
+    nodes = graph.nodes
+
+    def before(at: int) -> tuple[int, ...]:
+        is_float = nodes[at].dtype.is_floating_point or nodes[at].name in _PICKS
+        return nodes[at].parents if is_float and nodes[at].kind is not Kind.MATMUL else ()
+
+    picks = (node.index for node in nodes if node.name in _PICKS and node.is_read)
+    layers = (nodes[at].site.module for at in walk(picks, before, _MOST_HOPS) if nodes[at].kind is Kind.MATMUL)
+    return list(dict.fromkeys(module.name for module in layers if module and module.name))
 
 
 def _is_ignored(dtype: torch.dtype, shares: dict[str, float]) -> bool:
