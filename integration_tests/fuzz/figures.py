@@ -101,7 +101,7 @@ def _judge(program, told, real, eager, exact, widened):
         if name in told.modules and list(map(torch.numel, outputs)) == list(map(torch.numel, exact.modules[name])):
             truth = relative(torch.cat(outputs), torch.cat(exact.modules[name]))
             figures.append(("a module's error", name, told.modules[name], truth))
-    follows_real_choices = told.choices_differ
+    follows_real_choices = told.choices_differ and program.has("chooses")
     tolerance = _SAMPLED_TOLERANCE if "sampled" in told.text else _TOLERANCE
     for what, which, figure, truth in figures:
         if figure is None and not told.not_checked:
