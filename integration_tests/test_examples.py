@@ -44,7 +44,7 @@ def test_the_demo_and_the_message_in_the_readme(capsys):
 def test_a_worked_example_prints_what_its_page_shows(name, script):
     def rough(text):
         """Measured figures differ a little from one CPU to the next."""
-        return re.sub(" +", " ", re.sub(r"\d+\.\d+%?|\d+%", "N", text.replace(f"{DOCS / 'examples'}/", "")))
+        return re.sub(" +", " ", re.sub(r"\d+[.,]\d+%?|\d+%", "N", text.replace(f"{DOCS / 'examples'}/", "")))
 
     if script == "distilgpt2.py":
         load("AutoModelForCausalLM", "distilbert/distilgpt2")
