@@ -88,8 +88,9 @@ def test_a_sound_run_prints_two_lines_and_its_share(asked, config, capsys):
 
 
 def test_a_run_without_fp8_has_its_flops_too():
-    report = train(mlp(), fp32_modules=["4"])
-    assert report.flops == {"bfloat16": 0.75, "float32": 0.25} and "FLOPs" not in report.headline
+    report = train(mlp(), fp32_modules=["2", "4"])
+    assert report.flops == {"float32": 0.75, "bfloat16": 0.25}
+    assert report.precision == "bf16-mixed" and "FLOPs" not in report.headline
 
 
 @pytest.mark.parametrize("autocast", [None, BF16])

@@ -161,9 +161,10 @@ class MatmulProbe(Probe):
             return
         if is_fp8:
             dtype = FP8.compute_dtype
+        is_by_option = self.context.is_listed_op() or (dtype == torch.float32 and self._is_kept(module))
+        if is_by_option and (dtype != wanted or not run.requests):
+            return  # what the guard's own options ask for is no fault, and says nothing of the run's precision
         if dtype != wanted:
-            if self.context.is_listed_op() or (dtype == torch.float32 and self._is_kept(module)):
-                return  # the guard's own options ask for it
             if self._first_wrong is None or (module and not self._first_wrong.is_guarded):
                 self._first_wrong = op.site
             if op.name == "_cudnn_rnn":
@@ -173,9 +174,10 @@ class MatmulProbe(Probe):
             self._work[dtype] += work.flops
 
     def _is_kept(self, module: Named | None) -> bool:
-        if module is None:
+        options = self.context.run.options
+        if module is None or not (options.fp32_modules or options.keep_fp32):
             return False
-        is_fp32_module = self.context.run.options.fp32_modules.match_module(module.names, module.classes)
+        is_fp32_module = options.fp32_modules.match_module(module.names, module.classes)
         return is_fp32_module or module.key in self._owners_of_kept
 
     @cached_property
