@@ -8,7 +8,7 @@ from ..facts import BadOutput, Halt, NonFinite, Run
 from ..policy.precision import BF16_MIXED
 from ..util.names import count, summarize
 from .base import Findings, Rule
-from .wording import ask_for, pass_option
+from .wording import ask_for, name_of
 
 NON_FINITE = Rule(
     "non-finite",
@@ -153,15 +153,21 @@ def _fix(fact: NonFinite, run: Run) -> str:
     """Without the op, no cause is guessed."""
     if fact.first in _FIXES:
         fix = _FIXES[fact.first]
+    elif fact.first == "state":
+        fix = "look at what writes to them: the optimizer's update, or a running average"
+    elif not fact.op and (fact.watched or not fact.step):
+        fix = "look at the batch, and at the code that is not watched"
     elif fact.op:
         by_op = (text for ops, text in _FIXES_BY_OP.items() if fact.op.strip("_") in ops)
         fix = next(by_op, "look at the values that go into it")
     else:
-        fix = "check the batch"
+        fix = "to get the op, resume from a checkpoint with a watch_steps that reaches that step"
+        if fact.first in ("unwatched", "batch or forward"):
+            fix = f"check the batch; or {fix}"
         if not run.options.stop_on_non_finite and run.settings.device.type != "cpu":
-            fix += f"; to get the op, {pass_option('stop_on_non_finite', 'true', run)}"
+            fix += f", or set {name_of('stop_on_non_finite', run)}"
     if run.precision.compute_dtype == torch.float16 and fact.first != "batch":
         fix = f"float16 ends at 65,504: use {ask_for(BF16_MIXED, run)}; if that does not help, {fix}"
-    if (fact.weights or fact.statistics or fact.state) and not fact.watched:
+    if (fact.weights or fact.statistics or fact.state) and not fact.watched and "resume" not in fix:
         fix += "; then resume from a checkpoint from before it"
     return fix

@@ -1,10 +1,16 @@
 """Every rule, from facts to the whole text of its findings. `--snapshot-update` accepts a change of wording."""
 
+import dataclasses
+
 import pytest
 
 from precision_hooks import facts as f
+from precision_hooks.facts.fp8 import Fp8Cast, Fp8Values, StoredFp8
+from precision_hooks.facts.kept import Bypass, KeptButLowered
 from precision_hooks.policy.devices import Support
-from precision_hooks.policy.precision import BF16_MIXED, FP16_MIXED, FP32, FP64
+from precision_hooks.policy.formats import FLOAT8_E4M3 as E4M3
+from precision_hooks.policy.fp8 import Obstacle
+from precision_hooks.policy.precision import BF16_MIXED, FP8, FP16_MIXED, FP32, FP64
 from precision_hooks.rules import RULES
 from tests.facts import model, run_in, tensor
 from tests.support import BF16, FP16
@@ -22,6 +28,11 @@ LINEAR, CLAMP = f.OpCall("linear", SITE, FP16), f.OpCall("clamp", f.Site(None, "
 LAYER = f.Region(("layer",), ("layer",), ("", "layer", "head"))
 JUMP = f.Amplification(COS, 0.0017, 0.32, None, (CAST,), (CAST,), True, (SITE.module,), None)
 OVERFLOW = f.HiddenOverflow(LINEAR, 0.4, CLAMP, 0.9, False, (SITE.module,), LAYER)
+IN_FP8 = dataclasses.replace(run_in("fp8"), fp8=f.Fp8Use(is_asked=True))
+EXPERTS = f.LayerWork(
+    f.Named("Net", ("experts",), ()), 800, 0, False, Obstacle("its experts are in one tensor", "split them")
+)
+KEPT, FIRST_GRADIENT = run_in("bf16-mixed", fp32_modules="layer"), f.GradientAtStep(1, 0.004, 2.0)
 
 
 def ranks_with(*states):
@@ -30,6 +41,21 @@ def ranks_with(*states):
 
 # For each rule: the facts that give a finding, and one that gives none.
 CASES = {
+    "missing-fp8-scale": (
+        [
+            (Fp8Values([StoredFp8(SITE, E4M3, 448, 1, 2900)], []), IN_FP8),
+            (Fp8Values([], [Fp8Cast(SITE, E4M3, 0.004, 0.6, 0), Fp8Cast(SITE, E4M3, 448, 0, 0.3)]), IN_FP8),
+        ],
+        (Fp8Values([StoredFp8(SITE, E4M3, 448, 0.002, 2900)], [Fp8Cast(SITE, E4M3, 448, 0.6, 0)]), IN_FP8),
+    ),
+    "float16-headroom": (
+        [(f.Float16Growth(f.LargestActivation(31_000.0, FP16, SITE), 4000, 520.0, 1), HALF)],
+        (f.Float16Growth(f.LargestActivation(31_000.0, FP16, SITE), 4000, 25_000.0, 1), HALF),
+    ),
+    "gradient-rounded": (
+        [(f.GradientDrift(FIRST_GRADIENT, f.GradientAtStep(400, 1.4, 1.5, SITE)), MIXED)],
+        (f.GradientDrift(FIRST_GRADIENT, f.GradientAtStep(400, 1.4, 0.001, SITE)), MIXED),
+    ),
     "unsupported-precision": (
         [
             (f.DeviceSupport(FP64, Support("unsupported", "Metal has no float64"), ("32-true", "16-mixed")), MIXED),
@@ -61,11 +87,27 @@ CASES = {
         (f.FrozenChange([FROZEN], 100, 0.02, 260, 1000), MIXED),
     ),
     "emulated-precision": (
-        [(f.DeviceSupport(BF16_MIXED, Support("emulated", "compute capability 7.0"), ()), MIXED)],
+        [
+            (f.DeviceSupport(BF16_MIXED, Support("emulated", "compute capability 7.0"), ()), MIXED),
+            (f.DeviceSupport(FP8, Support("emulated", "has no fp8 units"), ()), IN_FP8),
+        ],
         (f.DeviceSupport(BF16_MIXED, Support("native", "has it"), ()), MIXED),
     ),
     "precision-ignored": (
         [
+            (f.Matmuls({BF16: 6}, {BF16: 800}, SITE, "", {"bfloat16": 1.0}, [EXPERTS]), IN_FP8),
+            (
+                f.Matmuls(
+                    {BF16: 6},
+                    {BF16: 800},
+                    SITE,
+                    "",
+                    {"bfloat16": 0.8, "float8": 0.2},
+                    [EXPERTS, f.LayerWork(SITE.module, 200, 200)],
+                ),
+                IN_FP8,
+            ),
+            *((KeptButLowered((SITE.module,), LINEAR._replace(dtype=BF16), bypass), KEPT) for bypass in Bypass),
             (f.Requests((f.Request(f.OPTION, BF16_MIXED), f.Request("the script", FP16_MIXED))), HALF),
             (f.Requests((f.Request("the variable", FP32, "set it to bf16", misspelt="BF16"),)), MIXED),
             (f.Matmuls({WIDE: 6}, {WIDE: 600}, SITE), MIXED),
