@@ -98,7 +98,7 @@ def variance_from_two_moments(size, is_faulty):
         mean = x.mean(-1, keepdim=True)
         return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean).abs().add(1e-3).rsqrt()
 
-    return Model(norm, linear(size.width, size.width, bias=3.0, gain=0.25)), text(size)
+    return Model(norm, linear(size.width, size.width, bias=3.0, gain=0.15)), text(size)
 
 
 @case()

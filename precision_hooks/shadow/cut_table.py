@@ -9,7 +9,7 @@ import torch
 from ..trace.graph import OpGraph
 from ..trace.op import Op
 from ..trace.op_table import CONVOLUTIONS, FLEX, GROUPED_PRODUCTS, SOFTMAXES, Kind
-from . import products
+from . import move_cuts, products
 from .attention_cuts import Attention, FlexAttention
 from .cuts import Cut, Dims, Given, along, operands_of
 from .reductions import reduced_dims
@@ -26,7 +26,7 @@ from .special_cuts import (
     Scan,
 )
 
-_PER_PLANE = re.compile(r"(?:pool|upsample|_pad).*([123])d")  # the digit counts the last dimensions, which it mixes
+_PER_PLANE = re.compile(r"(?:pool|upsample).*([123])d")  # the digit counts the last dimensions, which it mixes
 _NO_REDUCTION = 0
 
 
@@ -137,7 +137,7 @@ def _index_put(case: _Case) -> Cut | None:
 
 
 def _per_plane(case: _Case) -> Cut | None:
-    """Pooling, resampling and padding."""
+    """Pooling and resampling."""
     found = _PER_PLANE.search(case.op.name)
     if found is None or "backward" in case.op.name or "fractional" in case.op.name or "unpool" in case.op.name:
         return None
@@ -285,7 +285,7 @@ def _recurrent(case: _Case) -> Cut | None:
 
 _TABLE: dict[Callable[[_Case], Cut | None], Collection[str]] = {
     _along_dim: [
-        *SOFTMAXES, "_log_softmax", "log_softmax", "sort", "topk", "glu", "flip", "diff",
+        *SOFTMAXES, "_log_softmax", "log_softmax", "sort", "topk", "glu", "diff",
         "_fft_r2c", "_fft_c2r", "_fft_c2c", "fft_fft", "fft_ifft", "fft_rfft", "fft_irfft",
     ],
     _layer_norm: ["native_layer_norm", "layer_norm", "_fused_rms_norm", "rms_norm"],
@@ -319,7 +319,16 @@ _TABLE: dict[Callable[[_Case], Cut | None], Collection[str]] = {
     lambda case: Concatenation(case.given, case.shape): ["cat", "concat"],
     lambda case: AffineGrid(case.given, case.shape): ["affine_grid_generator"],
     lambda case: Constant(case.given, case.shape, []): ["full", "new_full"],
-    lambda case: _mixes_last(case, len(case.given["pad"]) // 2): ["constant_pad_nd", "pad"],
+    lambda case: move_cuts.repeat(case.given, case.shape): ["repeat"],
+    lambda case: move_cuts.roll(case.given, case.shape): ["roll"],
+    lambda case: move_cuts.flip(case.given, case.shape): ["flip"],
+    lambda case: move_cuts.pad(case.op.name, case.given, case.shape): [
+        "constant_pad_nd", "pad", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d",
+        "replication_pad1d", "replication_pad2d", "replication_pad3d",
+    ],
+    lambda case: move_cuts.enlarge(case.given, case.shape) or _per_plane(case): [
+        "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+    ],
     lambda case: _mixes_last(case, 2): ["tril", "triu", "linalg_inv_ex", "linalg_cholesky_ex"],
 }  # fmt: skip
 _RULES = {name: rule for rule, names in _TABLE.items() for name in names}

@@ -63,7 +63,7 @@ class Cut:
     def choose(self, reader: Reader, budget: Budget, age: Callable[[torch.Tensor], int]) -> Picks | None:
         """The places to keep: those whose operands have shadows, as far as they fit. None if not even one row does."""
         picks = self._inherited(reader, age) or fresh_picks(self.shape, self._rows(budget), budget)
-        while count(picks) > budget.kept:
+        while count(picks) > budget.kept or self._has_rows_to_spare(picks, budget):
             picks = self._fewer(picks, range(len(picks))) or picks
         if self._is_layer:
             return picks if self._fits_in_blocks(picks, reader, budget) else None
@@ -141,6 +141,11 @@ class Cut:
                 if both:
                     chosen[dim] = both
         return tuple(chosen.get(dim, index) for dim, index in enumerate(everything(self.shape)))
+
+    def _has_rows_to_spare(self, picks: Picks, budget: Budget) -> bool:
+        """A narrow tensor's sample has many rows, which a wide one need not keep."""
+        sampled = [dim for dim, index in enumerate(picks) if len(index) < self.shape[dim]]
+        return count(picks) > 2 * budget.whole and self._places(picks, sampled) >= 2 * max(1, budget.rows)
 
     def _rows(self, budget: Budget) -> list[int]:
         """The dimensions that a first sample cuts."""

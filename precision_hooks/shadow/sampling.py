@@ -24,7 +24,7 @@ class Budget(NamedTuple):
     work: float  # the most that one call is given and computes, all tensors together
 
 
-LIGHT = Budget(bytes=16 << 20, whole=1 << 17, sample=1 << 15, rows=16, kept=1 << 20, work=6 << 20)
+LIGHT = Budget(bytes=20 << 20, whole=1 << 17, sample=1 << 15, rows=32, kept=1 << 20, work=6 << 20)
 POST_LAYER = LIGHT._replace(bytes=8 << 20)
 FULL = Budget(math.inf, math.inf, math.inf, 0, math.inf, math.inf)
 

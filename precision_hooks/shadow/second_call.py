@@ -10,7 +10,7 @@ from ..errors import CannotCheck
 from ..policy.formats import TF32, is_low_precision
 from ..trace.graph import OpGraph
 from ..trace.op import Op, flat, tensors_in
-from ..trace.op_table import LAYERS, SCALED_PRODUCTS, STATISTICS, Kind, only_moves, rounds_to
+from ..trace.op_table import LAYERS, SCALED_PRODUCTS, STATISTICS, Kind, kind_in, only_moves, rounds_to
 from .cut_table import cut_of
 from .cuts import Cut, Given
 from .picks import Picks, everything, overlap, take
@@ -55,6 +55,8 @@ class SecondCall:
         reals = self.op.outputs or self.op.written
         if self.op.name in SCALED_PRODUCTS:
             check_layout(self.op.named(self.op.args, self.op.kwargs), reals)
+        if budget is not FULL and reals[0].numel() > budget.whole and self._is_from_batch_alone():
+            budget = budget._replace(whole=budget.kept / 2)
         if budget is FULL or self._is_small(reals, budget):
             self._call_whole(reals)
         else:
@@ -98,6 +100,12 @@ class SecondCall:
             return thinned(sample, tensor.shape, budget.kept)[1:]
         real = take(tensor.detach(), fresh_picks(tensor.shape, range(max(1, tensor.dim() - 1)), budget))
         return real, real.to(wide(real.dtype))
+
+    def _is_from_batch_alone(self) -> bool:
+        """Such as a table of angles. Those are few, and an index that only the device knows may pick any row."""
+        if kind_in(self.op.info, self.op.args) in LAYERS:
+            return False
+        return not any(self.graph.is_activation(tensor) or self.graph.is_weight(tensor) for tensor in self.op.inputs)
 
     def _is_small(self, reals: list[torch.Tensor], budget: Budget) -> bool:
         inputs = self.op.inputs

@@ -14,8 +14,8 @@ HIDDEN = -5000.0  # in a marked value, what lies below this is masked: the milde
 ROW_READERS = SOFTMAXES | {"_log_softmax", "log_softmax", "logsumexp", "amax", "max"}
 _READERS = ROW_READERS | {"exp", "sigmoid", "argmax", "topk", "sort", "cross_entropy_loss"}
 FILLS = frozenset({"masked_fill", "where", "index_fill", "index_put", "scatter", "fill"})
-_ADDITIONS = frozenset({"add", "sub", "baddbmm"})
-_CARRIERS = FILLS | _ADDITIONS | {"mul", "div", "maximum", "clamp", "clamp_min", "clone", "cat", "contiguous"}
+ADDITIONS = frozenset({"add", "sub", "baddbmm"})
+_CARRIERS = FILLS | ADDITIONS | {"mul", "div", "maximum", "clamp", "clamp_min", "clone", "cat", "contiguous"}
 _HOPS = 6  # from a mask to its reader; the longest seen has a clamp, a cast, a temperature and a subtraction
 
 
@@ -38,7 +38,7 @@ def _mark_scores(nodes: Sequence[Node], node: Node, hops: int) -> bool:
     for parent in (nodes[at] for at in node.parents):
         if parent.is_activation and node.kind is not Kind.MATMUL:
             applies |= _mark_scores(nodes, parent, hops - 1)
-        elif not parent.is_activation and node.name in FILLS | _ADDITIONS:
+        elif not parent.is_activation and node.name in FILLS | ADDITIONS:
             applies = True
             _mark_mask(nodes, parent)
     node.is_masked = applies

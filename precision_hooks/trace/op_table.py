@@ -47,7 +47,7 @@ _EXACT = MOVES | _names(  # nor do these, which pick or rearrange values
     "replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col "
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d max_pool2d_with_indices max_pool3d_with_indices "
     "max_pool1d max_pool2d max_pool3d split_with_sizes_copy contiguous reshape flatten "
-    "masked_scatter index_copy slice_scatter select_scatter repeat_interleave _unsafe_index"
+    "masked_scatter index_copy slice_scatter select_scatter repeat_interleave _unsafe_index pad"
 )
 READS = _names("_local_scalar_dense item")
 WAIT = "_c10d_functional::wait_tensor"

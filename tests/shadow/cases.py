@@ -487,3 +487,12 @@ def overflow_clamped_to_the_limit(dtype):
 @faulty("log", "hidden-overflow")
 def log_of_zero_is_clamped(dtype):
     return -(1 - (20 * features() + 4).sigmoid()).log().clamp(min=-100).mean()
+
+
+@faulty("softmax")
+def scores_that_have_run_far_below_zero_beside_a_mask(dtype):
+    x = features(2, 12) / 4 + 30
+    scores = (x @ x.mT * -torch.linspace(0.2, 0.6, 12)[:, None]).to(dtype)
+    return head(
+        scores.masked_fill(torch.ones(12, 12, dtype=torch.bool).triu(1), -math.inf).softmax(-1) @ features(2, 12)
+    )
