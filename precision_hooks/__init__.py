@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .adapters.precision_guard import PrecisionGuard as PrecisionGuard
     from .adapters.pytorch.model import guard_model as guard_model
     from .api.compare import compare_to_float32 as compare_to_float32
+    from .api.implementations import compare_implementations as compare_implementations
+    from .report.parity import Parity as Parity
     from .api.recommend import recommend_precision as recommend_precision
     from .report.recommendation import Plan as Plan, Recommendation as Recommendation
     from .enforce.sharded import shard_fp32_modules as shard_fp32_modules
@@ -31,6 +33,8 @@ else:
         "adapters.precision_guard": ["PrecisionGuard"],
         "adapters.pytorch.model": ["guard_model"],
         "api.compare": ["compare_to_float32"],
+        "api.implementations": ["compare_implementations"],
+        "report.parity": ["Parity"],
         "api.recommend": ["recommend_precision"],
         "report.recommendation": ["Plan", "Recommendation"],
         "enforce.sharded": ["shard_fp32_modules"],

@@ -32,7 +32,7 @@ class Float32Calls(TorchFunctionMode):
     def __init__(self, ops: Float32Ops, copies: Float32Copies) -> None:
         super().__init__()
         self._ops, self._sandbox, self._copies = ops, ops.sandbox, copies
-        self._thread, self._first_node = threading.get_ident(), reruns.next_node_number()
+        self._thread = threading.get_ident()
 
     def start(self, during: Lifetime) -> None:
         reruns.around_module_calls(during, self._call_module)
@@ -78,15 +78,10 @@ class Float32Calls(TorchFunctionMode):
         if id(value) in self._sandbox.stand_ins:
             return self._sandbox.stand_in(value)
         if value.grad_fn is not None:
-            return self._sandbox.stand_in(value) if self._has_older_graph(value) else value
+            return self._sandbox.stand_in(value) if self._sandbox.has_older_graph(value) else value
         if is_narrow(value.dtype) and not reruns.is_wrapper(value) and not nn.parameter.is_lazy(value):
             return self._sandbox.stand_in(value)
         return value
-
-    def _has_older_graph(self, tensor: Tensor) -> bool:
-        """A backward pass must not run on into a graph of the user's, and free it."""
-        is_earlier = threading.get_ident() == self._thread and reruns.node_number(tensor.grad_fn) < self._first_node
-        return is_earlier and self._sandbox.is_older(tensor)
 
     def _call_module(self, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if reruns.is_mode_on(self._ops):

@@ -1,7 +1,7 @@
 """Below autograd: each op gets float32 arguments, and its result is checked."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,6 @@ from .trees import map_leaves, tensors_in
 
 _MAY_USE_TF32 = ("mm", "matmul", "linear", "conv", "rnn", "lstm", "gru", "attention", "einsum", "dot")
 _TORCHS_OWN = ("aten", "prims", "profiler", "c10d", "_c10d_functional")
-_AUTOCAST_DEVICES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps")))
 _CAST_OR_VIEW = ("to", "type_as")  # under inference mode these arrive whole, and claim to be views
 
 
@@ -82,12 +81,17 @@ class Float32Ops(SandboxMode):
         if self.has_compiled_code and not self.compiled_code_rounds:
             self.compiled_code_rounds = reruns.is_in_compiled_call()
 
-    def before_compiled_call(self) -> None:
-        """An autocast around compiled code is not that code's own. Its block puts the flags back when it ends."""
-        if reruns.is_mode_on(self):
-            self.has_compiled_code = True
-            for kind in _AUTOCAST_DEVICES:
-                torch.set_autocast_enabled(kind, False)
+    def note_compiled_call(self) -> None:
+        self.has_compiled_code |= reruns.is_mode_on(self)
+
+    def enter_autocast(self, proceed: Callable[[Any], Any], block: Any) -> Any:
+        """Its casts would only be copies, and compiled code would round. The block puts the flags back as it ends."""
+        result = proceed(block)
+        if reruns.is_mode_on(self) and torch.is_autocast_enabled(block.device):
+            self.casts += 1
+            self.note_narrow_value()
+            torch.set_autocast_enabled(block.device, False)
+        return result
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

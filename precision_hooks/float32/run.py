@@ -102,7 +102,8 @@ def _prepare(
 
     copies, sandbox = Float32Copies(), Sandbox(during, values_for)
     ops = Float32Ops(sandbox, copies, draws.dtypes if draws else ())
-    reruns.before_compiled_calls(during, ops.before_compiled_call)
+    reruns.before_compiled_calls(during, ops.note_compiled_call)
+    during.intercept(torch.autocast, "__enter__", ops.enter_autocast)
     during.enter_context(autocast_off_everywhere())
     torch.set_autocast_cache_enabled(False)  # it may hold rounded weights, and must not be left with ours
     torch.set_default_dtype(widened(torch.get_default_dtype()))

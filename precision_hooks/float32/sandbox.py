@@ -3,6 +3,7 @@
 import functools
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,6 +48,9 @@ class Sandbox:
         self._registered: dict[int, torch.Tensor] = {}  # the adopted modules' parameters and buffers
         self._safe_to_write: set[int | None] = {None}  # storages that the run has made, or that are saved
         self._leaves: dict[int, torch.Tensor] = {}  # whose `.grad` is put aside
+        self._older_results: dict[int, torch.Tensor] = {}  # that lead into a graph of the user's
+        self._taken: dict[torch.Tensor, torch.Tensor] = {}  # gradients that went to no `.grad`
+        self._thread, self._first_node = threading.get_ident(), reruns.next_node_number()
         _keep_global_state(self._during)
 
     def __contains__(self, module: nn.Module) -> bool:
@@ -105,7 +109,10 @@ class Sandbox:
 
     def watch_leaf(self, tensor: torch.Tensor) -> None:
         """For a tensor that the code holds itself. Its `.grad` starts empty, and is put back."""
-        if id(tensor) not in self._leaves and tensor.is_leaf and self.is_older(tensor):
+        if not tensor.is_leaf:
+            if self.has_older_graph(tensor):
+                self._older_results[id(tensor)] = tensor
+        elif id(tensor) not in self._leaves and self.is_older(tensor):
             self._leaves[id(tensor)] = tensor
             self._during.on_close(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
@@ -114,6 +121,26 @@ class Sandbox:
         """Whether its values were there before the run, and have not been written to."""
         key = reruns.storage_key(tensor)
         return key is None or key not in self._safe_to_write
+
+    def has_older_graph(self, tensor: torch.Tensor) -> bool:
+        """A backward pass must not run on into a graph of the user's, and free it."""
+        if tensor.grad_fn is None or threading.get_ident() != self._thread:
+            return False
+        return reruns.node_number(tensor.grad_fn) < self._first_node and self.is_older(tensor)
+
+    def backward(self, outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+        """Like autograd's, but it ends at the results of earlier computations."""
+        if not self._older_results:
+            torch.autograd.backward(outputs, gradients)
+            return
+        stand_ins = (stand_in for _, stand_in in self.stand_ins.values() if stand_in.requires_grad)
+        ends = list(dict.fromkeys([*stand_ins, *self._leaves.values(), *self._older_results.values()]))
+        found = torch.autograd.grad(outputs, ends, gradients, retain_graph=True, allow_unused=True)
+        for end, gradient in zip(ends, found, strict=True):
+            if end.is_leaf:
+                end.grad = gradient
+            elif gradient is not None:
+                self._taken[end] = gradient
 
     def before_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         for tensor in tensors_in(args):
@@ -137,7 +164,7 @@ class Sandbox:
         for tensor, stand_in in self.stand_ins.values():
             if stand_in.is_leaf and stand_in.grad is not None:
                 found[tensor] = stand_in.grad + found[tensor] if tensor in found else stand_in.grad
-        return found
+        return found | self._taken
 
 
 class SandboxMode(DispatchMode):

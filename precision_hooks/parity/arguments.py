@@ -64,7 +64,9 @@ class Arguments:
         if (storage, tensor.dtype) not in self._wholes:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
             self._wholes[storage, tensor.dtype] = whole.to(dtype, copy=True)
-        return self._wholes[storage, tensor.dtype].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+        return (
+            self._wholes[storage, tensor.dtype].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+        )
 
 
 class _CopyingTensors(TorchFunctionMode):

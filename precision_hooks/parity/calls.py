@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..compat import reruns
+from ..compat.patching import Lifetime
 from ..compat.walk import unwrap
 from .outputs import named_values
 from .padding import padded_rows, padding_among
@@ -50,7 +51,10 @@ def unseen() -> Iterator[None]:
 class CallRecorder:
     """With `splits_gradients`, each call gets views of its inputs, so that its own part of their gradients is seen."""
 
-    def __init__(self, count_draws: Callable[[], int] = int, *, splits_gradients: bool = False) -> None:
+    def __init__(
+        self, during: Lifetime, count_draws: Callable[[], int] = int, *, splits_gradients: bool = False
+    ) -> None:
+        self._during = during
         self.calls: list[Call] = []  # in the order in which they returned
         self.classes: int | None = None  # the width of what a module has returned as `logits`
         self.is_open = True
@@ -68,7 +72,7 @@ class CallRecorder:
         named = dict(zip(_parameter_names(type(own), len(args)), args, strict=False)) | kwargs
         with unseen():
             call = self._start(own, named)
-            views = self._views_for(call, named) if self._splits_gradients else {}
+        views = self._views_for(call, named) if self._splits_gradients else {}
         if views:
             args = tuple(views.get(id(value), (value,))[0] for value in args)
             kwargs = {name: views.get(id(value), (value,))[0] for name, value in kwargs.items()}
@@ -134,8 +138,8 @@ class CallRecorder:
         rows = padded_rows(call.is_padding, tuple(tensor.shape[:-1]))
         if rows is not None and rows.numel() == len(sketch.values):
             sketch.is_padding = rows.flatten()
-        if tensor.grad_fn is not None:  # a hook on a leaf would stay there
-            _on_gradient(tensor, sketch, repeats, functools.partial(setattr, sketch, "gradient"))
+        if tensor.grad_fn is not None:
+            self._on_gradient(tensor, sketch, repeats, functools.partial(setattr, sketch, "gradient"))
         self._known[id(tensor)] = weakref.ref(tensor), reruns.write_count(tensor), sketch
         return sketch
 
@@ -150,19 +154,19 @@ class CallRecorder:
                 views[id(tensor)] = view, key, reruns.write_count(view)
                 self._known[id(view)] = weakref.ref(view), reruns.write_count(view), sketch
                 call.passed_back[key] = None
-                _on_gradient(view, sketch, self._repeats[call.module], functools.partial(call.passed_back.__setitem__, key))
+                store = functools.partial(call.passed_back.__setitem__, key)
+                self._on_gradient(view, sketch, self._repeats[call.module], store)
         return views
 
+    def _on_gradient(self, tensor: torch.Tensor, like: Sketch, repeats: int, store: Callable[[Sketch], object]) -> None:
+        def hook(gradient: torch.Tensor | None) -> None:
+            with unseen():
+                if gradient is not None and can_sketch(gradient):
+                    sketch = sketch_rows(gradient, repeats)
+                    sketch.is_padding = like.is_padding
+                    store(sketch)
 
-def _on_gradient(tensor: torch.Tensor, like: Sketch, repeats: int, store: Callable[[Sketch], object]) -> None:
-    def hook(gradient: torch.Tensor | None) -> None:
-        with unseen():
-            if gradient is not None and can_sketch(gradient):
-                sketch = sketch_rows(gradient, repeats)
-                sketch.is_padding = like.is_padding
-                store(sketch)
-
-    tensor.register_hook(hook)
+        self._during.callback(tensor.register_hook(hook).remove)  # the tensor may be the user's, and outlive the run
 
 
 def _arguments(named: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

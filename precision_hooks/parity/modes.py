@@ -30,7 +30,7 @@ class RealOps(SandboxMode):
 
     def __init__(self, sandbox: Sandbox, draw_dtypes: Iterable[torch.dtype]) -> None:
         super().__init__(sandbox)
-        self.ops: set[str] = set()
+        self.makes_choices = self.has_relu = False
         self.draws: list[tuple[str, int]] = []  # each random op, and how many values it drew
         self.draw_dtypes: list[torch.dtype] = []
         self.older: dict[int | None, torch.Tensor] = {}  # by storage: the float tensors from before that it read
@@ -42,12 +42,9 @@ class RealOps(SandboxMode):
         formats = filter(None, map(format_of, self._dtypes))
         return max((FLOAT32, *formats), key=lambda each: each.roundoff)
 
-    @property
-    def makes_choices(self) -> bool:
-        return not self.ops.isdisjoint(CHOICES)
-
     def note_read(self, tensor: torch.Tensor) -> None:
-        if tensor.is_floating_point() and self.sandbox.is_older(tensor) and tensor.is_leaf:
+        is_older = self.sandbox.is_older(tensor) if tensor.is_leaf else self.sandbox.has_older_graph(tensor)
+        if is_older and tensor.is_floating_point():
             self.older.setdefault(reruns.storage_key(tensor), tensor)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,8 +60,9 @@ class RealOps(SandboxMode):
             result = draw_as(self.draw_dtypes[-1], func, args, kwargs)
         results = list(tensors_in(result))
         self._dtypes.update(tensor.dtype for tensor in results)
-        if name not in CHOICES or (len(results) > 1 or "arg" in name) and args[0].is_floating_point():
-            self.ops.add(name)
+        self.has_relu |= name in ("relu", "relu_")
+        if name in CHOICES and args[0].is_floating_point():
+            self.makes_choices |= not results[-1].is_floating_point()
         if _is_random(func, args, kwargs):
             self.draws.append((name, results[0].numel()))
         return result

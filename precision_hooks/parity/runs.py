@@ -23,6 +23,7 @@ from ..util.state import autocast_off_everywhere
 from .arguments import Arguments
 from .calls import Call, CallRecorder, unseen
 from .modes import RealOps
+from .names import find_roots
 from .outputs import check_comparable, holds_numbers, output_tensors, seeded_gradient
 from .sketches import Sketch, sketch_grid
 
@@ -30,7 +31,7 @@ Leaf = torch.Tensor | str  # one of the user's tensors, or the name of an argume
 
 
 @dataclass(eq=False)
-class Run:
+class RunRecord:
     outputs: dict[str, torch.Tensor]
     calls: list[Call]
     classes: int | None  # the width of the logits, if a module has returned any
@@ -48,24 +49,24 @@ class Implementation:
         self, label: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self.label, self.function = label, function
-        self.roots: list[nn.Module] = []  # the outermost modules that it calls
-        self.holders: list[nn.Module] = []  # modules that are never called, but hold some of the roots
+        self.roots: list[nn.Module] = []  # the outermost modules that it calls, or one that holds several of those
         self.loose_tensors: list[torch.Tensor] = []  # those that it reads, and that are no argument and no module's
         self.values: dict[torch.Tensor, torch.Tensor] = {}  # what its float32 runs take for its rounded weights
-        self.ops: set[str] = set()
+        self.parts: dict[torch.Tensor, list[torch.Tensor]] = {}  # the other side's weights that one of its own joins
         self.draws: list[tuple[str, int]] = []
         self.coarsest_format: Format = FLOAT32
-        self.makes_choices = self.is_compiled = self.compiled_code_rounds = False
+        self.makes_choices = self.has_relu = self.is_compiled = self.compiled_code_rounds = False
         self._args, self._kwargs = args, kwargs
-        self._like: Run | None = None  # the reference's real run, whose outputs and padding all others go by
-        self._draws = Draws()
+        self._like: RunRecord | None = None  # the reference's real run, whose outputs and padding all others go by
+        self._draws, self._has_run = Draws(), False
+        self._holders: list[nn.Module] = []  # modules that its code names, and whose parts it calls
         self._outside_compiled_code: dict[nn.Module, bool] = {}
 
     def follow(self, reference: "Implementation") -> None:
         """Draw the same random numbers, and send the same gradient into the same outputs."""
         self._like, self._draws = reference._like, reference._draws  # noqa: SLF001
 
-    def run_for_real(self, *, backward: bool = True) -> Run:
+    def run_for_real(self, *, backward: bool = True) -> RunRecord:
         """Compiled code runs eagerly once before, to find the modules and the tensors that it uses."""
         try:
             run = None if self.is_compiled else self._run_eagerly(backward)
@@ -77,35 +78,33 @@ class Implementation:
         self._like = self._like or run
         return run
 
-    def run_in_float32(self, mode: AbstractContextManager[Any] | None = None, *, backward: bool = True) -> Run:
+    def run_in_float32(self, *modes: AbstractContextManager[Any], backward: bool = True) -> RunRecord:
         """With compiled code run eagerly. Raises `NoFloat32Run`."""
 
-        def record() -> tuple[Run, Arguments]:
+        def record() -> tuple[RunRecord, Arguments]:
             with Lifetime() as during:
-                recorder = CallRecorder(splits_gradients=backward and bool(self._like and self._like.seeded))
+                recorder = CallRecorder(during, splits_gradients=backward)
                 reruns.around_module_calls(during, recorder)
-                return self._call(recorder, mode or nullcontext(), in_float32=True, backward=backward)
+                for mode in modes:
+                    during.enter_context(mode)
+                return self._call(recorder, None, backward)
 
-        done = run_in_float32(record, models=self._models, values=self.values, draws=self._draws)
+        done = run_in_float32(record, models=self.roots, values=self.values, draws=self._draws)
         self.compiled_code_rounds |= done.compiled_code_rounds
         return self._finish_float32(done)
 
-    def run_compiled_in_float32(self) -> Run:
-        def record() -> tuple[Run, Arguments]:
+    def run_compiled_in_float32(self, *, backward: bool) -> RunRecord:
+        def record() -> tuple[RunRecord, Arguments]:
             with Lifetime() as during:
                 recorder = self._record_outside_compiled_code(during)
-                return self._call(recorder, nullcontext(), in_float32=True, backward=True)
+                return self._call(recorder, None, backward)
 
         leaves = [tensor for tensor in self.loose_tensors if tensor.requires_grad]
         return self._finish_float32(
-            run_compiled_in_float32(record, models=self._models, leaves=leaves, values=self.values, draws=self._draws)
+            run_compiled_in_float32(record, models=self.roots, leaves=leaves, values=self.values, draws=self._draws)
         )
 
-    @property
-    def _models(self) -> list[nn.Module]:
-        return [*self.holders, *self.roots]
-
-    def _run_eagerly(self, backward: bool) -> Run | None:
+    def _run_eagerly(self, backward: bool) -> RunRecord | None:
         """None if it has compiled code, and so has not run as it is."""
 
         def call_module(proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,31 +128,32 @@ class Implementation:
 
         with Lifetime() as during:
             sandbox, ops = self._enter_sandbox(during)
-            recorder = CallRecorder(lambda: len(ops.draws))
+            recorder = CallRecorder(during, lambda: len(ops.draws))
             if isinstance(owner := getattr(self.function, "__self__", self.function), nn.Module):
-                self._adopt(sandbox, owner)
+                self._holders.append(owner)
+                sandbox.adopt(owner)
             during.enter_context(torch.compiler.set_stance("force_eager"))
             reruns.before_compiled_calls(during, note_compiled_call)
             reruns.around_module_calls(during, call_module)
             reruns.around_custom_functions(during, apply)
-            run, arguments = self._call(recorder, ops, in_float32=False, backward=backward)
-            if not self.ops:
-                self._learn_from(ops, arguments)
+            run, arguments = self._call(recorder, ops, backward)
+            if not self._has_run:
+                self._learn_from(run, ops, arguments)
             return None if self.is_compiled else self._finish(run, arguments, sandbox.gradients())
 
-    def _run_compiled(self, backward: bool) -> Run:
+    def _run_compiled(self, backward: bool) -> RunRecord:
         with Lifetime() as during:
             sandbox, ops = self._enter_sandbox(during)
             for tensor in self.loose_tensors:
                 if tensor.requires_grad:
                     sandbox.watch_leaf(tensor)
             recorder = self._record_outside_compiled_code(during)
-            run, arguments = self._call(recorder, ops, in_float32=False, backward=backward)
+            run, arguments = self._call(recorder, ops, backward)
             return self._finish(run, arguments, sandbox.gradients())
 
     def _enter_sandbox(self, during: Lifetime) -> tuple[Sandbox, RealOps]:
         sandbox = Sandbox(during)
-        for model in self._models:
+        for model in self.roots:
             sandbox.adopt(model)
         torch.clear_autocast_cache()  # a cast from an earlier run would lead into that run's graph
         during.on_close(torch.clear_autocast_cache)
@@ -164,36 +164,36 @@ class Implementation:
         with unseen():
             for holder in _modules_on_the_stack():
                 if holder not in sandbox and holder is not module and any(each is module for each in holder.modules()):
-                    self.holders.append(holder)
+                    self._holders.append(holder)
                     sandbox.adopt(holder)
             sandbox.adopt(module)
 
     def _record_outside_compiled_code(self, during: Lifetime) -> CallRecorder:
-        recorder = CallRecorder()
+        recorder = CallRecorder(during)
         for module, is_outside in self._outside_compiled_code.items():
             if is_outside:
                 reruns.around_calls_of(during, module, recorder)
         return recorder
 
-    def _learn_from(self, ops: RealOps, arguments: Arguments) -> None:
-        self.ops, self.draws, self.makes_choices = ops.ops | {""}, ops.draws, ops.makes_choices
-        self.coarsest_format = ops.coarsest_format
+    def _learn_from(self, run: RunRecord, ops: RealOps, arguments: Arguments) -> None:
+        self._has_run, self.draws, self.coarsest_format = True, ops.draws, ops.coarsest_format
+        self.makes_choices, self.has_relu = ops.makes_choices, ops.has_relu
         if self._like is None:
             self._draws.dtypes = ops.draw_dtypes
-        called = list(self._outside_compiled_code)
-        inner = {child for module in called for child in module.modules() if child is not module}
-        self.roots = [module for module in called if module not in inner]
-        self.holders = [root for root in ops.sandbox.roots if root not in inner and root not in self.roots]
-        owned = [tensor for model in self._models for tensor in (*model.parameters(), *model.buffers())]
+        outermost = {call.module for call in run.calls if call.parent is None}
+        # Others may have been made for one call, as a loss often is.
+        lasting = [each for each in self._outside_compiled_code if unwrap(each) in outermost or [*each.parameters()]]
+        self.roots = find_roots(lasting, self._holders)
+        owned = [tensor for model in self.roots for tensor in (*model.parameters(), *model.buffers())]
         taken = {None, *map(reruns.storage_key, owned), *arguments.storages}
         self.loose_tensors = [tensor for storage, tensor in ops.older.items() if storage not in taken]
 
-    def _call(
-        self, recorder: CallRecorder, mode: AbstractContextManager[Any], *, in_float32: bool, backward: bool
-    ) -> tuple[Run, Arguments]:
+    def _call(self, recorder: CallRecorder, real_ops: RealOps | None, backward: bool) -> tuple[RunRecord, Arguments]:
+        """Without `real_ops` it is inside a float32 run."""
         with unseen():
-            arguments = Arguments(self._args, self._kwargs, in_float32=in_float32)
-        with mode:
+            arguments = Arguments(self._args, self._kwargs, in_float32=real_ops is None)
+        run_backward = real_ops.sandbox.backward if real_ops else torch.autograd.backward
+        with real_ops or nullcontext():
             result = self.function(*arguments.args, **arguments.kwargs)
             recorder.is_open = False  # a checkpoint will call its modules again
             outputs = output_tensors(result)
@@ -203,15 +203,15 @@ class Implementation:
                 with unseen():
                     seeds = [seeded_gradient(outputs[path], at, run.is_padding) for at, path in enumerate(run.seeded)]
                 with autocast_off_everywhere():
-                    torch.autograd.backward([outputs[path] for path in run.seeded], seeds)
+                    run_backward([outputs[path] for path in run.seeded], seeds)
         return run, arguments
 
     def _begin_record(
         self, outputs: dict[str, torch.Tensor], recorder: CallRecorder, arguments: Arguments, backward: bool
-    ) -> Run:
+    ) -> RunRecord:
         seeded = tuple(path for path, tensor in outputs.items() if tensor.requires_grad and tensor.numel())
         if self._like is not None:
-            check_comparable(self._like.outputs, outputs, "the candidate" if not self.ops else "a later call")
+            check_comparable(self._like.outputs, outputs, "a later call" if self._has_run else self.label)
             seeded = self._like.seeded if set(self._like.seeded) <= set(seeded) else ()
             is_padding = self._like.is_padding
         elif not any(map(holds_numbers, outputs.values())):
@@ -223,22 +223,33 @@ class Implementation:
             outermost = [call for call in recorder.calls if call.parent is None]
             is_padding = outermost[0].is_padding if outermost else None
         kept = {path: tensor.detach().clone() for path, tensor in outputs.items()}  # it may be a reused buffer
-        return Run(kept, recorder.calls, recorder.classes, is_padding, seeded if backward else (), {}, arguments.shared)
+        return RunRecord(
+            kept, recorder.calls, recorder.classes, is_padding, seeded if backward else (), {}, arguments.shared
+        )
 
-    def _finish_float32(self, done: Float32Run[tuple[Run, Arguments]]) -> Run:
+    def _finish_float32(self, done: Float32Run[tuple[RunRecord, Arguments]]) -> RunRecord:
         run = self._finish(*done.output, done.gradients)
         run.kernels = done.kernels
         return run
 
-    def _finish(self, run: Run, arguments: Arguments, gradients: dict[torch.Tensor, torch.Tensor]) -> Run:
+    def _finish(self, run: RunRecord, arguments: Arguments, gradients: dict[torch.Tensor, torch.Tensor]) -> RunRecord:
         if run.seeded:
             with unseen(), autocast_off_everywhere():
                 for name, leaf in arguments.leaves.items():
                     gradient = gradients.pop(leaf, leaf.grad)
                     if gradient is not None and gradient.numel():
                         run.gradients[name] = sketch_grid(gradient)
-                run.gradients |= {leaf: sketch_grid(each) for leaf, each in gradients.items() if each.numel()}
+                for leaf, gradient in gradients.items():
+                    if gradient.numel() and not reruns.is_wrapper(gradient):
+                        run.gradients |= self._sketch_gradient(leaf, gradient)
         return run
+
+    def _sketch_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor) -> dict[Leaf, Sketch]:
+        if leaf not in self.parts:
+            return {leaf: sketch_grid(gradient)}
+        parts = self.parts[leaf]
+        pieces = gradient.flatten().split([part.numel() for part in parts])
+        return {part: sketch_grid(piece.view(part.shape)) for part, piece in zip(parts, pieces, strict=True)}
 
 
 def _modules_on_the_stack() -> list[nn.Module]:

@@ -8,7 +8,6 @@ from ..compat import reruns
 from ..compat.dispatch import DispatchMode
 
 CHOICES = frozenset({"topk", "sort", "argsort", "argmax", "argmin", "max", "min"})
-RELU_BACKWARD = "threshold_backward"
 _TIE = 1e-5  # of the largest score. Two float32 runs of the same sums stay well within it
 _RAMP = 0.01  # of the mean activation: the stretch over which a ReLU's gradient fades in
 
@@ -16,8 +15,9 @@ _RAMP = 0.01  # of the mean activation: the stretch over which a ReLU's gradient
 class SettledTies(DispatchMode):
     """Of scores that are equal but for float32's rounding, the first wins, whichever op makes the choice."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_counts: bool = False) -> None:
         super().__init__()
+        self._only_counts = only_counts
         self.ties = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,6 +33,8 @@ class SettledTies(DispatchMode):
         indices = result if isinstance(result, torch.Tensor) else result[1]
         kept = indices if indices.dim() == args[0].dim() else indices.unsqueeze(dim)
         order = self._order(args[0], dim, kept.size(dim), is_descending=is_descending)
+        if self._only_counts:
+            return result
         picks = order.reshape(indices.shape)
         return picks if result is indices else (args[0].gather(dim, order).reshape(indices.shape), picks)
 
