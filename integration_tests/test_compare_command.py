@@ -7,10 +7,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
+from integration_tests.test_output_figures import nats
+from precision_hooks import Report
 from precision_hooks.cli import main
 from precision_hooks.compat.calls import SUITS_COMPILE
-from tests.support import ROOT, free_port, python
+from tests.support import ROOT, free_port, llama, python
 
 COMPARE = ("-m", "precision_hooks", "compare")
 
@@ -41,7 +44,9 @@ def test_a_plain_loop_ends_before_its_first_update_and_compiled_code_stays_compi
     done = python(*COMPARE, "--html", "out/page.html", "--report-path", "report.json", train, "--html", "theirs")
     assert done.returncode == 0 and "went on" not in done.stdout and "Warning" not in done.stderr, done.stderr
     assert "arguments ['--html', 'theirs']" in done.stdout and "ran compiled" in done.stdout
-    assert re.search(r"gradients +cosine", done.stdout) and re.search(r"\n  up ~ +bfloat16", done.stdout)
+    assert re.search(r"gradients +\S+% from float32's, cosine", done.stdout) and re.search(
+        r"\n  up ~ +bfloat16", done.stdout
+    )
     assert done.stdout.splitlines()[-1].startswith("No op blew up") and "Conv1d" not in done.stdout
     assert "<svg" in Path("out/page.html").read_text() and json.loads(Path("report.json").read_text())["comparison"]
 
@@ -97,3 +102,28 @@ def test_a_script_that_fails_keeps_its_status():
 )
 def test_bad_usage(arguments, message, capsys):
     assert main(["compare", *arguments]) == 2 and message in capsys.readouterr().err
+
+
+def test_under_the_trainer_of_transformers_the_output_and_its_shares_are_measured():
+    train = script("""
+        from integration_tests.support import hf_trainer
+        torch.manual_seed(0)
+        trainer = hf_trainer(net := llama(initializer_range=0.3), bf16=True)
+        ids = trainer.train_dataset[0]["input_ids"]
+        trainer.train_dataset = [{"input_ids": ids, "labels": ids}] * 8
+        torch.save((net.state_dict(), torch.as_tensor(ids)[None]), "run.pt")
+        trainer.train()
+    """)
+    done = python(*COMPARE, "--report-path", "report.json", "--tolerance", "1e-4", train)
+    assert done.returncode == 1 and "failed: the output's error is" in done.stderr, done.stdout + done.stderr
+    weights, ids = torch.load("run.pt")
+    (net := llama()).load_state_dict(weights)
+    with torch.autocast("cpu"):
+        real = net(ids).logits
+    table = Report.from_dict(json.loads(Path("report.json").read_text())).comparison
+    assert table.output_error == pytest.approx(nats(real, net(ids).logits), rel=0.02) and abs(table.unexplained) < 0.1
+
+
+def test_a_script_in_which_nothing_can_be_measured_fails():
+    done = python(*COMPARE, script("print(1)"))
+    assert done.returncode == 1 and "failed: nothing could be measured" in done.stderr

@@ -134,11 +134,11 @@ def test_check_raises_when_nothing_was_measured():
 
 
 def test_the_closing_line_gives_the_share_of_ops_that_were_shadowed(capsys):
-    def share(width):
-        assert loop(Net(width), points(3), "bf16").report.not_checked == []
+    def share(net):
+        loop(net, points(3), "bf16")
         return int(re.search(r"3 steps, .*, (\d+)% of ops shadowed", capsys.readouterr().err)[1])
 
-    assert share(32) == 100 > share(80_000)
+    assert share(Net(32)) == share(Net(80_000)) == 100 > share(Around(custom_op, nn.Linear(8, 1)))
 
 
 def test_flash_attention_is_causal_from_the_lower_right():

@@ -49,10 +49,10 @@ def test_the_table_shows_what_each_layers_range_loses():
     scaled = (x * (448 / 1e5)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     with compare_to_float32(net) as comparison:
         net(x).sum().backward()
-    casts = {(cast.name, cast.is_backward): cast for cast in comparison.table.fp8_casts}
-    assert set(casts) == {(name, is_backward) for name in "024" for is_backward in (False, True)}
-    assert casts["0", False].flushed == pytest.approx((scaled == 0).float().mean().item(), rel=0.01)
-    assert casts["0", False].saturated == 0 and re.search(r"float8_e4m3fn +forward +\d\d% +0%", str(comparison))
+    casts = {(cast.name, cast.dtype.removeprefix("float8_")): cast for cast in comparison.table.fp8_casts}
+    assert set(casts) == {(name, kind) for name in "024" for kind in ("e4m3fn", "e5m2")}
+    assert casts["0", "e4m3fn"].flushed == pytest.approx((scaled == 0).float().mean().item(), rel=0.01)
+    assert casts["0", "e4m3fn"].saturated == 0 and re.search(r"float8_e4m3fn +\d\d% +0%", str(comparison))
     assert "flushed" in comparison.to_html()
 
 
@@ -62,7 +62,8 @@ def test_a_transformers_ordinary_error_is_no_jump():
         with torch.autocast("cpu"):
             loss = language_loss(net, sentences(1)[0])
         loss.backward()
-    assert comparison.findings == [] and max(module.error for module in comparison.modules.values()) > 0.1
+    assert comparison.findings == [] and not comparison.table.choices
+    assert max(module.error for module in comparison.modules.values()) > 0.1
 
 
 def test_a_jump_behind_an_8_bit_layer_is_still_found():

@@ -262,3 +262,9 @@ def test_an_overflow_that_ends_the_step_with_an_exception_is_told():
         frames = net(torch.randn(300, 2, 8)).float().log_softmax(-1)
         F.ctc_loss(frames, torch.ones(2, 4, dtype=torch.long), (mask.sum(-1) / 320).long(), torch.full((2,), 4))
     assert rules(guard.report) == ["hidden-overflow"] and "the cast to int64 hid it" in str(guard.report)
+
+
+def test_a_guards_curve_calls_an_error_without_the_changed_choices_a_lower_bound():
+    x = torch.randn(512, 8)
+    (row,) = loop(Routed(), [(x, x)] * 3, "bf16").report.history
+    assert "output_error" not in row and row["output_error_at_least"] > 0

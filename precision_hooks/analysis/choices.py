@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ..facts import ChangedChoice
-from ..policy.formats import is_low_precision
+from ..policy.formats import is_8_bit, is_low_precision
 from ..policy.precision import dtype_name
 from ..report.table import Choice, percent
 from ..shadow.choices import CLIPS, WHOLE_NUMBERS
@@ -102,9 +102,14 @@ def _other_steps(graph: ErrorGraph, ops: Collection[int]) -> Iterator[str]:
 
 def _makes_samples(graph: ErrorGraph, at: int) -> bool:
     """Whether these whole numbers end up as the samples of a signal."""
-    later = graph.nodes[at : at + 4]  # a round, a clamp and a cast
+    return any(dtype_name(node.dtype) in _SAMPLE_DTYPES for node in _next_ops(graph, at))
+
+
+def _next_ops(graph: ErrorGraph, at: int) -> list[Node]:
+    """The op, and those that take up its result at once, as in a round, a clamp and a cast."""
+    later = graph.nodes[at : at + 4]
     onward = walk([at], lambda each: (node.index for node in later if each in node.parents))
-    return any(dtype_name(graph.nodes[each].dtype) in _SAMPLE_DTYPES for each in onward)
+    return [graph.nodes[each] for each in onward]
 
 
 def _totals(graph: ErrorGraph, *, curable: bool) -> dict[object, _Total]:
@@ -113,6 +118,8 @@ def _totals(graph: ErrorGraph, *, curable: bool) -> dict[object, _Total]:
         if note.is_curable != curable or note.node >= len(graph.nodes):
             continue
         node = graph.nodes[note.node]
+        if note.what == CLIPS and any(is_8_bit(later.dtype) for later in _next_ops(graph, note.node)):
+            continue  # a cast to 8 bits has to saturate like this
         key = node.site.line, family(node.site.module), node.name, note.what, note.is_shown
         each = totals.setdefault(key, _Total(note.what, note.is_shown))
         differ, harmful, total, values, is_noise = graph.values(note.counts)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..facts import OpCall
-from ..policy.formats import format_of
 from ..shadow.engine import Measured
 from ..shadow.measure import Reading
 from ..shadow.recording import Recording
@@ -121,9 +120,9 @@ class ErrorGraph:
 
 
 def _coarsest_roundoffs(nodes: Sequence[Node]) -> list[float]:
-    """For each op, the roundoff of the coarsest format that a value on the way to it was stored in."""
+    """For each op, the roundoff of the coarsest format that a value on the way to it was rounded to."""
     found: list[float] = []
     for node in nodes:
-        own = format_of(node.dtype)
+        own = node.format
         found.append(max([own.roundoff if own else 0.0, *(found[at] for at in node.parents)]))
     return found

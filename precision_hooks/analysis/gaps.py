@@ -35,26 +35,36 @@ class Gaps:
             return self._unknown_from is not None
         return bool(self._upstream[at] - {Gap.RANKS})
 
+    def is_lost(self, at: int | None) -> bool:
+        """Whether a whole shadow was lost on the way, so that what is left of the error says little."""
+        return at is None or not self._upstream[at].isdisjoint((Gap.KERNEL, Gap.SIZE))
+
     def share_shadowed(self, ops: Collection[int]) -> float | None:
         """Of these ops, less those that had nothing to round."""
         gaps = [self._own.get(at, Measured()).gap for at in ops if at in self._own or at in self._measured]
         gaps = [gap for gap in gaps if gap is not Gap.RANKS]
         return sum(gap in (None, Gap.FIGURES) for gap in gaps) / len(gaps) if gaps else None
 
-    def describe(self, ops: Collection[int], *, for_figures: bool) -> Iterator[str]:
-        """For `not_checked`. A gap that hides no fault counts only where there are figures."""
-        own = [(self._nodes[at], each) for at, each in sorted(self._own.items()) if at in ops]
-        lost = _places(own, (Gap.KERNEL, Gap.SIZE))
+    def lost_shadows(self, ops: Collection[int]) -> Iterator[str]:
+        """For `not_checked`: where, among these ops, a fault could hide."""
+        lost = _places(self._among(ops), (Gap.KERNEL, Gap.SIZE))
         if self._unknown_from:
             _, site, reason = self._unknown_from
             if reason:
                 lost[reason] = [site]
         if lost:
             yield f"the float32 shadow is lost where {_listed(lost)}"
-        if for_figures and (reduced := _places(own, (Gap.FIGURES,))):
+
+    def lost_errors(self, ops: Collection[int]) -> Iterator[str]:
+        """For `not_checked`: where no fault can hide, but some of the error does."""
+        own = self._among(ops)
+        if reduced := _places(own, (Gap.FIGURES,)):
             yield f"the errors are lower bounds from where {_listed(reduced)}"
-        if for_figures and any(measured.gap is Gap.RANKS for _, measured in own):
+        if any(measured.gap is Gap.RANKS for _, measured in own):
             yield PAST_A_COLLECTIVE
+
+    def _among(self, ops: Collection[int]) -> list[tuple[Node, Measured]]:
+        return [(self._nodes[at], each) for at, each in sorted(self._own.items()) if at in ops]
 
     def _has_error(self, node: Node) -> bool:
         return is_low_precision(node.dtype) or any(at in self._measured for at in node.parents)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..facts import Key, Site
+from ..policy.formats import FLOAT32
 from ..report.table import ParameterRow
 from ..shadow.gradient_meter import GradientNote, GradientSums
 from ..trace.op import Node, Phase
@@ -54,7 +55,8 @@ def gradient_error(graph: ErrorGraph) -> GradientError:
     if is_whole and not (has_size or total.not_finite):
         limits.append("the gradients' error and cosine were not measured: in float32 they are all zero")
     is_measured = is_whole and has_size
-    has_bound = has_size and total.gap > 0 and not is_whole and all(None not in note.makers for note in notes)
+    is_lost = any(graph.gaps.is_lost(at) for note in notes for at in note.makers)
+    has_bound = has_size and total.gap > 0 and not (is_whole or is_lost)
     scale = math.prod(graph.values(graph.recording.loss_scale))
     return GradientError(
         error=_error(total) if is_measured else None,
@@ -90,9 +92,11 @@ def gradient_sources(graph: ErrorGraph) -> list[Source]:
         handed_on = _inputs_parts(graph, at)
         for parent, share in handed_on.items():
             parts[parent] += part * share
-        if (own := part * (1 - math.fsum(handed_on.values()))) > 0:
-            node = graph.nodes[at]
-            kept[node.site.line, family(node.site.module), node.name, node.phase is Phase.BACKWARD][at] = own
+        own = part * (1 - math.fsum(handed_on.values()))
+        if own > 0:
+            node = _last_rounding(graph, graph.nodes[at])
+            ops = kept[node.site.line, family(node.site.module), node.name, node.phase is Phase.BACKWARD]
+            ops[node.index] = ops.get(node.index, 0.0) + own
     found = [
         Source([graph.nodes[at] for at in sorted(ops, key=ops.__getitem__, reverse=True)], sum(ops.values()) / total)
         for ops in kept.values()
@@ -103,6 +107,16 @@ def gradient_sources(graph: ErrorGraph) -> list[Source]:
 def main_source(sources: Sequence[Source]) -> Site | None:
     """None unless one place stands out."""
     return sources[0].nodes[0].site if sources and sources[0].part >= _MAIN_PART else None
+
+
+def _last_rounding(graph: ErrorGraph, node: Node) -> Node:
+    """The op itself if it rounds. If it only amplifies, as a float32 softmax does, the op whose rounding that is."""
+    while node.format is None or node.format.holds(FLOAT32):
+        worst = max(node.parents, key=lambda at: graph.readings[at].error, default=None)
+        if worst is None or not graph.readings[worst].error:
+            break
+        node = graph.nodes[worst]
+    return node
 
 
 def _inputs_parts(graph: ErrorGraph, at: int) -> dict[int, float]:

@@ -10,6 +10,7 @@ from ..report.table import NATS, percent
 from ..shadow.distance import Distance
 from ..shadow.output import final_outputs
 from ..shadow.output_meter import OutputNote
+from .choices import left_out
 from .errors import ErrorGraph
 
 # Shares are the first term of a series. They are shown only if they add up to about the error.
@@ -28,6 +29,7 @@ class OutputError(NamedTuple):
     at_least: float | None = None  # what was measured of it, where some error was lost on the way
     unit: str | None = None
     is_sampled: bool = False
+    leaves_out_choices: bool = False  # a choice or a draw before it is not float32's
     limit: str | None = None
 
 
@@ -37,6 +39,8 @@ def output_error(graph: ErrorGraph) -> OutputError:
     nodes = tuple(each.node for each in outputs)
     if not outputs:
         return OutputError(nodes, limit=_NO_OUTPUT if graph.recording.module_calls else None)
+    if any(map(graph.gaps.is_lost, nodes)):
+        return OutputError(nodes)
     is_lower_bound = any(map(graph.gaps.is_lower_bound, nodes))
     distance = Distance()
     for output in outputs:
@@ -46,7 +50,13 @@ def output_error(graph: ErrorGraph) -> OutputError:
         distance.include(graph.values(note.sums), are_logits=output.dim is not None)
     if distance.error is None:
         return OutputError(nodes, limit=_UNDEFINED)
-    found = OutputError(nodes, distance, None, distance.unit, any(output.values.is_sampled for output in outputs))
+    found = OutputError(
+        nodes,
+        distance,
+        unit=distance.unit,
+        is_sampled=any(output.values.is_sampled for output in outputs),
+        leaves_out_choices=left_out(graph, graph.upstream(nodes)) is not None,
+    )
     if distance.undefined:
         part = f"{percent(distance.undefined / distance.total)} of its {'rows' if distance.unit == NATS else 'values'}"
         found = found._replace(limit=f"the output's error leaves out {part}, which are inf or NaN in float32 too")

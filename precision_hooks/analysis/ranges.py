@@ -8,14 +8,14 @@ from .errors import ErrorGraph
 
 
 def fp8_casts(graph: ErrorGraph) -> tuple[Fp8Cast, ...]:
-    """For each module, format and direction, the worst of its casts."""
-    worst: dict[tuple[str, str, str, bool], tuple[float, float]] = {}
+    """For each module and format, the worst of its casts."""
+    worst: dict[tuple[str, str, str], tuple[float, float]] = {}
     for node, measured in zip(graph.nodes, graph.measured, strict=True):
         losses = RangeLosses(*graph.values(measured.range_losses))
-        module, is_backward = node.site.module, node.phase is Phase.BACKWARD
-        if not losses.nonzero or module is None or not (is_backward or graph.counts(node.index)):
+        module, counts = node.site.module, node.phase is not Phase.FORWARD or graph.counts(node.index)
+        if not losses.nonzero or module is None or not counts:
             continue
-        key = module.model or "", module.name, dtype_name(node.dtype), is_backward
+        key = module.model or "", module.name, dtype_name(node.dtype)
         flushed, saturated = worst.get(key, (0.0, 0.0))
         at_the_limit = max(0.0, losses.saturated - 1)  # a scale puts the largest value right there
         worst[key] = max(flushed, losses.flushed / losses.nonzero), max(saturated, at_the_limit / losses.nonzero)

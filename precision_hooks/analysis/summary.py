@@ -39,10 +39,13 @@ def summarize_pass(recording: Recording) -> PassSummary:
     faults, outcomes = find_faults(graph), find_outcomes(graph)
     output, gradients = output_error(graph), gradient_error(graph)
     sources = gradient_sources(graph) if gradients.error or gradients.at_least else []
+    error, at_least = output.distance.error if output.distance else None, output.at_least
+    if output.leaves_out_choices:  # a curve has no room for a note
+        error, at_least = None, error or at_least
     figures = PassFigures(
-        output_error=output.distance.error if output.distance else None,
+        output_error=error,
         output_unit=output.unit,
-        output_error_at_least=output.at_least,
+        output_error_at_least=at_least,
         gradient_error_at_least=gradients.at_least,
         largest=largest_activation(graph),
         largest_in_float16=largest_activation(graph, torch.float16),
@@ -85,13 +88,14 @@ def _behind_figures(graph: ErrorGraph, output: OutputError) -> set[int]:
 def _limits_of_figures(graph: ErrorGraph, output: OutputError, gradients: GradientError) -> Iterator[str]:
     """A light recording shows no table, and so has none."""
     if graph.recording.is_full:
-        yield from filter(None, (output.limit, *gradients.limits, left_out(graph, _behind_figures(graph, output))))
+        behind_figures = _behind_figures(graph, output)
+        yield from graph.gaps.lost_errors(graph.leads_to_loss | behind_figures)
+        yield from filter(None, (output.limit, *gradients.limits, left_out(graph, behind_figures)))
 
 
 def _limits(graph: ErrorGraph, output: OutputError) -> Iterator[str]:
     yield from graph.recording.limits
-    relevant = graph.leads_to_loss | _behind_figures(graph, output)
-    yield from graph.gaps.describe(relevant, for_figures=graph.recording.is_full)
+    yield from graph.gaps.lost_shadows(graph.leads_to_loss | _behind_figures(graph, output))
     for node in (graph.nodes[at] for at in graph.unsure[:1]):
         where = f"{users_name(node.name)} at {node.site.line}"
         yield f"{where} loses its digits in eager code; whether it does compiled is not known"

@@ -13,7 +13,7 @@ from ..shadow.module_meter import ModuleCall
 from ..trace.op import Phase
 from ..trace.op_table import users_name
 from .blame import place_of
-from .choices import choices_for_table, left_out
+from .choices import choices_for_table
 from .errors import ErrorGraph
 from .gradients import GradientError, Source
 from .jumps import far_off
@@ -51,7 +51,7 @@ def make_table(
         top_picks_differ=distance.top_picks_differ,
         choices=choices_for_table(graph),
         output_is_sampled=output.is_sampled,
-        output_leaves_out_choices=bool(output.distance and left_out(graph, graph.upstream(output.nodes))),
+        output_leaves_out_choices=output.leaves_out_choices,
         gradient_error=gradients.error,
         parameters=gradients.parameters,
         gradient_sources=tuple(_source(each) for each in sources[:_MOST_SOURCES] if each.part >= _SMALLEST_PART),

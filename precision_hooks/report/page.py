@@ -147,9 +147,6 @@ def document(title: str, body: str) -> str:
     return f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n{body}\n</body>\n</html>\n'
 
 
-_document = document
-
-
 def render_report(
     headline: str,
     findings: Sequence[str],

@@ -85,7 +85,6 @@ class Fp8Cast:
     model: str
     name: str
     dtype: str
-    is_backward: bool
     flushed: float  # the share of the values that were not zero, and became zero
     saturated: float  # the share that lay beyond the format's largest value
 
@@ -344,17 +343,17 @@ class Table:
         return Grid(("gradients, by their part of the error", "part", "error", "cosine"), rows, _SHOWN_OF_GRADIENTS)
 
     def _fp8_grid(self) -> Grid:
-        equal: dict[tuple[str, str, str, bool], list[Fp8Cast]] = {}
+        equal: dict[tuple[str, str, str], list[Fp8Cast]] = {}
         for each in self.fp8_casts:
-            equal.setdefault((each.model, _without_numbers(each.name), each.dtype, each.is_backward), []).append(each)
+            equal.setdefault((each.model, _without_numbers(each.name), each.dtype), []).append(each)
         rows = []
-        for (model, _, dtype, is_backward), group in equal.items():
+        for (model, _, dtype), group in equal.items():
             name = self._prefix(model) + summarize([each.name for each in group]) if group[0].name else model
             flushed, saturated = max(each.flushed for each in group), max(each.saturated for each in group)
-            cells = name, dtype, "backward" if is_backward else "forward", percent(flushed), percent(saturated)
+            cells = name, dtype, percent(flushed), percent(saturated)
             rows.append((flushed + saturated, cells))
         rows.sort(key=lambda row: -row[0])
-        columns = "8-bit layers, by what their range loses", "dtype", "pass", "flushed", "saturated"
+        columns = "8-bit layers, by what their range loses", "dtype", "flushed", "saturated"
         return Grid(columns, [cells for _, cells in rows], _SHOWN)
 
     def _incomplete_verdict(self, kinds: str) -> str:
@@ -443,9 +442,7 @@ def aligned(grid: Grid) -> Iterator[str]:
             yield f"  {name}"
             name = ""
         columns = zip(values, widths, grid.columns[1:], strict=True)
-        padded = [
-            text.ljust(width) if title in ("dtype", "pass") else text.rjust(width) for text, width, title in columns
-        ]
+        padded = [text.ljust(width) if title == "dtype" else text.rjust(width) for text, width, title in columns]
         yield "  " + "   ".join([name.ljust(name_width), *padded])
 
 

@@ -39,13 +39,13 @@ class _Count(NamedTuple):
 
 
 class ChoiceCounter:
-    """`post_layer` shows what a cast would cure. `whole`, if given, shows all that differs from float32."""
+    """`post_layer` shows what a cast would cure, and `whole` all that differs from float32."""
 
-    def __init__(self, post_layer: Shadow, whole: Shadow | None) -> None:
+    def __init__(self, post_layer: Shadow, whole: Shadow) -> None:
         self.notes: list[ChoiceNote] = []
         self.unused_picks: set[int] = set()
         self._post_layer, self._graph = post_layer, post_layer.graph
-        self._shadows = [post_layer] if whole is None else [post_layer, whole]
+        self._shadows = post_layer, whole
 
     def before_write(self, op: Op) -> None:
         if op.info.is_in_place:

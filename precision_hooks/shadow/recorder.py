@@ -51,7 +51,7 @@ class Recorder(Listener):
     def __init__(self, current: Pass, budget: Budget = LIGHT) -> None:
         self.current, graph = current, current.graph
         self.shadow, self._post_layer = Shadow(graph, budget), PostLayerShadow(graph, POST_LAYER)
-        self._choices = ChoiceCounter(self._post_layer, None)
+        self._choices = ChoiceCounter(self._post_layer, self.shadow)
         self._results = ResultMeter(self._post_layer)
         self._outputs = OutputMeter(self.shadow, with_shares=False)
         self._unwritten = UnwrittenRows(graph)
@@ -230,7 +230,6 @@ class FullRecorder(Recorder):
         super().__init__(current, FULL)
         self.follows_backward = True
         self.gradients = GradientMeter(self.shadow, current.modules, accumulates=many_passes)
-        self._choices = ChoiceCounter(self._post_layer, self.shadow)
         self._outputs = OutputMeter(self.shadow, with_shares=True)
         self._modules = ModuleMeter(self.shadow)
         self._headroom, self._flops = Headroom(), FlopCount()
