@@ -1,6 +1,7 @@
 """Every test starts from clean global state, and must leave it clean."""
 
 import gc
+import inspect
 import logging
 import os
 import sys
@@ -13,6 +14,8 @@ import torch
 import torch.distributed as dist
 
 from integration_tests.ranks.worker import fsdp2_on_cpu
+from precision_hooks.compat.patch_list import is_listed
+from precision_hooks.compat.patching import Lifetime
 from tests.support import global_state, reset_accelerate
 
 pytest_plugins = ["integration_tests.simulated_cuda.plugin"]
@@ -36,6 +39,23 @@ def clean_state(tmp_path, monkeypatch):
     if global_state() != before:
         gc.collect()  # a guard that nobody closed goes with its Accelerator or Fabric
     assert global_state() == before
+
+
+@pytest.fixture(autouse=True)
+def only_listed_patches(monkeypatch):
+    """Each patch that the package makes in a test must be in compat/patch_list.py."""
+
+    def intercept(lifetime, owner, name, *args, **kwargs):
+        caller = inspect.currentframe().f_back
+        caller = caller.f_back if caller.f_code.co_name == "intercept_on" else caller
+        if caller.f_globals["__name__"].startswith("precision_hooks.") and not is_listed(owner, name):
+            unlisted.add(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+        plain_intercept(lifetime, owner, name, *args, **kwargs)
+
+    unlisted, plain_intercept = set(), Lifetime.intercept
+    monkeypatch.setattr(Lifetime, "intercept", intercept)
+    yield
+    assert not unlisted
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from precision_hooks.compat.patch_list import When, patches_in_place
 from precision_hooks.util.state import autocast_depth
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -126,21 +127,21 @@ def own_faults(report):
 
 
 def global_state():
-    """Everything process-wide that a guard touches."""
+    """Everything process-wide that a guard touches. A callback's patches stay for as long as a test's variables do."""
     from torch._dynamo import eval_frame, output_graph
 
     hooks = nn.modules.module
     steps = sys.modules["torch.optim.optimizer"]
+    patches = (f"{patch.owner}.{name}" for patch, name in patches_in_place() if patch.when is not When.CALLBACK)
     return {
+        "patches": sorted(patches),
         "module hooks": len(hooks._global_forward_pre_hooks) + len(hooks._global_forward_hooks),
-        "always-called hooks": len(hooks._global_forward_hooks_always_called),
         "optimizer hooks": len(steps._global_optimizer_pre_hooks) + len(steps._global_optimizer_post_hooks),
         "modes": torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack(),
         "backward": torch.autograd._engine_run_backward,
         "scaler": [vars(torch.amp.GradScaler)[name] for name in ("scale", "unscale_", "step")],
         "dynamo": (eval_frame._callback_from_stance, eval_frame._is_skip_guard_eval_unsafe_stance),
         "compiler": output_graph.OutputGraph.call_user_compiler,
-        "compiled modules": vars(eval_frame.OptimizedModule).get("__call__"),
         "autocast depth": autocast_depth(),
         "default dtype": torch.get_default_dtype(),
     }

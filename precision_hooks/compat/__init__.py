@@ -1,1 +1,4 @@
-"""Every private name of torch's that the package uses, and all patching. tests/compat has a contract test for each."""
+"""Every private name of torch's that the package uses, and the means of patching, with the list of all patches.
+
+tests/compat has a contract test for each name.
+"""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-
 from torch import fx
 
 from .fx_graphs import EXAMPLE, GraphCopy
@@ -19,7 +18,7 @@ _LOCAL = ("_local_tensor",)
 IS_BACKWARD = "is_backward"  # a key in a node's `meta`
 
 
-class Source(NamedTuple):
+class InputPath(NamedTuple):
     """Where the value for a placeholder is, among the arguments of a compiled graph."""
 
     index: int
@@ -34,7 +33,7 @@ class Source(NamedTuple):
 
 class AtenGraph(NamedTuple):
     copy: GraphCopy
-    sources: list[Source | None]  # None where the value cannot be had
+    sources: list[InputPath | None]  # None where the value cannot be had
 
 
 @dataclass
@@ -149,7 +148,7 @@ class _Builder:
         self.made: dict[tuple[int, _Path], Any] = {}  # by an example's id, and the way to a part of it
         self._inputs = inputs
         self._graph, self._attributes = fx.Graph(), dict[str, Any]()
-        self._sources: list[Source | None] = []
+        self._sources: list[InputPath | None] = []
 
     def add(self, piece: _Piece, inputs: list[int], results: dict[tuple[int, _Path], Any]) -> None:
         needed = {node for node in results.values() if isinstance(node, fx.Node)}
@@ -180,10 +179,10 @@ class _Builder:
             if (example, path) in self.made:
                 return self.made[example, path]
             if inputs is self._inputs:
-                source = Source(whole.idx, path)
+                source = InputPath(whole.idx, path)
             elif example in self._inputs:
-                source = Source(self._inputs.index(example), path)
+                source = InputPath(self._inputs.index(example), path)
         elif type(whole).__name__ == "TangentAOTInput" and type(whole.output).__name__ == "PlainAOTOutput":
-            source = Source(len(self._inputs) + whole.output.idx, path)
+            source = InputPath(len(self._inputs) + whole.output.idx, path)
         self._sources.append(source)
         return self._graph.placeholder(f"input_{len(self._sources)}")

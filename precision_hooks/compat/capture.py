@@ -11,6 +11,7 @@ import torch
 from .patching import Lifetime, Shared
 
 _core: Any = torch._C
+_PRE_DISPATCH = _core.DispatchKey.PreDispatch
 _recording_threads: list[int] = []
 # A pipeline runs each stage once on uninitialised memory, to learn its shapes. The last name is that of older versions.
 _SHAPE_INFERENCE = ("_forward_metadata_inference", "_backward_metadata_inference", "_shape_inference")
@@ -18,9 +19,11 @@ _SHAPE_INFERENCE = ("_forward_metadata_inference", "_backward_metadata_inference
 
 def is_capturing() -> bool:
     """Inside dynamo, `torch.export`, `make_fx`, `jit.trace` or a `FakeTensorMode`. Dynamo can trace this function."""
-    if torch.compiler.is_compiling() or _core._is_tracing() or threading.get_ident() in _recording_threads:
+    if torch.compiler.is_compiling() or _core._is_tracing():
         return True
-    if _core._dispatch_tls_is_dispatch_key_included(_core.DispatchKey.PreDispatch):
+    if _recording_threads and threading.get_ident() in _recording_threads:
+        return True
+    if _core._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
         return True
     return _core._len_torch_dispatch_stack() > 0 and any(map(_core._get_dispatch_mode, _kinds_of_torchs_own_modes()))
 

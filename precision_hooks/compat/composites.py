@@ -53,6 +53,9 @@ _TAKE_ANOTHER_PATH: dict[str, Callable[..., bool]] = {
     "linear": _promotes_its_bias,
     "cross_entropy_loss": _smooths_with_weights,
 }
+# Autocast would lower the matmuls inside these ops' parts. Their hooks are on even before the first op under autocast.
+_HIDE_MATMULS = ("pinverse", "cdist", "bilinear")
+_ALWAYS_HOOKED = {f"aten::{name}" for name in (*_TAKE_ANOTHER_PATH, *_HIDE_MATMULS)}
 _FREQUENT = frozenset({"linear", "matmul"})  # their parts need no hook, and a model would meet up to three a layer
 
 
@@ -87,6 +90,17 @@ def arrived_whole(func: Any) -> bool:
 @functools.cache
 def autocast_keys() -> tuple[Any, ...]:
     return tuple(key for label, key in _core.DispatchKey.__members__.items() if label.startswith("Autocast"))
+
+
+def is_autocast_on(*, for_caller: bool) -> bool:
+    """On any device: now, or, from a mode's handler, where the op was called."""
+    excluded = callers_excluded_keys() if for_caller else _core._dispatch_tls_local_exclude_set()
+    return bool(_autocast_bits() & ~excluded.raw_repr())
+
+
+@functools.cache
+def _autocast_bits() -> int:
+    return sum(_core.DispatchKeySet(key).raw_repr() for key in autocast_keys())
 
 
 def has_kernel(name: str, key: Any) -> bool:
@@ -171,36 +185,52 @@ def _run_pending() -> None:
 def self_test() -> None:
     """With the hooks installed: use each name that only a hooked call would use."""
     _only_our_mode_is_on()
+    is_autocast_on(for_caller=False)
+    _ = _core._dispatch_get_registrations_for_dispatch_key
     _ = _core._are_functorch_transforms_active, _core._get_dispatch_stack_at, _core._ExcludeDispatchKeyGuard
     _with_snapshot(callers_excluded_keys)
 
 
-def _install(lifetime: Lifetime) -> None:
-    def hook_all(names: set[str]) -> None:
-        for name in filter(is_composite, names - hooked):
-            hooked.add(name)
-            library = libraries.get(namespace := name.partition("::")[0])
-            if library is None:
-                library = libraries[namespace] = torch.library.Library(namespace, "IMPL")
-                lifetime.on_close(library._destroy)
-            hook = _atens_hook(name) if namespace == "aten" else _make_hook(name)
-            library.impl(name, hook, "PythonTLSSnapshot", with_keyset=True)
+class _Hooks:
+    """Kernels that stay until a lifetime ends."""
 
+    def __init__(self, lifetime: Lifetime) -> None:
+        self._lifetime = lifetime
+        self._hooked: set[str] = set()
+        self._libraries: dict[str, torch.library.Library] = {}
+
+    def add(self, names: set[str]) -> None:
+        for name in filter(is_composite, names - self._hooked):
+            self._hooked.add(name)
+            namespace = name.partition("::")[0]
+            if namespace not in self._libraries:
+                self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+                self._lifetime.on_close(self._libraries[namespace]._destroy)
+            hook = _atens_hook(name) if namespace == "aten" else _make_hook(name)
+            self._libraries[namespace].impl(name, hook, "PythonTLSSnapshot", with_keyset=True)
+
+
+def _install(lifetime: Lifetime) -> None:
+    ours = torch.library.Library("precision_hooks", "FRAGMENT")
+    lifetime.on_close(ours._destroy)
+    ours.define("run_pending() -> ()")
+    ours.impl("run_pending", _run_pending, "CPU")
+    _Hooks(lifetime).add(_ALWAYS_HOOKED)
+
+
+def _install_for_autocast(lifetime: Lifetime) -> None:
     def register(proceed: Callable[..., Any], library: Any, *args: Any, **kwargs: Any) -> Any:
         """A library may be imported in the middle of a forward pass."""
         result = proceed(library, *args, **kwargs)
         if str(kwargs.get("dispatch_key", "".join(args[2:3]))).startswith(("Autocast", "CompositeImplicit")):
-            hook_all(_with_autocast_kernels())
+            hooks.add(_with_autocast_kernels() - _ALWAYS_HOOKED)
         return result
 
-    hooked: set[str] = set()
-    libraries: dict[str, torch.library.Library] = {}
-    lifetime.on_close((ours := torch.library.Library("precision_hooks", "FRAGMENT"))._destroy)
-    ours.define("run_pending() -> ()")
-    ours.impl("run_pending", _run_pending, "CPU")
-    hook_all(_with_autocast_kernels() | {f"aten::{name}" for name in _TAKE_ANOTHER_PATH})
+    hooks = _Hooks(lifetime)
+    hooks.add(_with_autocast_kernels() - _ALWAYS_HOOKED)
     lifetime.intercept(torch.library.Library, "impl", register)
 
 
 _atens_hook = functools.cache(_make_hook)
 COMPOSITE_HOOKS: Shared[object] = Shared(_install)  # its listeners are the modes that take ops whole
+AUTOCAST_HOOKS: Shared[object] = Shared(_install_for_autocast)  # a mode adds these once it has met autocast

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .capture import is_capturing
-from .compiler import never_compile
+from .compiler import never_compile, outside_dynamo
 from .patching import Lifetime, Shared
 
 SIMULATED = "_is_simulated_by_precision_hooks"  # an attribute of optimizers whose steps are no events
@@ -33,7 +33,8 @@ def _hook_steps(lifetime: Lifetime) -> None:
     def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_capturing() or SIMULATED in optimizer.__dict__:
             return None
-        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
             return announce(optimizer)
 
         def run_closure(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +91,8 @@ def _hook_backward(lifetime: Lifetime) -> None:
 
     in_backward()  # so that a missing name raises here
     lifetime.on_close(_scaled.clear)
-    lifetime.intercept(torch.autograd, "_engine_run_backward", torch.compiler.disable(run))
+    lifetime.intercept(torch.autograd, "_engine_run_backward", outside_dynamo(run))
+    never_compile(torch.autograd._engine_run_backward)
     classes = [torch.amp.GradScaler]
     for cls in classes:  # FSDP's scaler, for one, never calls its parent's `scale`
         classes += cls.__subclasses__()

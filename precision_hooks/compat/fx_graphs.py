@@ -79,6 +79,10 @@ def example_storage(example: torch.Tensor) -> int | None:
     return _core._storage_address(example) if _core._has_storage(example) else None
 
 
+def is_view(example: torch.Tensor) -> bool:
+    return example._is_view()
+
+
 def was_written(example: torch.Tensor) -> bool:
     return example.is_inference() or example._version > 0
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.abc import MetaPathFinder
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
 _Listener = TypeVar("_Listener")
@@ -31,7 +31,7 @@ _patches: "weakref.WeakKeyDictionary[Any, _Patch]" = weakref.WeakKeyDictionary()
 
 
 class Lifetime(ExitStack):
-    """Owns changes to the process until it is closed.
+    """Owns changes to the process until it is closed. Each change to another library needs its line in patch_list.py.
 
     Ctrl-C can strike between any two lines. So an undo is registered before its change is made, and is safe to repeat.
     """
@@ -91,14 +91,22 @@ PROCESS = Lifetime()  # never closed
 def _wrap(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        layers = patch.layers
+        if len(layers) == 1 and layers[0][1] is None:  # the usual case, and some run at every step
+            return layers[0][0](original, *args, **kwargs)
         call = original
-        for around, target in patch.layers:
+        for around, target in layers:
             if target is None or target() is args[0]:
                 call = functools.partial(around, call)
         return call(*args, **kwargs)
 
     _patches[wrapper] = patch
     return wrapper
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether `intercept` made it, and it is still at work."""
+    return isinstance(value, FunctionType) and value in _patches and bool(_patches[value].layers)
 
 
 def _remove_layer(owner: object, name: str, patch: _Patch, layer: object) -> None:

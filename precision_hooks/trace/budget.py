@@ -15,7 +15,7 @@ from torch import fx
 
 from ..compat.compiler import higher_order_name, name_of
 from ..compat.dispatch import hidden_from_modes
-from ..compat.fx_graphs import EXAMPLE, GraphCopy, example_tensors, only_computes
+from ..compat.fx_graphs import EXAMPLE, GraphCopy, example_tensors, is_view, only_computes
 from ..compat.tensors import local
 from ..errors import CannotCheck
 from ..util.memory import allocated_bytes, free_host_memory
@@ -68,7 +68,7 @@ class Footprint:
                     saved += inside
             elif _is_layer(node):
                 operands = (each for each in node.all_input_nodes if each.op.startswith("call_"))
-                made = [each for operand in operands for each in example_tensors(operand) if not each._is_view()]  # noqa: SLF001
+                made = [each for operand in operands for each in example_tensors(operand) if not is_view(each)]
                 self._at_once.add(_bytes(results) + _bytes(made))
                 saved += _bytes(each for each in results if each.requires_grad)
         return saved
@@ -97,7 +97,7 @@ def _bytes(examples: Iterable[torch.Tensor]) -> Any:
     return total
 
 
-class Budget:
+class ReplayBudget:
     """The room that one second run has. With `anyway` None, as in a full comparison, that is whatever is free."""
 
     def __init__(self, anyway: int | None, devices: Iterable[torch.device]) -> None:

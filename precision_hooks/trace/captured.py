@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ..compat.aten_graphs import AtenGraph, AtenRecorder, Source
+from ..compat.aten_graphs import AtenGraph, AtenRecorder, InputPath
 from ..compat.compiler import Backend
 from ..compat.fx_graphs import GraphCopy
 from ..compat.patching import Lifetime
@@ -22,13 +22,13 @@ class Program(NamedTuple):
     """A sealed graph, and where its inputs are among the arguments of the compiled one."""
 
     seal: Seal
-    sources: Sequence[Source | None]
+    sources: Sequence[InputPath | None]
 
     @classmethod
     def of(cls, traced: AtenGraph | None) -> "Program | None":
         return traced and cls(Seal.of(traced.copy), traced.sources)
 
-    def inputs(self, args: Sequence[Any], prepare: Callable[[Any, Source, bool], Any]) -> list[Any]:
+    def inputs(self, args: Sequence[Any], prepare: Callable[[Any, InputPath, bool], Any]) -> list[Any]:
         """`prepare` gets each value, where it is from, and whether the graph writes to it."""
         return [
             _NO_SOURCE if source is None else prepare(source.read(args), source, at in self.seal.written)
@@ -62,7 +62,7 @@ def compile_and_capture(
         with suppress(Exception):
             copy, code = GraphCopy.of(module), module.code
             footprint = Footprint(copy)
-            sources = [Source(at) for at in range(len(copy.graph.find_nodes(op="placeholder")))]
+            sources = [InputPath(at) for at in range(len(copy.graph.find_nodes(op="placeholder")))]
             captured = CapturedGraph(Program(Seal.of(copy), sources), footprint, backend)
             if captured.dynamo.seal.has_python:
                 recorder = AtenRecorder(module, during)

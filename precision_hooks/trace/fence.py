@@ -16,7 +16,7 @@ from ..compat.patching import Lifetime
 from ..compat.tensors import plain
 from ..errors import CannotCheck
 from ..util.state import RunState, random_state, restore_random_state
-from .budget import NO_ROOM, Budget, OverBudget, result_bytes
+from .budget import NO_ROOM, OverBudget, ReplayBudget, result_bytes
 from .op import flat, tensors_in
 from .op_table import STATISTICS, WAIT, Kind, OpInfo, info_of
 from .seal import AT_A_COLLECTIVE, Seal
@@ -27,7 +27,7 @@ _A_WRITE = "a write to one of its inputs"
 class Fence:
     """Lets an op run if it is ATen's, has room, and writes only to what was made since the fence was put up."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ReplayBudget) -> None:
         self._budget = budget
         self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._random: dict[torch.device, torch.Tensor] = {}  # each generator's state before the first draw from it

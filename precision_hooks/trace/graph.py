@@ -10,7 +10,7 @@ import torch
 from ..compat.graph import backward_call_number, latest_node_number, running_node_number
 from ..compat.tensors import base_of, is_parameter, plain, storage_id
 from ..facts import Site
-from ..policy.formats import format_of, is_8_bit
+from ..policy.formats import format_of, is_8_bit, is_low_precision
 from ..util.readback import Readback
 from .masks import mark_masks
 from .modules import users_locals
@@ -39,11 +39,12 @@ class OpGraph:
         self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._launchers: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._maybe_zeros: list[Node] = []
-        self._saw_float16 = False
+        self._saw_float16 = self.has_low_precision = False
 
     def add(self, op: Op) -> Node | None:
         """None for an op that made no values."""
-        if not (outputs := _dense(op.outputs)):
+        outputs = _dense(op.outputs)
+        if not outputs:
             return None
         inputs, first = _dense(op.inputs), outputs[0]
         if not op.info.written and op.info.kind is not Kind.COLLECTIVE and storage_id(first) in map(storage_id, inputs):
@@ -146,7 +147,8 @@ class OpGraph:
         for tensor in inputs:
             if self.is_weight(tensor):  # FSDP writes to them, and they may be packed bits
                 continue
-            if (node := self.writer(tensor)) is not None and node.kind is not Kind.BLANK:
+            node = self.writer(tensor)
+            if node is not None and node.kind is not Kind.BLANK:
                 found.append(node)
             elif format_of(tensor.dtype) is None or op.info.kind is Kind.COLLECTIVE or _is_written(tensor, op):
                 continue
@@ -185,6 +187,7 @@ class OpGraph:
         for output in outputs:
             self._writers[output.untyped_storage()] = node
         self._saw_float16 |= first.dtype == torch.float16
+        self.has_low_precision |= is_low_precision(first.dtype)
         can_overflow = self._saw_float16 or name not in _ONLY_MOVE_VALUES
         has_values = kind not in _NO_VALUES_YET or name == WAIT
         if phase is Phase.FORWARD and can_overflow and has_values and _has_extremes(first.dtype):

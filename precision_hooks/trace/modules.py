@@ -30,7 +30,7 @@ class ModuleIndex:
 
     def __init__(self, models: Mapping[str, list[Place]]) -> None:
         self.names: dict[int, Named] = {}
-        self.strangers: dict[str, nn.Module] = {}  # held, so that no other module takes their `id`
+        self.unregistered_modules: dict[str, nn.Module] = {}  # held, so that no other module takes their `id`
         self.calls_around = 0  # of modules, that were under way when it was made
         self._guarded = set(models)
         self._guesses = not models  # as for a whole script: a guard would get the models that train
@@ -43,6 +43,10 @@ class ModuleIndex:
         index = cls({type(unwrap(model)).__name__: list(places(model))})
         index.calls_around = module_calls_under_way()
         return index
+
+    @property
+    def strangers(self) -> dict[str, nn.Module]:
+        return self.unregistered_modules
 
     @property
     def graph_run(self) -> GraphRun | None:
@@ -59,42 +63,50 @@ class ModuleIndex:
 
     def _site_on_stack(self) -> Site:
         frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
-        module = user = stranger = None
+        module = user = called = None
         while frame is not None and (module is None or user is None):
-            if frame.f_code.co_name != MODULE_CALL:
-                user = user or (frame if is_users(frame) else None)
-            elif module is None:
-                module = self.names.get(id(stranger := frame.f_locals.get("self")))
+            code = frame.f_code
+            if code.co_name == MODULE_CALL:
+                if module is None:
+                    called = frame.f_locals.get("self")
+                    module = self.names.get(id(called))
+            elif user is None:
+                known = _is_users.get(id(code))
+                if known[0] if known else is_users(frame):
+                    user = frame
             frame = frame.f_back
-        if module is None and stranger is not None and self._name_stranger(stranger):
+        if module is None and called is not None and self._name_unregistered(called):
             return self._site_on_stack()
         key = (id(module), id(user.f_code), user.f_lineno) if user else (id(module), 0, 0)
-        if (site := self._sites.get(key)) is None:
+        site = self._sites.get(key)
+        if site is None:
             line = f"{user.f_code.co_filename}:{user.f_lineno}" if user else ""
             site = self._sites[key] = Site(module, line, self.is_guarded(module))
         return site
 
     def site_of(self, node: fx.Node, run: GraphRun) -> Site:
         """For a node of a compiled graph. The module is None if it is in none that the graph calls."""
-        if (found := run.module_of(node)) is not None and id(found) not in self.names:
-            self._name_stranger(found, [run.module_at(path) for _, path in module_calls(node)])
+        found = run.module_of(node)
+        if found is not None and id(found) not in self.names:
+            self._name_unregistered(found, [run.module_at(path) for _, path in module_calls(node)])
         module = self.names.get(id(found))
         line = next((f"{path}:{number}" for path, number in source_lines(node) if _is_users_file(path)), "")
         return self._sites.setdefault((id(module), line), Site(module, line, self.is_guarded(module)))
 
     def _site_in_graph(self, node: fx.Node, run: GraphRun) -> Site:
-        if (site := self.site_of(node, run)).module is not None and site.line:
+        site = self.site_of(node, run)
+        if site.module is not None and site.line:
             return site
         around = self._site_on_stack()
         module, line = site.module or around.module, site.line or around.line
         return self._sites.setdefault((id(module), line), Site(module, line, self.is_guarded(module)))
 
-    def _name_stranger(self, called: nn.Module, callers: Sequence[Any] = ()) -> bool:
+    def _name_unregistered(self, called: nn.Module, callers: Sequence[Any] = ()) -> bool:
         for owner in (*reversed(list(method_owners())), *callers):  # as in `vae.encode(...)`
             paths = list(places(owner)) if isinstance(owner, nn.Module) else []
             if any(place.module is called for place in paths):
-                label = unique_label(owner, self._guarded | self.strangers.keys())
-                self.strangers[label] = owner
+                label = unique_label(owner, self._guarded | self.unregistered_modules.keys())
+                self.unregistered_modules[label] = owner
                 self._add(label, paths)
                 if self._guesses and any(weight.requires_grad for weight in owner.parameters()):
                     self._guarded.add(label)
@@ -114,13 +126,12 @@ def unique_label(model: nn.Module, taken: Iterable[str]) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    if (known := _is_users.get(id(frame.f_code))) is None:
+    code = frame.f_code
+    if id(code) not in _is_users:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        known = _is_users[id(frame.f_code)] = (
-            package not in _NOT_THE_USERS and frame.f_code.co_filename[:14] != "<eval_with_key",
-            frame.f_code,
-        )
-    return known[0]
+        is_generated = code.co_filename.startswith("<eval_with_key")  # by torch.fx
+        _is_users[id(code)] = package not in _NOT_THE_USERS and not is_generated, code
+    return _is_users[id(code)][0]
 
 
 @functools.cache
@@ -136,7 +147,6 @@ def users_line() -> str:
 def users_locals() -> tuple[str, list[object]]:
     """The name of the user's function that is running, and the values of its variables."""
     for frame in filter(is_users, frames()):
-        return getattr(frame.f_code, "co_qualname", frame.f_code.co_name).rpartition(">.")[2], [
-            *local_values(frame).values()
-        ]
+        name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+        return name.rpartition("<locals>.")[2], list(local_values(frame).values())
     return "", []

@@ -14,6 +14,9 @@ from ..facts import Site
 from ..policy.formats import Format
 from .op_table import RNNS, Kind, OpInfo
 
+_SEQUENCES = (list, tuple)  # made once: `list | tuple` would build a union for each argument
+_PLAIN_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
+
 
 class Phase(Enum):
     FORWARD = auto()
@@ -70,6 +73,7 @@ class Op:
     result: Any = None
     outputs: list[torch.Tensor] = field(default_factory=list)  # what it returned or wrote to
     node: Node | None = None
+    _inputs: list[torch.Tensor] | None = field(default=None, init=False, repr=False)  # many listeners ask
 
     @property
     def name(self) -> str:
@@ -78,10 +82,16 @@ class Op:
     @property
     def inputs(self) -> list[torch.Tensor]:
         """The tensors whose values it reads."""
-        if not self.kwargs or not self.info.reads_values:
-            return tensors_in(self.args) if self.info.reads_values else []
-        keywords = (value for name, value in self.kwargs.items() if name not in self.info.written)
-        return tensors_in((*self.args[self.kwargs.get("beta") == 0 :], *keywords))
+        if self._inputs is None:
+            self._inputs = self._find_inputs() if self.info.reads_values else []
+        return self._inputs
+
+    def _find_inputs(self) -> list[torch.Tensor]:
+        if not self.kwargs:
+            return tensors_in(self.args)
+        positional = self.args[1:] if self.kwargs.get("beta") == 0 else self.args  # `addmm` then ignores its first
+        keywords = [value for name, value in self.kwargs.items() if name not in self.info.written]
+        return tensors_in((*positional, *keywords))
 
     @property
     def written(self) -> list[torch.Tensor]:
@@ -105,10 +115,14 @@ class Op:
 
     def flops(self) -> int:
         """Of a matmul or an attention: by torch's formula, or else two for each term of each value of the result."""
-        result, (first, second) = self.outputs[0], (self.inputs * 2)[:2]
+        result, first = self.outputs[0], self.inputs[0]
+        second = self.inputs[1] if len(self.inputs) > 1 else first
         if first.is_nested:
             return result.numel()
-        if formula := flop_registry.get(getattr(self.func, "overloadpacket", None)):
+        if self.name in _PLAIN_PRODUCTS:  # torch's formula takes as long as the op's own dispatch
+            return 2 * result.numel() * self.inputs[-1].size(-2)
+        formula = flop_registry.get(getattr(self.func, "overloadpacket", None))
+        if formula is not None:
             with suppress(AssertionError, TypeError):  # it knows only the usual shapes
                 return int(formula(*self.args, **self.kwargs, out_val=self.result))
         if self.info.kind is Kind.ATTENTION:
@@ -123,7 +137,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..compat.aten_graphs import Source
+from ..compat.aten_graphs import InputPath
 from ..compat.calls import SUITS_COMPILE
 from ..compat.capture import in_cuda_graph, in_function_transform, is_capturing
 from ..compat.compiler import Backend, flex_attention_in_pieces, module_calls, on_compile, with_blocks_in_mask_mod
@@ -20,7 +20,7 @@ from ..compat.tensors import last_block, plain
 from ..errors import CannotCheck
 from ..util.memory import is_out_of_memory
 from ..util.state import RunState, autocast_off_everywhere
-from .budget import Budget, OverBudget
+from .budget import OverBudget, ReplayBudget
 from .captured import CapturedGraph, compile_and_capture
 from .fence import Fence
 from .interpreter import GraphRun, SealedRun, Unknown
@@ -114,7 +114,7 @@ class _GraphCall:
             during.enter_context(without_subclass_overrides())
             trains = state.grad_mode and any(tensor.requires_grad for tensor in tensors)
             anyway = None if self._is_full else captured.footprint.of_step(self._args, trains=trains)
-            fence, run = Fence(Budget(anyway, (tensor.device for tensor in tensors))), SealedRun(program.seal)
+            fence, run = Fence(ReplayBudget(anyway, (tensor.device for tensor in tensors))), SealedRun(program.seal)
             fence.put_up(during, program.seal, self._tracer)
             during.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing))
             if captured.aten_forward:
@@ -131,7 +131,9 @@ class _GraphCall:
         replayed = _Replayed(outputs, [_describe(CannotCheck(reason)) for reason in dict.fromkeys(reasons)])
         if trains:
             state = state._replace(random=fence.first_random_states)
-            replayed.backward = self._tracer.run_hidden(CompiledBackward, run, captured, self._args, state, self._is_full)
+            replayed.backward = self._tracer.run_hidden(
+                CompiledBackward, run, captured, self._args, state, self._is_full
+            )
         return replayed
 
     def _interpret(self, run: GraphRun, start: Callable[[], Any]) -> Any:
@@ -140,7 +142,7 @@ class _GraphCall:
             run.on_node = functools.partial(self._note_module_outputs, run) if self._is_full else None
             return start()
 
-    def _stand_in(self, value: Any, source: Source, is_written: bool) -> Any:
+    def _stand_in(self, value: Any, source: InputPath, is_written: bool) -> Any:
         """The same values, with no gradient that leads back to the real run, and copied if they may be written to."""
         if not isinstance(value, torch.Tensor):
             is_number = value is None or isinstance(value, int | float | complex | str)
@@ -167,7 +169,9 @@ class _GraphCall:
             return dense.detach()
         return last_block(dense, _SAMPLE).clone()
 
-    def _flex_attention(self, backend: Backend, query: Any, key: Any, value: Any, score: Any, mask: Any, *rest: Any) -> Any:
+    def _flex_attention(
+        self, backend: Backend, query: Any, key: Any, value: Any, score: Any, mask: Any, *rest: Any
+    ) -> Any:
         if backend.may_fuse:  # a fused kernel skips the blocks that the mask leaves out, and torch's eager one does not
             mask = self._tracer.run_hidden(with_blocks_in_mask_mod, mask, query, key)
         return self._tracer.run_as_op(FLEX, _flex_attention, query, key, value, score, mask, *rest)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from ..compat.aten_graphs import Source
+from ..compat.aten_graphs import InputPath
 from ..compat.dispatch import with_autograd, without_subclass_overrides
 from ..compat.graph import gradients, latest_node_number, node_number
 from ..compat.patching import Lifetime
 from ..compat.tensors import plain
 from ..errors import CannotCheck
 from ..util.state import RunState, autocast_off_everywhere
-from .budget import Budget
+from .budget import ReplayBudget
 from .captured import CapturedGraph, Program
 from .fence import Fence
 from .graph import walk
@@ -108,7 +108,7 @@ class CompiledBackward:
         with Lifetime() as during:
             during.enter_context(without_subclass_overrides())
             during.on_close(self.run.let_go)
-            fence = Fence(Budget(self._anyway, (tensor.device for tensor in tensors_in(self._alive))))
+            fence = Fence(ReplayBudget(self._anyway, (tensor.device for tensor in tensors_in(self._alive))))
             fence.put_up(during, program.seal, keep)
             fence.draw_from(self.state.random)
             if self.captured.aten_forward:
@@ -136,7 +136,7 @@ class CompiledBackward:
         return outputs
 
     def _run_traced(self, program: Program) -> Rerun:
-        def prepare(value: Any, source: Source, is_written: bool) -> Any:
+        def prepare(value: Any, source: InputPath, is_written: bool) -> Any:
             if value is None:
                 return Unknown("an output that has got no gradient")
             if source.index >= len(self._alive):  # AOTAutograd traced it in this layout

@@ -56,7 +56,7 @@ class TraceSession:
         self._tracer, self._lifetime = Tracer.current(), Lifetime()
         self._lock = threading.RLock()  # each card has a thread for its backward pass
         self._outermost: tuple[int, bool] | None = None  # the guarded module that is being called, and if it trains
-        self._is_paused = self._in_update = self._in_backward = False
+        self._is_paused = self._in_update = self._in_backward = self._hears_read_backs = False
         self._graph_began = 0  # at this node
         self._called_here: set[int] = set()  # the ids of the outermost modules that this thread has called
         self._called_elsewhere: set[int] = set()  # and of those that only other threads have
@@ -69,7 +69,6 @@ class TraceSession:
             self._lifetime.listen(MODULE_CALLS, self)
             self._lifetime.listen(BACKWARD, self._before_backward)
             self._lifetime.listen(STEPS, self)
-            self._lifetime.listen(READ_BACKS, self._read_back)
             self._lifetime.listen(NEW_GRAPHS, self)
             if SUITS_COMPILE:
                 wrap_earlier_graphs(self._lifetime, functools.partial(wrap_graph, COMPILED_BEFORE_THE_GUARD))
@@ -187,6 +186,8 @@ class TraceSession:
             except Exception as error:
                 self._fail(error)
             else:
+                if current.graph.has_low_precision and not self._hears_read_backs:
+                    self._listen_to_read_backs()
                 self.listeners.send("after_op", op, op=op.info.name)
                 if op.info.name in READS and op.phase is Phase.FORWARD:
                     self.listeners.send("read_back", op.args[0])
@@ -321,6 +322,12 @@ class TraceSession:
         if self.is_forward:
             self._in_update = in_update
             self._tracer.update()
+
+    def _listen_to_read_backs(self) -> None:
+        """That takes a patch of `Tensor`, which a float32 run can do without."""
+        if self.listeners.of("read_back"):
+            self._hears_read_backs = True
+            self._lifetime.listen(READ_BACKS, self._read_back)
 
     def _read_back(self, tensor: torch.Tensor) -> None:
         if self.is_tracing and self.is_forward and self._tracer in dispatch_modes():  # and so it is not our own

@@ -12,7 +12,7 @@ from ..compat.between_ops import is_between_ops, when_between_ops
 from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
 from ..compat.compiler import higher_order_name
-from ..compat.composites import COMPOSITE_HOOKS, arrived_whole
+from ..compat.composites import AUTOCAST_HOOKS, COMPOSITE_HOOKS, arrived_whole, is_autocast_on
 from ..compat.dispatch import (
     DispatchMode,
     dispatch_modes,
@@ -72,6 +72,7 @@ class Tracer(DispatchMode):
         self.is_placed = self._is_hidden = self._may_be_in_subclass = False
         self._thread: int | None = threading.get_ident()
         self._hooks: Lifetime | None = None
+        self._has_met_autocast = False  # since those were put on
         self._after_op: list[Callable[[], object]] = []
 
     @classmethod
@@ -109,6 +110,8 @@ class Tracer(DispatchMode):
         """
         if self.is_own_thread:
             is_wanted = self._is_wanted()
+            if is_wanted and not self._has_met_autocast and is_autocast_on(for_caller=False):
+                self._meet_autocast()
             if is_wanted and not self.is_placed and compiled_calls() <= own_frames:
                 self._place(True)
             elif self.is_placed and not is_wanted and is_between_ops(own_frames):
@@ -188,6 +191,8 @@ class Tracer(DispatchMode):
 
     def _run_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         info = info_of(func)
+        if not self._has_met_autocast and not higher_order_name(func) and is_autocast_on(for_caller=True):
+            self._meet_autocast()
         if self._may_be_in_subclass:
             self._may_be_in_subclass = in_subclass_dispatch()
         run = _call if self._may_be_in_subclass else redispatch  # a subclass runs its ops outside autocast
@@ -214,6 +219,12 @@ class Tracer(DispatchMode):
                 if op is not None:
                     session.op_ended(op, result)
         return result
+
+    def _meet_autocast(self) -> None:
+        with LOCK:
+            if self._hooks is not None and not self._has_met_autocast:
+                self._has_met_autocast = True
+                self._hooks.listen(AUTOCAST_HOOKS, self)
 
     def _act_after_op(self, own_frames: int = 0) -> None:
         """A backward pass and a compiled call each end with an `update`, which asks again."""
@@ -257,7 +268,7 @@ class Tracer(DispatchMode):
         with LOCK:
             if self._hooks is not None and not (self.sessions or self.is_placed or self._is_hidden):
                 self._hooks.close()
-                self._hooks = None
+                self._hooks, self._has_met_autocast = None, False
 
 
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

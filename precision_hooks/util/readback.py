@@ -49,6 +49,8 @@ class Readback:
         return self._values
 
     def get(self, *, wait: bool) -> list[float] | None:
+        if not (self._pages or self._loose):
+            return self._values
         return self.wait() if wait else self.poll()
 
     def _send(self) -> None:

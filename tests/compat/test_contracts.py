@@ -67,6 +67,8 @@ def test_every_private_name_has_a_contract():
         },
     )
     for path in (ROOT / "precision_hooks/compat").glob("*.py"):
+        if path.name == "patch_list.py":  # test_patch_list.py looks for its names
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 own.add(node.name)
@@ -92,6 +94,49 @@ def test_a_pipelines_shape_inference():
     from torch.distributed.pipelining import PipelineStage
 
     assert hasattr(PipelineStage, "_forward_metadata_inference") or hasattr(PipelineStage, "_shape_inference")
+
+
+@pytest.mark.skipif(not calls.SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
+@relies_on(
+    "_VariableFunctions, _nn, _linalg, _fft, _special, _jit_internal, _tensor, _lowrank, _sym_, _check, _assert, "
+    "_log_api_usage_once, _autograd, _get_data_attr, _qualified_op_name, _print, _backward, _subclasses, _is_view"
+)
+def test_what_a_node_may_call():
+    """torch's own ops can be told from everything else, whichever way dynamo spells them."""
+    functional, ops = nn.functional, torch.ops
+    computing = [torch.add, functional.linear, functional.layer_norm, functional.max_pool2d, torch.einsum, torch._check]
+    computing += [torch.linalg.norm, torch.fft.rfft, torch.special.erf, ops.aten.mm, ops.prims.iota.default, getattr]
+    others = [print, torch.manual_seed, torch.set_default_dtype, torch.distributed.all_reduce, ops.aten._print]
+    assert all(map(fx_graphs.only_computes, computing)) and not any(map(fx_graphs.only_computes, others))
+    assert all(map(fx_graphs.computing_method, ("float", "view", "split", "__rsub__", "size", "contiguous", "to")))
+    assert not any(map(fx_graphs.computing_method, ("backward", "register_hook", "share_memory_", "untyped_storage")))
+    assert fx_graphs.op_name(ops.aten.add_.Tensor) == "aten::add_" and fx_graphs.declares_writes(ops.aten.add_)
+    assert not fx_graphs.has_own_dispatch(torch._subclasses.FakeTensor)
+
+
+@pytest.mark.skipif(not calls.SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
+@relies_on(
+    "_enter_autocast, _exit_autocast, _sdpa_kernel, _backend_from_string, _cur_sdpa_kernel_backends, "
+    "_get_sdp_priority_order, _set_sdp_priority_order"
+)
+def test_blocks_in_a_graph():
+    """Dynamo turns these blocks into calls of known functions, and attention's backends can be put back."""
+    attention, targets = torch.nn.attention, []
+
+    def function(x):
+        with attention.sdpa_kernel(attention.SDPBackend.MATH), torch.autocast("cpu"), torch.no_grad():
+            return x.sin()
+
+    def backend(module, examples):
+        targets.extend(node.target for node in module.graph.nodes if node.op == "call_function")
+        return module
+
+    torch.compile(function, backend=backend)(torch.ones(1))
+    assert len(targets) >= 6 and all(map(fx_graphs.sets_restorable_state, targets))
+    with Lifetime() as during:
+        fx_graphs.restore_attention_backends(during)
+        torch.backends.cuda.enable_flash_sdp(False)
+    assert torch.backends.cuda.flash_sdp_enabled()
 
 
 class Recorder:
