@@ -19,7 +19,7 @@ _core: Any = torch._C
 EXAMPLE = "example_value"  # in a node's `meta`: the fake of its result
 _KEPT = ("nn_module_stack", "stack_trace", EXAMPLE)
 _BINDINGS = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")  # ATen's ops, as torch._C has them
-# The modules in which torch wraps its ops in Python. A function's own globals tell, since `functools.wraps` copies names.
+# Where torch wraps its ops in Python. A function's own globals tell its home, since `functools.wraps` copies names.
 _FRONT_ENDS = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
 _ON_NUMBERS = ("sym_", "_sym_", "_check", "_assert")  # prefixes of functions in torch/__init__.py
 _BUILTINS = "abs bool divmod float getattr int len list max min pow range round slice sum tuple".split()  # noqa: SIM905
@@ -149,13 +149,10 @@ def computing_method(name: str) -> Callable[..., Any] | None:
 
 def _calls_a_replaced_op(function: FunctionType) -> bool:
     """Libraries put their own attention in torch.nn.functional, where `multi_head_attention_forward` looks it up."""
-    for name in function.__code__.co_names:
-        for scope in (function.__globals__, vars(torch)):
-            found = scope.get(name)
-            if isinstance(found, FunctionType) and hasattr(torch.ops.aten, name):
-                if not str(found.__globals__.get("__name__")).startswith((*_FRONT_ENDS, "torch._lowrank")):
-                    return found.__globals__ is not vars(torch)
-    return False
+    names = function.__code__.co_names
+    found = ((name, scope.get(name)) for name in names for scope in (function.__globals__, vars(torch)))
+    ops = (value for name, value in found if isinstance(value, FunctionType) and hasattr(torch.ops.aten, name))
+    return any(op.__globals__.get("__name__") not in (*_FRONT_ENDS, "torch") for op in ops)
 
 
 def enters_autocast(target: object) -> bool:

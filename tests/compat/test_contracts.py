@@ -76,7 +76,8 @@ def test_every_private_name_has_a_contract():
                 used.add(node.attr)
             elif isinstance(node, ast.Constant | ast.ImportFrom):
                 used.update(str(node.value if isinstance(node, ast.Constant) else node.module).split("."))
-    assert {name for name in used if re.fullmatch(r"_[a-z]\w+", name, re.IGNORECASE)} - own - covered == set()
+    missing = {name for name in used if re.fullmatch(r"_[a-z]\w+", name, re.IGNORECASE)} - own - covered
+    assert not missing, " ".join(sorted(missing))
 
 
 @relies_on("_current_autograd_node, _current_graph_task_id")
@@ -98,7 +99,7 @@ def test_a_pipelines_shape_inference():
 
 @pytest.mark.skipif(not calls.SUITS_COMPILE, reason="graphs are replayed from torch 2.13 on")
 @relies_on(
-    "_VariableFunctions, _nn, _linalg, _fft, _special, _jit_internal, _tensor, _lowrank, _sym_, _check, _assert, "
+    "_VariableFunctions, _nn, _linalg, _fft, _special, _jit_internal, _tensor, _to_copy, _sym_, _check, _assert, "
     "_log_api_usage_once, _autograd, _get_data_attr, _qualified_op_name, _print, _backward, _subclasses, _is_view"
 )
 def test_what_a_node_may_call():
