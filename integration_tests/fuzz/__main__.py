@@ -98,6 +98,8 @@ def main():
                     small, fault = shrink(program, fault, check, arguments.shrink)
                     again = f"--check {name} --program '{small.to_json()}'"
                     print(f"\nFAULT: {fault.summary}\n{small}\n{fault.details}\nagain: {again}", flush=True)
+                else:
+                    print(f"as before, {kind}: --check {name} --program '{program.to_json()}'", flush=True)
     counts = ", ".join(f"{checked[name]} programs checked for {name}" for name in checks)
     print(f"\n{counts}, in {(time.monotonic() - began) / 60:.1f} minutes")
     for reason, seeds in unusable.items():

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 import precision_hooks
+from precision_hooks.trace.interpreter import GraphRun
 
 MESSAGE = "an injected failure"
 # None of these takes a Python number as a tensor, which would not survive the way through a Python kernel.
@@ -44,6 +45,8 @@ def _asker_in_the_package(frame):
     """The package's function that asks for this op, or None if it is the program's own."""
     while frame is not None:
         path = frame.f_code.co_filename
+        if path.endswith("trace/interpreter.py") and type(frame.f_locals.get("self")) is GraphRun:
+            return None  # under the eager backend, this is the program's one real run of its graph
         if path.startswith(_PACKAGE):
             if not path.endswith(_HANDS_ON):
                 return f"{Path(path).name}, {frame.f_code.co_name}"

@@ -85,9 +85,10 @@ def check(program):
 def _judge(program, told, real, eager, exact, widened):
     if not real.output.isfinite().all() or (program.trains and not real.gradient.isfinite().all()):
         raise Unusable("it overflows")
-    if widened and relative(widened.output, exact.output) > 1e-4:
-        yield Fault("the float32 run differs from a float32 copy", f"by {relative(widened.output, exact.output):.2g}")
-        return
+    for name in ("output", "gradient") if program.trains else ("output",):
+        if widened and (gap := relative(getattr(exact, name), getattr(widened, name))) > 50 * _FLOAT32_NOISE:
+            yield Fault(f"the float32 run's {name} differs from a float32 copy's", f"by {gap:.2g}")
+            return
     is_as_eager = torch.equal(real.output, eager.output)
     if not is_as_eager and {"Dropout", "Noise", "PythonInTheGraph"} & set(program.parts):
         raise Unusable("compiled, it draws other numbers")
@@ -149,19 +150,21 @@ def _references(program):
             return f"torch cannot run it eagerly ({error})"
         eager = Results(output, None, modules)
 
+        widened = None if program.has("fp8") or program.has("draws") else _float32_copy(program, batch)
         script = Script(program)
         try:
             run = run_in_float32(lambda: _run(script, batch, records=True), models=[script.net], draws=draws)
-        except NoFloat32Run as reason:
-            return str(reason)
-        exact = Results(run.output[0], _gradient(script, run.gradients.get), run.output[1])
+        except NoFloat32Run as reason:  # as for a module on another thread
+            return (eager, widened, None) if widened else str(reason)
+        return eager, Results(run.output[0], _gradient(script, run.gradients.get), run.output[1]), widened
 
-        if program.has("fp8") or program.has("draws"):
-            return eager, exact, None
-        script = Script(program)
-        x, _ = batch
-        script.net.float().train(program.trains)
-        return eager, exact, Results(script.net(x.float() if x.is_floating_point() else x).detach(), None, {})
+
+def _float32_copy(program, batch):
+    script = Script(program)
+    script.program = replace(program, precision="32-true")
+    script.net.float()
+    output, modules = _run(script, [part.float() if part.is_floating_point() else part for part in batch], records=True)
+    return Results(output, _gradient(script, lambda weight: weight.grad), modules)
 
 
 def _run(script, batch, *, records=False):

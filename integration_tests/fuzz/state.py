@@ -2,7 +2,6 @@
 
 import random
 import sys
-import threading
 
 import torch
 import torch._dynamo
@@ -38,5 +37,5 @@ def state_since(before):
         "grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
         "matmul level": torch.get_float32_matmul_precision(),
         "random state": (digest(torch.get_rng_state()), random.random()),
-        "profiler and threads": (sys.getprofile() is None, threading.active_count()),
+        "profile function": sys.getprofile() is None,
     }
