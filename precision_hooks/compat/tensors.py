@@ -161,7 +161,7 @@ def makes_new_tensors(name: str) -> bool:
 
 def last_block(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """A view of the tensor's end, with as many dimensions and about `most` values at most."""
-    tensor = tensor.detach().as_subclass(torch.Tensor)
+    tensor = tensor.detach() if type(tensor) in _PLAIN else tensor.detach().as_subclass(torch.Tensor)
     for dim in range(tensor.dim()):
         rows = 1 if not tensor.stride(dim) else max(1, most * tensor.size(dim) // tensor.numel())
         if rows < tensor.size(dim):

@@ -80,6 +80,7 @@ class Shadow:
         self.ops = 0  # since the first that gave fewer bits
         self._early: dict[int, SecondCall | Measured | None] = {}  # by thread, for an op that has yet to run
         self._narrow_weight_readers: list[int] = []
+        self._may_be_sharded = bool(fsdp_classes())
         self._sharded: set[int] = set()
         self._has_rounded_weights = False
 
@@ -112,7 +113,7 @@ class Shadow:
 
     def after_module(self, module: nn.Module) -> None:
         """FSDP may round the weights before it gathers them, and each rank knows only its own part of that."""
-        if isinstance(module, fsdp_classes()) and id(module) not in self._sharded:
+        if self._may_be_sharded and isinstance(module, fsdp_classes()) and id(module) not in self._sharded:
             self._sharded.add(id(module))
             self._has_rounded_weights |= any(
                 each.gathered_as.itemsize < each.dtype.itemsize for each in shards([module])
@@ -156,7 +157,7 @@ class Shadow:
         measured = self._keep(call, results, node) if isinstance(call, SecondCall) else call
         if measured is not None:
             self.measured[node.index] = measured
-        if node.kind in LAYERS or not node.parents:
+        if self._may_be_sharded and (node.kind in LAYERS or not node.parents):
             self._note_narrow_weights(op, node)
         if op.info.kind is Kind.COLLECTIVE:
             carry_error(op, self.store, self.budget)
@@ -167,7 +168,7 @@ class Shadow:
                     self.store.reset(tensor)
 
     def _note_narrow_weights(self, op: Op, node: Node) -> None:
-        if fsdp_classes() and any(is_low_precision(t.dtype) and self.graph.is_weight(t) for t in _dense(op.inputs)):
+        if any(is_low_precision(t.dtype) and self.graph.is_weight(t) for t in _dense(op.inputs)):
             self._narrow_weight_readers.append(node.index)
 
     def _follow_masked_rows(self, op: Op, node: Node) -> None:
@@ -232,7 +233,9 @@ class Shadow:
     def _borrow(self, weight: torch.Tensor, cast: torch.Tensor, node: Node) -> None:
         self.ops += 1
         self.store.borrow(cast, weight)
-        real, exact = last_block(cast, _WEIGHT_SAMPLE), last_block(weight, _WEIGHT_SAMPLE)
+        real, exact = cast, weight
+        if cast.numel() > _WEIGHT_SAMPLE:
+            real, exact = last_block(cast, _WEIGHT_SAMPLE), last_block(weight, _WEIGHT_SAMPLE)
         measured = Measured(measure(self.graph.numbers, real, exact)[0], real.numel(), mixes_lost_shadows=False)
         if is_8_bit(cast.dtype):
             measured.range_losses = note_range_losses(self.graph.numbers, exact, real)
@@ -294,7 +297,8 @@ class Shadow:
         self, op: Op, inputs: list[torch.Tensor], readable: list[torch.Tensor], results: list[torch.Tensor]
     ) -> str:
         """Why the op cannot be run again, if that is known beforehand."""
-        for tensor in (*inputs, *results) if len(readable) < len(inputs) else results:
+        is_ordinary = len(readable) == len(inputs) and len(results) == 1 and type(results[0]) is torch.Tensor
+        for tensor in () if is_ordinary and op.node is not None else (*inputs, *results):
             if plain(tensor) is not tensor and tensor.numel() and not tensor.is_meta:
                 return f"is given a {_kind_of(tensor)}"
         if "non_blocking" in op.kwargs and results[0].is_cpu and not all(tensor.is_cpu for tensor in inputs):

@@ -10,6 +10,7 @@ from ..policy.formats import format_of
 from ..trace.masks import HIDDEN
 from ..util.readback import Readback
 
+_FEW = 1 << 13  # values, for which the number of calls matters more than their speed
 _HUGE = 1e17  # its square still fits float32
 
 
@@ -49,13 +50,15 @@ def measure(
 ) -> tuple[slice, torch.Tensor]:
     """Note a `Reading`. Returns where it is, and the shadow with real values in place of any inf or NaN of its own.
 
+    Call it where autograd records nothing.
     `without_masks` is for a tensor that is marked as holding a mask, whose size would drown the error of the rest.
     """
-    real = real.detach()
     if real.is_complex():
         where, mended = measure(numbers, torch.view_as_real(real), torch.view_as_real(shadow), l1=l1)
         return where, torch.view_as_complex(mended)
-    gap, kept = real.to(shadow.dtype, copy=True).sub_(shadow.detach()), shadow.detach()
+    if real.itemsize == 1:  # torch promotes no 8-bit float
+        real = real.float()
+    gap, kept = real - shadow, shadow
     counts: tuple[torch.Tensor | float, ...] = (0.0, 0.0, 0.0, 0.0)
     norms = (_norm(gap), _norm(kept)) if real.is_cpu and not without_masks else (math.nan, math.nan)
     if not sum(norms) < _HUGE:
@@ -83,7 +86,9 @@ def note_range_losses(numbers: Readback, source: torch.Tensor, result: torch.Ten
 
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor | float:
-    if tensor.is_cpu and tensor.is_contiguous():  # several times as fast
+    if not tensor.is_cpu:
+        return vector_norm(tensor)  # type: ignore[no-any-return]
+    if tensor.numel() > _FEW and tensor.is_contiguous():  # several times as fast, and more exact
         flat = tensor.view(-1)
         return math.sqrt(flat.dot(flat))
-    return vector_norm(tensor)  # type: ignore[no-any-return]
+    return vector_norm(tensor).item()  # type: ignore[no-any-return]

@@ -19,9 +19,12 @@ class PostLayerShadow(Shadow):
     def __init__(self, graph: OpGraph, budget: Budget) -> None:
         super().__init__(graph, budget)
         self.store = Store(budget.bytes, keeps_real=True)
+        self._may_be_sharded = False
 
     def _call_again(self, op: Op, results: list[torch.Tensor]) -> SecondCall | None:
-        if kind_in(op.info, op.args) in LAYERS or (op.info.kind is Kind.CAST and self._casts_weight(op)):
+        if op.info.kind in LAYERS and kind_in(op.info, op.args) in LAYERS:
+            return None
+        if op.info.kind is Kind.CAST and self._casts_weight(op):
             return None
         call = super()._call_again(op, results)
         return call if isinstance(call, SecondCall) else None
@@ -36,8 +39,6 @@ class PostLayerShadow(Shadow):
         return None
 
     def _borrow(self, weight: torch.Tensor, cast: torch.Tensor, node: Node) -> None: ...
-
-    def _note_narrow_weights(self, op: Op, node: Node) -> None: ...
 
     def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
         sample = self.store.sample(replayed) if can_shadow(whole) else None

@@ -12,7 +12,7 @@ from ..errors import CannotCheck
 from ..policy.formats import is_low_precision
 from ..policy.matmul import current_level, set_float32_matmul_precision
 from ..trace.op import Op, tensors_in
-from ..trace.op_table import Kind, OpInfo
+from ..trace.op_table import Kind, OpInfo, only_moves
 from .counterparts import counterpart_of
 from .store import wide
 
@@ -38,14 +38,15 @@ def reads_real(op: Op, argument: str) -> bool:
 
 def rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.Tensor]) -> Any:
     """`args` and `kwargs` hold shadows, and `outputs` are the real results. None means that the real ones stand."""
-    with true_float32(op, outputs[0].device):
-        if outputs[0].is_complex() or any(tensor.is_complex() for tensor in tensors_in(args)):
-            return with_lazy_conjugation(lambda: _rerun(op, args, kwargs, outputs))
-        return _rerun(op, args, kwargs, outputs)
-
-
-def true_float32(op: Op, device: torch.device) -> AbstractContextManager[None]:
-    return nullcontext() if op.info.is_pointwise else without_tf32(op, device)
+    call = functools.partial(_rerun, op, args, kwargs, outputs)
+    for tensor in (outputs[0], *tensors_in(args)):
+        if tensor.is_complex():
+            call = functools.partial(with_lazy_conjugation, call)
+            break
+    if op.info.is_pointwise or only_moves(op.info):
+        return call()
+    with without_tf32(op, outputs[0].device):
+        return call()
 
 
 def without_tf32(op: Op, device: torch.device) -> AbstractContextManager[None]:
@@ -67,7 +68,12 @@ def _rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.
         return function(*{**op.named(args, {}), "half_to_float": False}.values(), **kwargs)
     if kwargs.get("rounding_mode"):
         return None
-    if is_low_precision(outputs[0].dtype) and not any(tensor.is_floating_point() for tensor in tensors_in(args)):
+    starts_with_floats = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()
+    if (
+        not starts_with_floats
+        and is_low_precision(outputs[0].dtype)
+        and not any(map(torch.is_floating_point, tensors_in(args)))
+    ):
         if "dtype" in info.arguments[len(args) :]:  # torch's default dtype is 16-bit
             kwargs = kwargs | {"dtype": torch.float32}
         elif info.is_pointwise:

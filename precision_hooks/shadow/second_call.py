@@ -16,7 +16,7 @@ from .cuts import Cut, Given
 from .picks import Picks, everything, overlap, take
 from .products import check_layout
 from .reductions import can_reduce_in_pieces, reduce_in_pieces
-from .rerun import READ_THEIR_RESULT, reads_real, rerun, true_float32
+from .rerun import READ_THEIR_RESULT, reads_real, rerun, without_tf32
 from .sampling import FULL, Budget, Reader, fresh_picks, thinned
 from .store import Store, can_shadow, wide
 
@@ -74,6 +74,9 @@ class SecondCall:
 
     def results(self) -> list[Result]:
         """Once the real op has run too."""
+        if self._picks is None and not self._written and type(self.op.result) is torch.Tensor:  # as for most ops
+            real, shadow = self.op.result, self._returned[0]
+            return [Result(real, None, real, shadow)] if shadow is not None and _has_values(real) else []
         found = [*zip(flat(self.op.result), self._returned, strict=False)]
         if self._written:
             found += zip(self.op.written, self._written, strict=True)
@@ -108,10 +111,12 @@ class SecondCall:
         return not any(self.graph.is_activation(tensor) or self.graph.is_weight(tensor) for tensor in self.op.inputs)
 
     def _is_small(self, reals: list[torch.Tensor], budget: Budget) -> bool:
-        inputs = self.op.inputs
-        if sum(map(torch.numel, reals)) > budget.whole or sum(map(torch.numel, inputs)) > budget.kept:
-            return False
-        return not any(self.store.has_only_sample(tensor) for tensor in inputs if tensor.numel())
+        size = 0
+        for tensor in self.op.inputs:
+            size += tensor.numel()
+            if size > budget.kept or (tensor.numel() and self.store.has_only_sample(tensor)):
+                return False
+        return sum([real.numel() for real in reals]) <= budget.whole
 
     # All of it
 
@@ -150,7 +155,7 @@ class SecondCall:
                 self.met_shadow = True
                 return shadow
             self.missed_shadow |= self.graph.is_activation(value)
-        return value.detach().to(wide(value.dtype))
+        return value.detach().float() if is_low_precision(value.dtype) else value.detach()
 
     def _own_results(self, others: list[torch.Tensor]) -> None:
         """A cast that has become needless returns its argument, which is another tensor's shadow."""
@@ -168,7 +173,7 @@ class SecondCall:
         if only_moves(op.info) and cut.loses_sample(reader, budget):
             raise TooLarge("moves rows that are not in the sample")
         picks = picks or cut.choose(reader, budget, self._age)
-        with true_float32(op, first.device):
+        with without_tf32(op, first.device):
             if picks is not None:
                 self._run_cut(cut, picks, reader, budget)
             elif can_reduce_in_pieces(op.name, given) and first.numel() <= budget.whole and rounds(op, reals):
@@ -225,9 +230,9 @@ class SecondCall:
 
 def rounds(op: Op, results: list[torch.Tensor], *, counts_tf32: bool = False) -> bool:
     """Whether it rounds to fewer bits than float32 has."""
-    inputs = op.inputs
-    for result in results:
-        target = rounds_to(op.info, inputs, result)
+    for at, result in enumerate(results):
+        is_known = at == 0 and op.node is not None and op.node.dtype == result.dtype
+        target = op.node.format if op.node and is_known else rounds_to(op.info, op.inputs, result)
         if target is not None and target.bits < 32 and (counts_tf32 or target is not TF32):
             return True
     return False

@@ -46,8 +46,8 @@ class _Entry:
     storage_bytes: int
     layout: Layout  # of the tensor that was written
     freed: list[int]
-    picks: Picks | None = None  # of that tensor. Without them, `values` are the whole storage's
-    real: torch.Tensor | None = None  # a copy, laid out as `values`
+    picks: Picks | None = None  # of that tensor. Without them, `values` and `real` mirror the whole storage
+    real: torch.Tensor | None = None  # a copy
     fingerprint: torch.Tensor | None = None
 
     @property
@@ -116,7 +116,8 @@ class Store:
             return self._lent_to(tensor)
         if entry.picks is None:
             self._check_whole(entry, tensor)
-            return _like(tensor, entry.values)
+            is_same = entry.values.shape == tensor.shape and entry.values.stride() == tensor.stride()
+            return entry.values if is_same and _fills_storage(tensor) else _like(tensor, entry.values)
         sample = self._sample_in(entry, entry.picks, tensor)
         return sample.exact if sample is not None and sample.exact.shape == tensor.shape else None
 
@@ -142,7 +143,7 @@ class Store:
         if picks is not None and values.shape != tensor.shape:
             return self._write_sample(tensor, values, picks)
         if _fills_storage(tensor) and _fills_storage(values) and values.stride() == tensor.stride():
-            self._keep_whole(tensor, values.as_strided((values.numel(),), (1,)))
+            self._keep_whole(tensor, values)
             return
         entry = self._whole_entry(tensor)
         if entry is None:
@@ -199,17 +200,17 @@ class Store:
             if entry.picks is not None:
                 found.append((_flat(storage, entry.dtype), Sample(entry.picks, entry.real, entry.values)))
                 continue
-            pair = entry.real, entry.values
-            if entry.values.numel() == torch.Size(entry.layout.shape).numel():
-                pair = entry.real.as_strided(*entry.layout), entry.values.as_strided(*entry.layout)
-            found.append((_flat(storage, entry.dtype), Sample(everything(pair[0].shape), *pair)))
+            found.append(
+                (_flat(storage, entry.dtype), Sample(everything(entry.values.shape), entry.real, entry.values))
+            )
         return found
 
     def forget(self, tensor: torch.Tensor) -> None:
         """All of its storage."""
         storage = tensor.untyped_storage()
         for table in (self._entries, self._loans, self._deferred):
-            table.pop(storage, None)
+            if storage in table:
+                del table[storage]
 
     def clear(self) -> None:
         for table in (self._entries, self._loans, self._deferred):
@@ -217,13 +218,14 @@ class Store:
 
     def _entry_of(self, tensor: torch.Tensor) -> _Entry | None:
         storage = tensor.untyped_storage()
-        error = self._deferred.pop(storage, None) if self._deferred else None
-        if error is not None:
+        if storage in self._deferred:
+            error = self._deferred.pop(storage)
             self._keep_whole(tensor, _all_of(tensor).to(error.dtype) - error)
         entry = self._entries.get(storage)
         if entry is None or entry.dtype != tensor.dtype or entry.storage_bytes != storage.nbytes():  # FSDP resizes them
             return None
-        self._entries[storage] = self._entries.pop(storage)
+        if entry.values.numel() > _SMALL:  # the small ones go last anyway
+            self._entries[storage] = self._entries.pop(storage)
         return entry
 
     def _lent_to(self, cast: torch.Tensor) -> torch.Tensor | None:
@@ -247,7 +249,9 @@ class Store:
         return self._keep_whole(tensor, values)
 
     def _keep_whole(self, tensor: torch.Tensor, values: torch.Tensor) -> _Entry:
-        real = _all_of(tensor).clone() if self._keeps_real else None
+        real = None
+        if self._keeps_real:
+            real = (tensor if values.shape == tensor.shape else _all_of(tensor)).clone()
         entry = self._keep(tensor, values, None, real)
         entry.fingerprint = _fingerprint(tensor).clone()
         return entry
@@ -265,7 +269,8 @@ class Store:
     def _keep(
         self, tensor: torch.Tensor, values: torch.Tensor, picks: Picks | None, real: torch.Tensor | None
     ) -> _Entry:
-        self.forget(tensor)
+        if self.has(tensor):
+            self.forget(tensor)
         storage = tensor.untyped_storage()
         entry = _Entry(values, tensor.dtype, storage.nbytes(), Layout.of(tensor), self._freed, picks, real)
         self._bytes += entry.bytes
@@ -286,8 +291,12 @@ class Store:
         now = _fingerprint(tensor)
         if tensor.is_cpu and torch.equal(now, entry.fingerprint):
             return
-        differs, real = (now != entry.fingerprint).any(), _all_of(tensor)
-        entry.values, entry.fingerprint = torch.where(differs, _promotable(real), entry.values), now.clone()
+        differs, real = (
+            (now != entry.fingerprint).any(),
+            tensor.as_strided(entry.values.shape, entry.values.stride(), 0),
+        )
+        mended = torch.empty_strided(real.shape, real.stride(), dtype=entry.values.dtype, device=real.device)
+        entry.values, entry.fingerprint = torch.where(differs, _promotable(real), entry.values, out=mended), now.clone()
         if entry.real is not None:
             entry.real.copy_(real)
         if self._on_overwritten:

@@ -22,7 +22,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 
 class _Digit(NamedTuple):

@@ -1,8 +1,9 @@
 """What each kernel is, under all the names that it has on any device."""
 
 import functools
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -104,7 +105,10 @@ _SENSITIVE_TO_SECOND = _names("div polar grid_sampler_2d grid_sampler_3d")
 _USERS_NAMES = {"addmm": "linear", "mm": "matmul", "to_copy": "cast", "to": "cast", "rsub": "sub"}
 
 
-class OpInfo(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class OpInfo:
+    """There is one for each op, so it is compared and hashed by identity."""
+
     name: str  # without the underscore of the in-place form
     kind: Kind
     arguments: tuple[str, ...] = ()
