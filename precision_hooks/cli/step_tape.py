@@ -73,7 +73,7 @@ class _Value:
 
 
 @dataclass(eq=False)
-class _Step:
+class _TapedCall:
     run: Callable[[list[torch.Tensor]], list[torch.Tensor]]
     inputs: list[_Value]
     has_autocast: bool
@@ -91,7 +91,7 @@ class StepTape(TorchFunctionMode):
         self._parts = {id(module) for module in model.modules() if unwrap(module) is module}
         self._weights = {id(entry.tensor): entry.slots[0] for entry in entries(model) if not entry.is_buffer}
         self._made, self._constants = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._steps: list[_Step] = []
+        self._steps: list[_TapedCall] = []
         self._is_busy = False
         self._flaw = ""  # why the tape is not whole
         during.on_close(lambda: place_mode(self, on=False))
@@ -102,7 +102,7 @@ class StepTape(TorchFunctionMode):
         if self._is_busy or id(module) not in self._parts or is_redirected(module):
             return proceed(module, *args, **kwargs)
 
-        def describe() -> _Step:
+        def describe() -> _TapedCall:
             call = SavedCall(self._model, module, args, kwargs)
             step = self._step(lambda tensors: _results(call.again(tensors)), call.tensors, is_root_call=not call.name)
             call.tensors = []
@@ -137,7 +137,7 @@ class StepTape(TorchFunctionMode):
             lambda: self._step(again, given, writes=writes), lambda: func(*args, **kwargs), lambda r: results(given, r)
         )
 
-    def _record(self, describe: Callable[[], _Step], run: Callable[[], Any], results: Callable[[Any], Any]) -> Any:
+    def _record(self, describe: Callable[[], _TapedCall], run: Callable[[], Any], results: Callable[[Any], Any]) -> Any:
         self._is_busy = True
         try:
             try:
@@ -155,9 +155,11 @@ class StepTape(TorchFunctionMode):
         finally:
             self._is_busy = False
 
-    def _step(self, run: Any, given: list[torch.Tensor], *, is_root_call: bool = False, writes: bool = False) -> _Step:
+    def _step(
+        self, run: Any, given: list[torch.Tensor], *, is_root_call: bool = False, writes: bool = False
+    ) -> _TapedCall:
         inputs = [self._value_of(tensor) for tensor in given]
-        return _Step(
+        return _TapedCall(
             run, inputs, torch.is_autocast_enabled(self._device), torch.is_grad_enabled(), is_root_call, writes
         )
 
@@ -205,7 +207,7 @@ class StepTape(TorchFunctionMode):
         steps = _leading_to(wanted, self._steps)
         is_mixed = any(step.has_autocast for step in steps)
 
-        def is_under_autocast(step: _Step) -> bool:
+        def is_under_autocast(step: _TapedCall) -> bool:
             if self._wraps_forward:
                 return step.is_root_call or step.has_autocast
             return step.has_autocast or not is_mixed
@@ -225,7 +227,7 @@ class StepTape(TorchFunctionMode):
         return replay
 
 
-def _leading_to(wanted: _Value, steps: Iterable[_Step]) -> list[_Step]:
+def _leading_to(wanted: _Value, steps: Iterable[_TapedCall]) -> list[_TapedCall]:
     """A step that writes counts if a later one reads that storage, through any view."""
     values, storages, kept = {wanted}, {wanted.storage}, []
     for step in reversed(list(steps)):

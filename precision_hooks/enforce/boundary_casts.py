@@ -38,14 +38,14 @@ def add_boundary_casts(
 ) -> None:
     """`dtype` is the 16-bit one of the rest of the model. Without one, only `fp32_modules` need casts."""
     root = unwrap(model)
-    layout = _Layout(model, kept, fp32_modules, dtype, casting is not Casting.STORED)
-    layout.visit(root, outside=layout.narrow(root), in_float32=False)
+    mapped = _BoundaryMap(model, kept, fp32_modules, dtype, casting is not Casting.STORED)
+    mapped.visit(root, outside=mapped.narrow(root), in_float32=False)
     if casting is Casting.MIXED and dtype:
-        layout.leave_results_wide(root, dtype, is_top=True)
-    boundaries = {module: casts for module, casts in layout.boundaries.items() if dtype or module in layout.chosen}
+        mapped.leave_results_wide(root, dtype, is_top=True)
+    boundaries = {module: casts for module, casts in mapped.boundaries.items() if dtype or module in mapped.chosen}
     for prefix, module, _ in places(root):
         if module in boundaries and _is_script(module):
-            raise _refusal("fp32_modules" if module in layout.chosen else "keep_fp32", prefix, module)
+            raise _refusal("fp32_modules" if module in mapped.chosen else "keep_fp32", prefix, module)
     for place in places(root):
         if not _is_script(place.module):
             detach(place.module)
@@ -78,7 +78,7 @@ def _refusal(option: str, prefix: str, module: nn.Module) -> PrecisionValueError
     )
 
 
-class _Layout:
+class _BoundaryMap:
     """Works out each module's boundary, from the root down."""
 
     def __init__(

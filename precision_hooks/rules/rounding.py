@@ -1,5 +1,7 @@
 """Rules on values that 16 bits cannot hold."""
 
+import math
+
 import torch
 
 from ..facts import (
@@ -16,7 +18,7 @@ from ..facts import (
 from ..policy.precision import dtype_name
 from ..util.names import count
 from .base import Findings, Rule, by_model
-from .wording import are, dtypes, either, mixed, name_of, pass_option, pass_patterns
+from .wording import are, autocast_off, dtypes, either, mixed, name_of, pass_option, pass_patterns
 
 BUFFER_ROUNDED = Rule(
     "buffer-rounded",
@@ -72,7 +74,10 @@ LOSS = Rule(
     applies=lambda run: run.uses_16_bits,
 )
 
-_MANY_CLASSES = 1024
+_FEWEST_CHANGED = 3  # whole numbers that became a neighbour. One or two may be special values, such as a padding id
+_LOST_SPREAD = 0.25  # ordinary data lose under a hundredth of their spread to a cast
+_FEWEST_DISTINCT = 8  # values; fewer say nothing of a spread
+_MANY_CLASSES = 1024  # from here on a log-probability lies below -6.9, where bfloat16's steps are 0.03 or more
 
 
 @BUFFER_ROUNDED.check
@@ -118,7 +123,7 @@ def batch_merged(fact: InputCast, run: Run) -> Findings:
         return
     if numbers.distinct_after < numbers.distinct:
         result = f"{numbers.distinct:,} distinct whole numbers became {numbers.distinct_after:,}"
-    elif numbers.changed >= 3 and numbers.gap < numbers.spacing:  # too few in this batch to meet each other
+    elif numbers.changed >= _FEWEST_CHANGED and numbers.gap < numbers.spacing:  # too few here to meet each other
         result = f"{numbers.changed:,} of {numbers.distinct:,} whole numbers became a neighbour"
     else:
         return
@@ -133,7 +138,8 @@ def batch_merged(fact: InputCast, run: Run) -> Findings:
 @INPUT_ROUNDED.check
 def batch_collapsed(fact: InputCollapse, run: Run) -> Findings:
     item = Named(None, (fact.name,), ())
-    if fact.error > 0.25 and fact.distinct >= max(8, 2 * fact.distinct_after) and not run.excludes(item):
+    have_merged = fact.distinct >= max(_FEWEST_DISTINCT, 2 * fact.distinct_after)
+    if fact.error > _LOST_SPREAD and have_merged and not run.excludes(item):
         yield INPUT_ROUNDED.finding(
             f"in the cast of the batch to {dtype_name(fact.dtype)}, {fact.distinct:,} distinct values"
             f"{f' in {fact.part}' if fact.part else ''} became {fact.distinct_after:,}",
@@ -150,8 +156,7 @@ def positions_merged(fact: RangeCast, run: Run) -> Findings:
         yield INTEGERS_ROUNDED.finding(
             f"{numbers.distinct:,} positions became {numbers.distinct_after:,} in {dtype_name(numbers.dtype)}",
             why=f"near {numbers.largest:,}, the dtype's values are {numbers.spacing:g} apart",
-            fix="build the range and do its math in float32, inside "
-            f'`with torch.autocast("{run.settings.device.type}", enabled=False):`, and cast only the result',
+            fix=f"build the range and do its math in float32, inside {autocast_off(run)}, and cast only the result",
             at=fact.site,
         )
 
@@ -159,7 +164,7 @@ def positions_merged(fact: RangeCast, run: Run) -> Findings:
 @LOSS.check
 def log_probabilities(fact: LogProbabilities, run: Run) -> Findings:
     if fact.classes >= _MANY_CLASSES and not (fact.site.module and run.excludes(fact.site.module)):
-        gap = torch.finfo(fact.dtype).eps * 2 ** int(torch.tensor(float(fact.classes)).log().log2())
+        gap = torch.finfo(fact.dtype).eps * 2 ** int(math.log2(math.log(fact.classes)))
         yield LOSS.finding(
             f"log-probabilities over {fact.classes:,} classes were computed in {dtype_name(fact.dtype)}",
             why=f"at that size they are rounded to steps of {gap:.2g}",

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...report.recommendation import Plan
@@ -11,6 +13,7 @@ from .setups import Setup
 from .shares import Tolerances, shares_that_matter, with_choices
 from .trials import Trial, Trials
 
+_BLOCK = re.compile(r"(?P<block>(?P<stack>.*?)\d+)(?P<kind>\..*|)")  # as in `layers.` `3` `.mlp.up`
 _PARTS = (0.5, 0.25, 0.1)  # without a tolerance: how much of the squared error that fp8 adds each plan aims to keep
 _MOST_TRIES = 4  # to come close to a tolerance
 _AIM = 0.97  # of the tolerance, since the shares predict an error only to a few percent
@@ -78,8 +81,7 @@ class Fp8Search:
         shares = shares_that_matter(whole, self._tolerances)
         if any(shares.get(name, 0.0) > 0 for name in layers):
             shares = with_choices(shares, whole)
-            # A share is a projection on this batch's error, and a small one can come out negative. It is no gain.
-            harm = {name: abs(shares.get(name, 0.0)) for name in layers}
+            harm = _steadied({name: shares.get(name, 0.0) for name in layers})
             order = sorted(layers, key=lambda name: harm[name] / whole.flops[name] if whole.flops[name] else 0.0)
         else:  # a layer's own error says nothing of its effect, so that is no stand-in
             self._trials.note(
@@ -92,6 +94,30 @@ class Fp8Search:
 
     def _run(self, layers: Sequence[str], *, with_shares: bool) -> Trial | None:
         return self._trials.run(self._setup, self._base.fp32_modules, set(layers), with_shares=with_shares)
+
+
+def _steadied(shares: dict[str, float]) -> dict[str, float]:
+    """One batch's share of one layer is noisy, and may be negative, which is no gain.
+
+    So its size is averaged with what its block's total and its kind's total predict. That ranks better on other batches.
+    """
+    places = {name: _BLOCK.fullmatch(name) for name in shares}
+    by_block: dict[str, float] = defaultdict(float)
+    by_kind: dict[tuple[str, str], float] = defaultdict(float)
+    by_stack: dict[str, float] = defaultdict(float)
+    for name, place in places.items():
+        if place:
+            by_block[place["block"]] += abs(shares[name])
+            by_kind[place["stack"], place["kind"]] += abs(shares[name])
+            by_stack[place["stack"]] += abs(shares[name])
+
+    def predicted(name: str) -> float:
+        place = places[name]
+        if not place or not by_stack[place["stack"]]:
+            return abs(shares[name])
+        return by_block[place["block"]] * by_kind[place["stack"], place["kind"]] / by_stack[place["stack"]]
+
+    return {name: (abs(share) + predicted(name)) / 2 for name, share in shares.items()}
 
 
 def _size_for(parts: list[float], part: float) -> int:
