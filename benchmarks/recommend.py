@@ -1,11 +1,15 @@
-"""Shares and a recommendation, in float32 forward passes of a small Llama; and their peak memory."""
+"""Shares and a recommendation, in float32 forward passes of a small Llama; and their peak memory.
+
+A recommendation with gradients, or for fp8, is held against the plain one.
+"""
 
 import functools
 import statistics
+from importlib.util import find_spec
 
 import torch
 
-from precision_hooks import compare_to_float32, recommend_precision
+from precision_hooks import compare_to_float32, recommend_precision, supported_precisions
 
 from .shadow import peak_bytes
 from .timing import Rows, interleave, ratio, timed
@@ -36,10 +40,19 @@ def measure(device: str, layers: int) -> Rows:
         torch.optim.AdamW(model.parameters()).step()
         model.zero_grad()
 
+    def loss() -> torch.Tensor:
+        return model(ids, labels=ids).loss
+
     tools = {"forward": forward, "shares": shares, "recommendation": lambda: recommend_precision(model, forward)}
-    times = interleave({name: functools.partial(timed, tool) for name, tool in tools.items()}, rounds=3)
+    # No 16-bit plan without float32 modules is within this, so both precisions are searched.
+    kinds = {"with gradients": lambda: recommend_precision(model, loss, gradient_tolerance=0.0005)}
+    if find_spec("torchao") and "fp8" in supported_precisions(device):
+        kinds["for fp8"] = lambda: recommend_precision(model, forward, precisions=["fp8"])
+    times = interleave({name: functools.partial(timed, tool) for name, tool in (tools | kinds).items()}, rounds=3)
     yield f"{layers} layers: a float32 forward pass", f"{statistics.median(times['forward']) * 1e3:.0f} ms"
     base = peak_bytes(step, device)
     for name in ("shares", "recommendation"):
         memory = f"{peak_bytes(tools[name], device) / base:.2f} of the memory of a float32 step of AdamW"
         yield f"  {name}", f"{ratio(times[name], times['forward']):.1f}x, and {memory}"
+    for name in kinds:
+        yield f"  a recommendation {name}", f"{ratio(times[name], times['recommendation']):.2f}x the time of one without"

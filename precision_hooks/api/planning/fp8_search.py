@@ -99,7 +99,7 @@ class Fp8Search:
 def _steadied(shares: dict[str, float]) -> dict[str, float]:
     """One batch's share of one layer is noisy, and may be negative, which is no gain.
 
-    So its size is averaged with what its block's total and its kind's total predict. That ranks better on other batches.
+    So its size is averaged with what the totals of its block and of its kind predict, which ranks better.
     """
     places = {name: _BLOCK.fullmatch(name) for name in shares}
     by_block: dict[str, float] = defaultdict(float)

@@ -36,10 +36,10 @@ def backward(loss: torch.Tensor, scale: float, *, retain_graph: bool = False) ->
     (loss if scale == 1 else loss.float() * scale).backward(retain_graph=retain_graph)
 
 
-def backward_as_a_scaler_would(model: nn.Module, loss: torch.Tensor) -> float:
+def backward_as_a_run_would(model: nn.Module, loss: torch.Tensor, *, is_scaled: bool) -> float:
     """Leaves the gradients of the first step that a loss scaler would not skip, and returns that step's scale."""
-    scale = _FIRST_SCALE
-    backward(loss, scale, retain_graph=True)
+    scale = _FIRST_SCALE if is_scaled else 1.0
+    backward(loss, scale, retain_graph=is_scaled)
     while scale > 1 and loss.isfinite() and not _are_finite(gradients_of(model)):
         scale /= 2
         model.zero_grad()

@@ -23,6 +23,7 @@ _LARGE_SHARE = 0.25  # a module that brings in more is tried apart from its equa
 _WITHOUT_FLOPS = 0.2
 _MOST_GROUPS = 64
 _SIZES = (1, 2, 4, 8, _MOST_GROUPS)  # how many groups of equal modules the plans take
+_WORTH_TRYING = 0.15  # of the squared error. A plan that promises to remove less would not be shown
 _WORTH_SHOWING = 0.9  # of the last plan's error. Less of a gain is within the noise of one batch
 
 
@@ -45,12 +46,14 @@ class Search:
         """
         names: set[str] = set()
         for _ in range(_MOST_CURES + 1):
-            trial = self._run(names, with_shares=True)
+            trial = self._run(names, with_shares=goes_on)
             if trial is None:
                 return
             yield trial.plan
             if trial.plan.suffices(None):
-                if goes_on or not self._tolerances.allow(trial.plan):
+                if not goes_on:
+                    trial = None if self._tolerances.allow(trial.plan) else self._run(names, with_shares=True)
+                if trial is not None:
                     yield from self._more_exact(trial, names)
                 return
             cures = self._cures(trial, names)
@@ -64,8 +67,11 @@ class Search:
         for size in self._sizes([group.share for group in groups], max(tolerances.ratios(last))):
             if tolerances.are_given and tolerances.allow(last) and size > 1:
                 return
-            trial = self._run(names.union(*(group.names for group in groups[:size])), with_shares=False)
-            if trial is None or trial.plan.float32_flops == 1 > first.plan.float32_flops:  # the second is 32-true
+            chosen = names.union(*(group.names for group in groups[:size]))
+            if _share_of(first.flops, _inside(chosen, first.flops)) == 1 > first.plan.float32_flops:  # that is 32-true
+                return
+            trial = self._run(chosen, with_shares=False)
+            if trial is None:
                 return
             plan = trial.plan
             if _gains(plan, last) or (tolerances.allow(plan) and not tolerances.allow(last)):
@@ -102,8 +108,8 @@ class Search:
         shares = with_choices(shares_that_matter(trial, self._tolerances) or added_errors(trial.table), trial)
         classes = {row.name: row.kind for row in trial.table.rows}
         kinds: dict[object, list[str]] = {}
-        for name in filter(None, shares):
-            kind = name if shares[name] > _LARGE_SHARE else (re.sub(r"\d+", "#", name), classes.get(name))
+        for name in filter(None, classes | shares):
+            kind = name if shares.get(name, 0) > _LARGE_SHARE else (re.sub(r"\d+", "#", name), classes.get(name))
             kinds.setdefault(kind, []).append(name)
         everything = (*shares, *trial.flops)
         candidates = [(names, _inside(names, everything)) for names in kinds.values()]
@@ -123,7 +129,7 @@ class Search:
 
     def _sizes(self, shares: list[float], too_large_by: float) -> list[int]:
         """Past a tolerance, they start near the first that the shares promise to be within it."""
-        sizes: tuple[int, ...] = _SIZES
+        sizes = tuple(size for size in _SIZES if sum(shares[:size]) >= _WORTH_TRYING)
         if too_large_by > 1:
             wanted = 1 - 1 / too_large_by**2
             first = next((size for size in range(1, len(shares)) if sum(shares[:size]) >= wanted), len(shares))

@@ -36,7 +36,7 @@ from ...util.patterns import Patterns, as_text
 from ..compare import Comparison
 from . import fp8_layers, setups
 from .calls import CallKey, watch_calls
-from .gradients import Gradients, backward, backward_as_a_scaler_would, gradient_error, gradients_of, loss_in
+from .gradients import Gradients, backward, backward_as_a_run_would, gradient_error, gradients_of, loss_in
 from .reference import NOISE, Reference, check_measurable, take_reference
 from .setups import Setup, Usage
 
@@ -163,18 +163,17 @@ class Trials:
             fp8_layers.convert_only(model, fp8)
             setups.apply(setup, patterns, model, self.usage, during)
             torch.set_grad_enabled(self.with_gradients)
-            during.enter_context(_NotingDraws(sandbox, draws))
-            with Comparison(model, meter, full=with_shares) as comparison:
+            protected = _NotingDraws(sandbox, draws)
+            with Comparison(model, meter, full=with_shares) as comparison, protected:
                 loss = self._run_forward(setup, meter)
                 if loss is not None and with_shares:
                     backward(loss, scale)
             if meter.done:  # it has raised
                 raise RuntimeError("; ".join(comparison.not_checked))
             narrow_draws = tuple(draws.dtypes) if any(map(is_low_precision, draws.dtypes)) else ()
-            if loss is not None and not with_shares and is_scaled:
-                scale = backward_as_a_scaler_would(model, loss)
-            elif loss is not None and not with_shares:
-                backward(loss, scale)
+            if loss is not None and not with_shares:
+                with protected:
+                    scale = backward_as_a_run_would(model, loss, is_scaled=is_scaled)
             return _Result(meter, comparison, narrow_draws, gradients_of(model), scale)
 
     def _run_forward(self, setup: Setup, meter: _Meter) -> torch.Tensor | None:
