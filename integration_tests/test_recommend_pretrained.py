@@ -72,6 +72,20 @@ def test_the_best_plan_holds(name):
     assert first / 3 < second < 3 * first and ("t5" in name) == math.isinf(found.plans[0].error)
 
 
+@pytest.mark.skipif(not os.environ.get("SWEEP"), reason="part of `make sweep`")
+def test_the_best_fp8_plan_agrees_with_torchao_alone():
+    pytest.importorskip("torchao")
+    net, batch = load("AutoModelForCausalLM", SMOL, dtype=FP32).eval(), words(SMOL, 0)
+    found = recommend_precision(net, lambda: net(**batch), tolerance=0.2, precisions=["fp8"])
+    print(found)
+    with torch.no_grad():
+        exact = net(**batch).logits
+        exec(found.best.fp8_code, {"model": net})
+        with torch.autocast("cpu"):
+            assert nats(net(**batch).logits, exact) == pytest.approx(found.best.error, rel=0.05)
+    assert 0.25 < found.best.fp8_flops < found.plans[0].fp8_flops and found.best.error <= 0.2
+
+
 def test_an_overflow_that_tanh_swallows_is_called_harmless():
     net = load("AutoModelForCausalLM", name := "distilbert/distilgpt2", dtype=FP32).eval()
     batch = words(name, 0)
