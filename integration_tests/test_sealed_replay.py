@@ -202,7 +202,36 @@ def test_a_replay_takes_no_more_than_the_real_graph_and_its_budget(dynamic, monk
     ops, blind_spots = replay(loss, x, backend=None)
     sizes = [op.outputs[0].nbytes for op in ops]
     assert max(sizes) == 256 * 512 * 2 and sum(sizes) < max(sizes) + (1 << 17)
-    assert "64 MB" in blind_spots[0]
+    assert len(blind_spots) == 1 and "64 MB" in blind_spots[0] and "8 rows" in blind_spots[0]
+    (softmax,) = (op for op in ops if op.name == "_log_softmax")
+    assert torch.equal(softmax.result, head(x)[:8].float().log_softmax(-1))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_first_rows_are_those_of_the_whole_tensors(mode, monkeypatch):
+    def function(x, mask):
+        wide = F.layer_norm(x.float() * mask, (64,))
+        with torch.autocast("cpu"):
+            logits = head(wide)[:, :-1]
+        scores = (logits - logits.amax(-1, keepdim=True)).reshape(-1, 32).float().softmax(1)
+        return scores.tanh(), scores.sum(0).exp(), scores[1:].cos()
+
+    monkeypatch.setattr(budget, "_SPARE_BYTES", 1 << 14)
+    head, x, mask = nn.Linear(64, 32), torch.randn(2, 256, 64, dtype=BF16), torch.rand(2, 256, 1)
+    with mode():
+        ops, blind_spots = replay(function, x, mask)
+        assert names(ops)[-1] == "tanh" and len(blind_spots) == 1
+        torch.testing.assert_close(ops[-1].result, function(x, mask)[0][:8], rtol=0.02, atol=0)
+
+
+def test_a_fault_in_a_loss_that_has_no_room_is_found_on_its_first_rows(monkeypatch):
+    class Head(nn.Linear):
+        def forward(self, x):
+            return -super().forward(x).log_softmax(-1)[:, 0].mean()
+
+    monkeypatch.setattr(budget, "_SPARE_BYTES", 1 << 19)
+    report = train(lambda: Head(8, 8192), [torch.randn(64, 8)] * 3).report
+    assert rules(report) == ["low-precision-loss"] and any("8 rows" in entry for entry in report.not_checked)
 
 
 def test_compiled_autograd_compiles_the_same_with_a_guard():

@@ -18,6 +18,7 @@ import torch
 
 from .distributed import is_distributed_tensor
 from .patching import Lifetime, Shared
+from .wrappers import WrapperTensor
 
 _core: Any = torch._C
 
@@ -130,7 +131,7 @@ def _make_hook(qualified: str) -> Callable[..., Any]:
 
     def proceed(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if takes_another_path(*args):
-            is_plain = not any(map(is_distributed_tensor, map(type, args)))
+            is_plain = not any(is_distributed_tensor(type(each)) or isinstance(each, WrapperTensor) for each in args)
             if is_plain and _only_our_mode_is_on() and not any(map(keys.has, casts)):  # autocast will call it again
                 _calls.whole = func
                 return func.redispatch(keys & to_the_mode, *args, **kwargs)

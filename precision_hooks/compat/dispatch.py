@@ -11,6 +11,7 @@ from . import composites
 from .capture import is_capturing
 from .composites import arrived_whole, autocast_keys, callers_excluded_keys, has_kernel, is_composite
 from .patching import Lifetime
+from .wrappers import WrapperTensor
 
 _core: Any = torch._C
 _Result = TypeVar("_Result")
@@ -50,7 +51,8 @@ def schema_of(func: Any) -> Schema | None:
 
 def wraps_plain_tensors(cls: type) -> bool:
     """Whether it is a tensor subclass that holds no values itself, and turns each op into ops on tensors that do."""
-    return hasattr(cls, "__tensor_flatten__") and not cls.__module__.startswith(("torch.nested", "torch._subclasses"))
+    is_torchs = cls.__module__.startswith(("torch.nested", "torch._subclasses"))
+    return issubclass(cls, WrapperTensor) or (hasattr(cls, "__tensor_flatten__") and not is_torchs)
 
 
 @functools.cache

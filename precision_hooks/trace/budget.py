@@ -18,6 +18,7 @@ from ..compat.dispatch import hidden_from_modes
 from ..compat.fx_graphs import EXAMPLE, GraphCopy, example_tensors, is_view, only_computes
 from ..compat.tensors import local
 from ..errors import CannotCheck
+from ..policy.formats import is_16_bit
 from ..util.memory import allocated_bytes, free_host_memory
 from .op import flat, tensors_in
 from .op_table import OpInfo
@@ -69,7 +70,7 @@ class Footprint:
             elif _is_layer(node):
                 operands = (each for each in node.all_input_nodes if each.op.startswith("call_"))
                 made = [each for operand in operands for each in example_tensors(operand) if not is_view(each)]
-                self._at_once.add(_bytes(results) + _bytes(made))
+                self._at_once.add(_bytes(results) + _bytes(made) + _cast_weights(node, results))
                 saved += _bytes(each for each in results if each.requires_grad)
         return saved
 
@@ -88,12 +89,20 @@ def _is_layer(node: fx.Node) -> bool:
     return name_of(node).startswith(_LAYERS) or (node.op == "call_function" and not only_computes(node.target))
 
 
-def _bytes(examples: Iterable[torch.Tensor]) -> Any:
+def _cast_weights(layer: fx.Node, results: list[torch.Tensor]) -> Any:
+    """The bytes of the 16-bit copies that autocast makes of a layer's float32 inputs."""
+    if not results or not is_16_bit(results[0].dtype) or not name_of(layer).startswith(_LAYERS):
+        return 0
+    given = (each for node in layer.all_input_nodes if node.op == "placeholder" for each in example_tensors(node))
+    return _bytes((each for each in given if each.dtype == torch.float32), results[0].dtype)
+
+
+def _bytes(examples: Iterable[torch.Tensor], dtype: torch.dtype | None = None) -> Any:
     """A number, or a formula if a size is dynamic. It puts no guard on the sizes."""
     total = 0
     for example in map(local, examples):
         sizes = (size.node.expr if isinstance(size, torch.SymInt) else size for size in example.shape)
-        total += math.prod(sizes) * example.dtype.itemsize
+        total += math.prod(sizes) * (dtype or example.dtype).itemsize
     return total
 
 
@@ -118,43 +127,56 @@ class ReplayBudget:
         return self._anyway + _SPARE_SHARE * peak
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
+    """A tensor without its values."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
 
 def result_bytes(func: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """What an op is about to allocate, from a run of it on tensors that have no memory."""
-    if info.written:
+    """What an op is about to allocate."""
+    if info.written or not ("device" in info.arguments or tensors_in(args)):
         return 0
     try:
-        if "device" in info.arguments[len(args) :]:
-            kwargs = {**kwargs, "device": torch.device("meta")}
-        elif not tensors_in(args):
-            return 0
-        return _bytes_on_meta(func, _describe(args), tuple((key, _describe(each)) for key, each in kwargs.items()))
+        return _run_on_meta(func, *_describe_call(info, args, kwargs))[1]
     except Exception:  # the size depends on the values, as with `nonzero`
         return sum(each.numel() * each.itemsize for each in tensors_in(args))
 
 
+def result_layouts(func: Any, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Layout]:
+    try:
+        return _run_on_meta(func, *_describe_call(info, args, kwargs))[0]
+    except Exception as error:
+        raise OverBudget(f"an op {NO_ROOM}") from error
+
+
+def _describe_call(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if "device" in info.arguments[len(args) :]:
+        kwargs = {**kwargs, "device": torch.device("meta")}
+    return _describe(args), tuple((key, _describe(each)) for key, each in kwargs.items())
+
+
 def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return _Layout(tuple(value.shape), value.stride(), value.dtype)
+        return Layout(tuple(value.shape), value.stride(), value.dtype)
     if isinstance(value, list | tuple):
         return tuple(map(_describe, value))
     return torch.device("meta") if isinstance(value, torch.device) else value
 
 
 @functools.lru_cache(4096)
-def _bytes_on_meta(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> int:
+def _run_on_meta(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> tuple[list[Layout], int]:
+    """On tensors that have no memory. Returns the op's results, and the bytes of those that are new."""
+
     def build(value: Any) -> Any:
-        if isinstance(value, _Layout):
+        if isinstance(value, Layout):
             return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
         return list(map(build, value)) if isinstance(value, tuple) else value
 
     with hidden_from_modes():
         given = build(args)
-        result = func(*given, **{key: build(each) for key, each in kwargs})
-        old = {each.untyped_storage() for each in tensors_in(given)}
-        return sum(each.nbytes() for each in {made.untyped_storage() for made in tensors_in(flat(result))} - old)
+        results = tensors_in(flat(func(*given, **{key: build(each) for key, each in kwargs})))
+        new = {each.untyped_storage() for each in results} - {each.untyped_storage() for each in tensors_in(given)}
+        return list(map(_describe, results)), sum(storage.nbytes() for storage in new)

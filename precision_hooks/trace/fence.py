@@ -17,6 +17,7 @@ from ..compat.tensors import plain
 from ..errors import CannotCheck
 from ..util.state import RunState, random_state, restore_random_state
 from .budget import NO_ROOM, OverBudget, ReplayBudget, result_bytes
+from .first_rows import FirstRows, NotRowByRow
 from .op import flat, tensors_in
 from .op_table import STATISTICS, WAIT, Kind, OpInfo, info_of
 from .seal import AT_A_COLLECTIVE, Seal
@@ -58,11 +59,12 @@ class Fence:
         return dict(self._random)
 
     def before_subclass_op(self, func: Any, types: tuple[type, ...]) -> None:
-        for cls in filter(has_own_dispatch, types):
-            raise CannotCheck(f"an op on a {cls.__name__}, whose Python must not run twice")
+        for cls in types:
+            if has_own_dispatch(cls) and cls is not FirstRows:
+                raise CannotCheck(f"an op on a {cls.__name__}, whose Python must not run twice")
         info = info_of(func)
         if info is not None and (info.kind is Kind.RANDOM or info.name == "native_dropout"):
-            raise CannotCheck("a random op on a DTensor, which keeps count of its draws")
+            raise NotRowByRow if FirstRows in types else CannotCheck("a random op on a DTensor, which counts its draws")
 
     def before_op(self, func: Any, info: OpInfo | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if info is None:  # it gives its argument another shape or size

@@ -5,6 +5,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -17,8 +18,8 @@ from ..compat.fx_graphs import GraphCopy, enters_autocast
 from ..compat.tensors import is_parameter, plain
 from ..errors import CannotCheck
 from .budget import NO_ROOM, OverBudget
+from .first_rows import ROWS, FirstRows, NotRowByRow, cut_to_first_rows
 from .op import flat
-from .op_table import FLEX
 from .seal import CHECKPOINT, FUNCTION, OPENED, Seal
 
 
@@ -109,11 +110,13 @@ class SealedRun(GraphRun):
     def __init__(self, seal: Seal) -> None:
         super().__init__(seal.copy)
         self.flex: Callable[..., Any] | None = None
+        self.cuts_rows = True  # where there is no room for a whole tensor
         self.limits: list[str] = []  # why nodes were left out
         self._seal = seal
         # Storages that a node may have written to, had it run.
         self._stale: weakref.WeakKeyDictionary[torch.UntypedStorage, Unknown] = weakref.WeakKeyDictionary()
         self._lost_state: Unknown | None = None
+        self._out_of_room: Unknown | None = None
 
     def let_go(self) -> None:
         super().let_go()
@@ -121,8 +124,9 @@ class SealedRun(GraphRun):
         self._stale.clear()
 
     def run_sealed(self, seal: Seal, inputs: Sequence[Any]) -> Any:
-        """This graph again, or another that was traced from it and has the same modules."""
-        self._seal, self._lost_state, self.limits = seal, None, []
+        """On whole tensors: this graph again, or another that was traced from it and has the same modules."""
+        self._seal, self._lost_state, self._out_of_room, self.limits = seal, None, None, []
+        self.cuts_rows = False
         return self._run_graph(seal.copy, *inputs)
 
     def run_node(self, node: fx.Node, args: Any, kwargs: Any, copy: GraphCopy) -> Any:
@@ -132,9 +136,11 @@ class SealedRun(GraphRun):
         unknown = self._lost_state or self._unknown_input(node, args, kwargs)
         if unknown is None and ruling.function is not None:
             try:
-                return self._call(self.flex if higher_order == FLEX.name else ruling.function, args, kwargs)
-            except OverBudget:
-                unknown = Unknown(f"{name_of(node).partition('.')[0]}, {NO_ROOM}")
+                if higher_order:
+                    return self._call_flex(args, kwargs)
+                return self._call_within_budget(node, ruling.function, args, kwargs)
+            except NotRowByRow:
+                unknown = self._out_of_room
             except CannotCheck as refusal:  # from the fence
                 unknown = Unknown(str(refusal))
         unknown = unknown or Unknown(ruling.refusal)
@@ -160,6 +166,26 @@ class SealedRun(GraphRun):
                 for dense in map(plain, flat(value)):
                     if dense is not None:
                         self._stale[dense.untyped_storage()] = unknown
+
+    def _call_flex(self, args: Any, kwargs: Any) -> Any:
+        if self.flex is None or any(isinstance(each, FirstRows) for each in args):
+            raise NotRowByRow
+        return self._call(self.flex, args, kwargs)
+
+    def _call_within_budget(self, node: fx.Node, function: Any, args: Any, kwargs: Any) -> Any:
+        with suppress(OverBudget):  # and not in its handler, where the traceback would hold the first try's tensors
+            return self._call(function, args, kwargs)
+        if self._out_of_room is None:
+            reason = f"{name_of(node).partition('.')[0]}, {NO_ROOM}"
+            self._out_of_room = Unknown(
+                f"{reason}, and after that on {ROWS} rows at most" if self.cuts_rows else reason
+            )
+            self.limits.append(self._out_of_room.reason)
+        cut = cut_to_first_rows(args) if self.cuts_rows else None
+        if cut is not None:
+            with suppress(OverBudget):
+                return self._call(function, cut, kwargs)
+        raise NotRowByRow
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)

@@ -23,6 +23,7 @@ from ..util.state import RunState, autocast_off_everywhere
 from .budget import OverBudget, ReplayBudget
 from .captured import CapturedGraph, compile_and_capture
 from .fence import Fence
+from .first_rows import FirstRows
 from .interpreter import GraphRun, SealedRun, Unknown
 from .op import flat, tensors_in
 from .op_table import FLEX
@@ -179,7 +180,7 @@ class _GraphCall:
     def _note_module_outputs(self, run: GraphRun, node: fx.Node, values: dict[fx.Node, Any]) -> None:
         for path, leaving in _endings(node.graph).get(node, ()):
             module, outputs = run.module_at(path), [values[each] for each in leaving if each in values]
-            if module is not None and not any(isinstance(each, Unknown) for each in outputs):
+            if module is not None and not any(isinstance(each, Unknown | FirstRows) for each in outputs):
                 for session in self._sessions:
                     session.module_replayed(module, outputs)
 

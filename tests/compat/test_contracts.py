@@ -26,6 +26,7 @@ from precision_hooks.compat import (
     taps,
     tensors,
     walk,
+    wrappers,
 )
 from precision_hooks.compat.patching import Lifetime
 from tests.support import BF16, FP32, ROOT, Net
@@ -138,6 +139,19 @@ def test_blocks_in_a_graph():
         fx_graphs.restore_attention_backends(during)
         torch.backends.cuda.enable_flash_sdp(False)
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@relies_on("_make_wrapper_subclass, _disabled_torch_function_impl")
+def test_a_wrapper_tensor():
+    """A subclass can have a shape and no memory, and is handed each op."""
+
+    class Named(wrappers.WrapperTensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(len(func.name()))
+
+    blank = Named.blank((1 << 20, 1 << 20), torch.ones(1), requires_grad=False)
+    assert blank.shape == (1 << 20, 1 << 20) and blank.sin() == len("aten::sin")
 
 
 class Recorder:
