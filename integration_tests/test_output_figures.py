@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from integration_tests.support import Task, fit, loop
-from precision_hooks import PrecisionError, compare_to_float32, guard_model
+from precision_hooks import PrecisionError, PrecisionWarning, compare_to_float32, guard_model
 from precision_hooks.compat.calls import SUITS_COMPILE
 from precision_hooks.shadow import output_meter
 from precision_hooks.shadow.distance import Distance, distance
@@ -167,7 +167,9 @@ def test_a_figure_says_when_it_leaves_out_a_choice():
     differ = (picks != net.router(x).argmax(-1)).float().mean().item()
     (entry,) = (comparison := compared(net)).not_checked
     assert f"leave out that {differ:.1%} of the picks (in Routed) differ" in entry
-    assert "if that made this run's choices" in str(comparison)
+    assert "not counting choices or draws that differ" in str(comparison)
+    with pytest.warns(PrecisionWarning, match="within the tolerance, but its error leaves out choices"):
+        comparison.check(1.0)
     assert compared(Routed(uses_picks=False)).not_checked == []
 
 
@@ -268,3 +270,27 @@ def test_a_guards_curve_calls_an_error_without_the_changed_choices_a_lower_bound
     x = torch.randn(512, 8)
     (row,) = loop(Routed(), [(x, x)] * 3, "bf16").report.history
     assert "output_error" not in row and row["output_error_at_least"] > 0
+
+
+def test_a_comparison_adds_what_it_found_to_an_exception():
+    with pytest.raises(RuntimeError) as caught, compare_to_float32(net := Net()), torch.autocast("cpu", FP16):
+        net(1e5 * torch.randn(32, 8)).flatten().softmax(0).multinomial(1)
+    assert "probability tensor" in str(caught.value) and "cast in up gave inf or NaN" in caught.value.__notes__[0]
+
+
+@torch.library.custom_op("output_figure_tests::through_8_bits", mutates_args=())
+def through_8_bits(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.float8_e4m3fn).float()
+
+
+def test_a_kernel_that_may_round_between_float32_and_float32_is_not_called_exact():
+    class Hidden(nn.Linear):
+        def forward(self, x):
+            return through_8_bits(super().forward(x))
+
+    with compare_to_float32(net := Hidden(8, 8)) as comparison, torch.no_grad():
+        net(torch.randn(4, 8))
+    assert comparison.output_error is None and "through_8_bits may round out of sight" in comparison.not_checked[0]
+    assert "nothing was lost" not in str(comparison)
+    with pytest.raises(PrecisionError, match="the output's error is not measured"):
+        comparison.check(1e-6)

@@ -8,24 +8,27 @@ from ..shadow.engine import Gap, Measured
 from ..shadow.recording import Recording
 from ..trace.graph import UNTRACED
 from ..trace.op import Node, Phase
-from ..trace.op_table import Kind, users_name
+from ..trace.op_table import COMPILED_OUTPUT, Kind, users_name
 from ..util.names import summarize
 
 PAST_A_COLLECTIVE = "past a collective, the figures are this rank's part of the error"
 _MOST_KERNELS = 4
 _UNSEEN = Measured(gap=Gap.KERNEL, reason="shows no op")
+_MAY_ROUND = Measured(gap=Gap.FIGURES, reason="may round out of sight")
 _UNTRACED = Measured(gap=Gap.FIGURES, reason="comes in")
 
 
 class Gaps:
     def __init__(self, recording: Recording) -> None:
         self._nodes, self._measured = recording.graph.nodes, recording.measured
-        self._unknown_from = recording.unknown_from
+        self._unknown_from, self._is_full = recording.unknown_from, recording.is_full
         self._own = {at: each for at, each in self._measured.items() if each.gap}
         self._upstream: list[frozenset[Gap]] = []
         for node in self._nodes:
             if node.kind is Kind.UNSEEN and node.index not in self._measured and self._has_error(node):
                 self._own[node.index] = _UNTRACED if node.name == UNTRACED else _UNSEEN
+            elif node.kind in (Kind.UNSEEN, Kind.FOREIGN) and self._may_round_unseen(node):
+                self._own[node.index] = _MAY_ROUND
             inherited = (self._upstream[at] for at in node.parents if node.kind is not Kind.BLANK)
             self._upstream.append(self._begins_at(node.index).union(*inherited))
 
@@ -41,7 +44,8 @@ class Gaps:
 
     def share_shadowed(self, ops: Collection[int]) -> float | None:
         """Of these ops, less those that had nothing to round."""
-        gaps = [self._own.get(at, Measured()).gap for at in ops if at in self._own or at in self._measured]
+        ops = [at for at in ops if at in self._measured or self._own.get(at, _MAY_ROUND) is not _MAY_ROUND]
+        gaps = [self._own[at].gap if at in self._own else None for at in ops]
         gaps = [gap for gap in gaps if gap is not Gap.RANKS]
         return sum(gap in (None, Gap.FIGURES) for gap in gaps) / len(gaps) if gaps else None
 
@@ -68,6 +72,12 @@ class Gaps:
 
     def _has_error(self, node: Node) -> bool:
         return is_low_precision(node.dtype) or any(at in self._measured for at in node.parents)
+
+    def _may_round_unseen(self, node: Node) -> bool:
+        """Float32 goes in and comes out, but what happens between is not known."""
+        is_computed = node.is_activation or node.kind is Kind.FOREIGN or node.name == COMPILED_OUTPUT.name
+        is_ours_to_judge = node.phase is Phase.FORWARD and node.dtype.is_floating_point and node.name != UNTRACED
+        return self._is_full and is_computed and is_ours_to_judge and node.index not in self._measured
 
     def _begins_at(self, at: int) -> frozenset[Gap]:
         if self._unknown_from and at >= self._unknown_from[0]:

@@ -18,6 +18,8 @@ _FILLED = 1e30  # a value this large was filled in, as before a minimum
 
 def largest_activation(graph: ErrorGraph, dtype: torch.dtype | None = None) -> LargestActivation | None:
     """In this dtype. Without one, in 16 bits, or in any dtype if the pass has none. Only finite values count."""
+    if dtype is not None and not any(node.dtype == dtype for node in graph.nodes):
+        return None
     left_out = _unwritten(graph) | _flattened(graph) | _after_the_loss(graph)
     nodes = [node for node in graph.nodes if graph.counts(node.index) and node.index not in left_out]
     sizes = [(node, size) for node, size in _sizes(graph.recording.graph, nodes) if math.isfinite(size)]

@@ -40,6 +40,10 @@ class BlockRecorder:
             raise PrecisionValueError("there is no recording until the block has ended")
         return self._recording
 
+    @property
+    def device_type(self) -> str:
+        return "cpu" if self._recorder is None else self._recorder.device_type
+
     def weight_dtype(self) -> torch.dtype | None:
         """That of the largest weight of the model, or of a script's models that train. Ask before it ends."""
         modules = self._session.modules
@@ -60,10 +64,13 @@ class BlockRecorder:
             self.close()
             raise
 
+    def stop_tracing(self) -> None:
+        self._session.close()
+
     def finish(self, *, has_failed: bool = False) -> Recording:
         """Raises what went wrong inside the shadow, if anything did."""
         try:
-            self._session.close()
+            self.stop_tracing()
             if self._failure or not self._recorder:
                 raise self._failure or PrecisionValueError("it has not been started")
             self._recording = self._recorder.finish(has_failed=has_failed)
@@ -72,7 +79,7 @@ class BlockRecorder:
             self.close()
 
     def close(self) -> None:
-        self._session.close()
+        self.stop_tracing()
         self._session.listeners.keep([])
         self._session.modules.strangers.clear()
         self._model, self._recorder, self._listeners = None, None, []

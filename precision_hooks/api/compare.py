@@ -5,6 +5,7 @@ import math
 import numbers
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
@@ -14,9 +15,10 @@ from torch import nn
 
 from ..analysis.record import BlockRecorder
 from ..analysis.summary import summarize_pass
-from ..errors import PrecisionRuntimeError, PrecisionValueError
+from ..errors import PrecisionError, PrecisionRuntimeError, PrecisionValueError, PrecisionWarning, add_note
 from ..facts import Fault, Run, Settings, Wording
 from ..guard.queue import FindingQueue
+from ..observe.finite import is_responsive
 from ..options import Options
 from ..policy.devices import Device
 from ..policy.formats import is_16_bit
@@ -27,11 +29,16 @@ from ..report.table import NOT_MEASURED, Table, amount, percent, signed
 from ..trace.listeners import Listener
 from ..trace.op import Op, Phase
 from ..trace.session import OLD_TORCH
+from ..util.memory import is_out_of_memory
 from ..util.names import printable
 
 _PROGRESS_EVERY = 5.0  # seconds
 _MOST_NAMED = 3  # modules or parameters, in an error's first line
 _IN_CODE = Wording()
+_WITHOUT_CHOICES = (
+    "the output is within the tolerance, but its error leaves out choices or draws that differ from float32's; "
+    "`not_checked` says which"
+)
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,7 @@ class Comparison:
         if error is None:
             self.finish()
         else:
-            self.cancel()
+            self.explain(error)
 
     def start(self) -> None:
         if self._has_begun or self._recorder is None:
@@ -171,6 +178,8 @@ class Comparison:
         problems = self.problems(tolerance, gradient_tolerance)
         if problems or self.findings:
             raise PrecisionRuntimeError("\n\n".join([*problems, str(self)]), self.report)
+        if tolerance is not None and self.table.output_leaves_out_choices:
+            warnings.warn(_WITHOUT_CHOICES, PrecisionWarning, stacklevel=2)
 
     def problems(self, tolerance: float | None, gradient_tolerance: float | None) -> list[str]:
         """What fails `check`, beside the findings."""
@@ -209,28 +218,42 @@ class Comparison:
 
     def finish(self, options: Options | None = None, wording: Wording = _IN_CODE) -> None:
         """End the comparison. A fault of ours becomes an entry in `not_checked`, and never reaches the caller."""
+        self._report = self._conclude(options or Options(), wording, has_failed=False)
+
+    def explain(self, error: BaseException, options: Options | None = None, wording: Wording = _IN_CODE) -> None:
+        """End the comparison for an exception, and add to that what was found in the ops before it."""
+        try:
+            if self._recorder is None or not isinstance(error, Exception) or isinstance(error, PrecisionError):
+                return
+            self._recorder.stop_tracing()
+            if not is_out_of_memory(error) and is_responsive(Device(self._recorder.device_type)):
+                for finding in self._conclude(options or Options(), wording, has_failed=True).findings:
+                    add_note(error, f"precision_hooks: {finding}")
+        finally:
+            self.cancel()
+
+    def _conclude(self, options: Options, wording: Wording, *, has_failed: bool) -> Report:
         try:
             if self._recorder is None:
                 raise PrecisionValueError("it has ended already")
             weight_dtype = self._recorder.weight_dtype()
-            recording, blind_spots = self._recorder.finish(), self._recorder.blind_spots
+            recording, blind_spots = self._recorder.finish(has_failed=has_failed), self._recorder.blind_spots
             summary = summarize_pass(recording)
         except Exception as error:
-            reason = f"the comparison itself failed with {type(error).__name__}: {error}"[:400]
-            self._report = Report(not_checked=[reason])
-            return
+            return Report(not_checked=[f"the comparison itself failed with {type(error).__name__}: {error}"[:400]])
         finally:
             self.cancel()
-        run = _run_of(recording.device_type, weight_dtype, options or Options(), wording)
+        run = _run_of(recording.device_type, weight_dtype, options, wording)
         queue = FindingQueue(lambda: run, lambda: True, [])
         for fact in (*summary.faults, *summary.outcomes):
             queue.judge(fact)
         findings, not_checked = queue.peek()
         self.faults, self._output_is_partial = summary.faults, summary.output_is_partial
         not_checked += [*blind_spots, *summary.limits, *summary.limits_of_figures]
-        self._report = Report(findings=findings, not_checked=not_checked)
+        report = Report(findings=findings, not_checked=not_checked)
         if summary.table and OLD_TORCH not in blind_spots:
-            self._report.comparison = dataclasses.replace(summary.table, faults=len(findings))
+            report.comparison = dataclasses.replace(summary.table, faults=len(findings))
+        return report
 
     def _output_problems(self, tolerance: float) -> Iterator[str]:
         error = self.output_error

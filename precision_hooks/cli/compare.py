@@ -22,6 +22,7 @@ from .output import write_file
 
 # The script's guards still apply the options that change the run, and tell what they find before the first step.
 _FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}
+_WITH_FLAGS = Wording(has_flags=True)
 
 
 def compare_script(
@@ -41,7 +42,7 @@ def compare_script(
         nonlocal ended
         if not ended:
             ended = True
-            comparison.finish(options, Wording(has_flags=True))
+            comparison.finish(options, _WITH_FLAGS)
         raise SystemExit(0)
 
     with Lifetime() as stack:
@@ -57,8 +58,11 @@ def compare_script(
         except PrecisionValueError as error:
             say(f"precision-hooks: error: {error}")
             return 2
+        except Exception as error:
+            comparison.explain(error, options, _WITH_FLAGS)
+            raise
         if not ended:
-            comparison.finish(options, Wording(has_flags=True))
+            comparison.finish(options, _WITH_FLAGS)
             say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")
     problems = comparison.problems(tolerance, gradient_tolerance)
     if os.environ.get("RANK", "0") == "0":

@@ -228,6 +228,8 @@ class Table:
         kinds = _listed(self.dtypes)
         if not self.rows and not kinds:
             return "No module ran, so there was nothing to compare."
+        if not kinds and self.is_incomplete:
+            return "Nothing was seen to run in 16 bits, but some code could not be seen into."
         if not kinds:
             return "Nothing ran in 16 bits, so nothing was lost to them."
         if self.faults:
@@ -283,7 +285,7 @@ class Table:
             if self.output_is_sampled:
                 text += ", in sampled rows"
             if self.output_leaves_out_choices:
-                text += ", if that made this run's choices and draws"
+                text += ", not counting choices or draws that differ"
             yield "output", text
         elif self.rows and self.loss is None:  # the last module's error stands in
             error = error_of(self.rows[-1])

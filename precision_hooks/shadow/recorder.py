@@ -63,7 +63,7 @@ class Recorder(Listener):
         self._read_back: list[int] = []
         self._replayed_outputs: dict[int, tuple[nn.Module, bool]] = {}  # by node: the model, and if they are logits
         self._awaits_backward = False
-        self._device_type = "cpu"
+        self.device_type = "cpu"
 
     def expect_backward(self, loss: torch.Tensor) -> None:
         """Let the shadows go before the gradients need room."""
@@ -89,7 +89,7 @@ class Recorder(Listener):
         return Recording(
             self.current.graph,
             self.current.modules,
-            self._device_type,
+            self.device_type,
             tuple(self._limits),
             measured=self.shadow.measured,
             unknown_from=self.shadow.unknown_from,
@@ -120,7 +120,7 @@ class Recorder(Listener):
         if not op.outputs:
             return
         if not (op.outputs[0].is_cpu or op.outputs[0].is_meta):
-            self._device_type = op.outputs[0].device.type
+            self.device_type = op.outputs[0].device.type
         if op.phase is not Phase.FORWARD:
             return self._safely(self.shadow.after_op, op)
         self._safely(self._before_shadowing, op)
