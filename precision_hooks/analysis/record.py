@@ -47,7 +47,9 @@ class BlockRecorder:
     def weight_dtype(self) -> torch.dtype | None:
         """That of the largest weight of the model, or of a script's models that train. Ask before it ends."""
         modules = self._session.modules
-        found = [model for model in modules.strangers.values() if modules.is_guarded(modules.names.get(id(model)))]
+        found = [
+            model for model in modules.unregistered_modules.values() if modules.is_guarded(modules.names.get(id(model)))
+        ]
         weights = (
             weight for model in (found if self._model is None else [self._model]) for weight in model.parameters()
         )
@@ -81,7 +83,7 @@ class BlockRecorder:
     def close(self) -> None:
         self.stop_tracing()
         self._session.listeners.keep([])
-        self._session.modules.strangers.clear()
+        self._session.modules.unregistered_modules.clear()
         self._model, self._recorder, self._listeners = None, None, []
 
     def _recorder_for(self, current: Pass) -> Recorder:

@@ -123,9 +123,7 @@ class Recorder(Listener):
             self.device_type = op.outputs[0].device.type
         if op.phase is not Phase.FORWARD:
             return self._safely(self.shadow.after_op, op)
-        self._safely(self._before_shadowing, op)
-        self._safely(self.shadow.after_op, op)
-        self._safely(self._after_shadowing, op)
+        self._safely(self._after_forward_op, op)
         if op.trains and not self._awaits_backward:
             self._awaits_backward = any(tensor.requires_grad for tensor in op.inputs)
 
@@ -175,12 +173,12 @@ class Recorder(Listener):
         self._choices.before_write(op)
         self._post_layer.before_write(op)
 
-    def _before_shadowing(self, op: Op) -> None:
+    def _after_forward_op(self, op: Op) -> None:
+        """Choices and results are read from the shadows of its inputs, so they come first."""
         self._choices.after_op(op)
         self._results.after_op(op)
         self._post_layer.after_op(op)
-
-    def _after_shadowing(self, op: Op) -> None:
+        self.shadow.after_op(op)
         self._unwritten.after_op(op)
         self._outputs.after_op(op)
         if op.info.kind is Kind.COMPILED and op.node is not None:
@@ -281,8 +279,8 @@ class FullRecorder(Recorder):
                 return True
             return super().free_memory()
 
-    def _after_shadowing(self, op: Op) -> None:
-        super()._after_shadowing(op)
+    def _after_forward_op(self, op: Op) -> None:
+        super()._after_forward_op(op)
         self._flops.add(op)
 
     def _measure_module(self, module: nn.Module, result: Any) -> None:
