@@ -87,6 +87,28 @@ def test_a_model_that_enters_autocast_itself():
         assert ("precision-ignored" in plan.findings) == (plan.precision != "bf16-mixed")
 
 
+def test_a_model_that_asserts_a_buffers_dtype_gets_only_its_weights_cast():
+    class Strict(nn.Sequential):
+        def forward(self, x):
+            assert self.table.dtype == BF16
+            return super().forward(x * self.table).float().square().mean()
+
+    net, x = Strict(*mlp()).to(BF16), torch.randn(64, 32)
+    net.register_buffer("table", torch.randn(32).to(BF16))
+    found = recommend_precision(net, lambda: net(x), gradient_tolerance=0.05, **MIXED)
+    exact, planned = applied(found.plans[-1], net), applied(found.best, net)
+    with torch.autocast("cpu"):
+        loss = planned(x)
+    truth = relative(gradient_of(planned, loss), gradient_of(exact, exact(x)))
+    assert found.best.precision == "bf16-mixed" and found.best.gradient_error == pytest.approx(truth, rel=1e-3)
+
+
+def test_a_float64_model_needs_a_cast_for_autocast_to_reach_it():
+    net, x = mlp().double(), torch.randn(64, 32).double()
+    best = recommend_precision(net, lambda: net(x), **MIXED).best
+    assert best.cast == "model.float()" and best.error > 1e-3
+
+
 def test_a_routers_changed_choices_are_in_the_error():
     class Mixture(nn.Module):
         def __init__(self):
@@ -301,6 +323,50 @@ def test_the_command_exits_1_past_the_tolerance_and_its_advice_is_accepted():
     assert done.returncode == 0 and "gradient's error" in done.stdout, done.stderr
     write("train.py", SCRIPT.replace("optimizer =", f"{advice[1]}\noptimizer ="))
     assert "4 steps, no findings" in python("-m", "precision_hooks", *shlex.split(advice[2])[1:]).stderr
+
+
+LIGHTNING_SCRIPT = """
+import torch, lightning
+from torch import nn
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.Sequential(nn.Linear(8, 32), nn.GELU()), nn.Linear(32, 8)
+
+    def training_step(self, x):
+        return (self.head(self.body(x)).float() - x.float()).square().mean()
+
+    def validation_step(self, x):
+        self.body(x + 1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+task = Task()
+x = torch.randn(64, 8).bfloat16().float()
+batches = torch.utils.data.DataLoader([x], None)
+if __name__ == "__main__":
+    lightning.Trainer(accelerator="cpu", precision="bf16-true", logger=False, max_epochs=1).fit(task, batches, batches)
+"""
+
+
+def test_the_command_repeats_lightnings_step_from_the_weights_before_its_cast():
+    write("train.py", LIGHTNING_SCRIPT)
+    done, scope = python(*RECOMMEND, "train.py"), {"__name__": "script"}
+    exec(LIGHTNING_SCRIPT, scope)
+    task, x = scope["task"], scope["x"]
+    exact = gradient_of(task, task.training_step(x))
+    with torch.autocast("cpu"):
+        loss = task.training_step(x)
+    truths = {
+        "bf16-mixed": gradient_of(task, loss),
+        "bf16-true": gradient_of(task.to(BF16), task.training_step(x.to(BF16))),
+    }
+    for precision, real in truths.items():
+        row = re.search(rf"{precision} +- +\S+% +(\S+)%", done.stdout)
+        assert row and float(row[1]) == pytest.approx(100 * relative(real, exact), abs=0.006), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

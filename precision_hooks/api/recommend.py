@@ -49,7 +49,9 @@ def recommend_precision(
     settings = Settings(device, casts_model=is_lightnings, is_by_hand=not is_lightnings)
     usage = Usage(Run(Options(), settings), trains=gradient_tolerance is not None)
     spell = _spell_for_lightning if is_lightnings else _spell_for_a_loop
-    return recommend(model, forward, usage, checked_precisions(precisions), tolerances, spell, with_gradients=usage.trains)
+    return recommend(
+        model, forward, usage, checked_precisions(precisions), tolerances, spell, with_gradients=usage.trains
+    )
 
 
 def checked_precisions(precisions: Any) -> list[Precision]:
@@ -121,7 +123,10 @@ def _search(trials: Trials, precision: Precision, tolerances: Tolerances, *, goe
     """The weights are cast only if no plan will do without that."""
     found: list[tuple[Plan, Setup]] = []
     for setup in setups_for(precision, trials.model, trials.usage):
-        found += [(plan, setup) for plan in Search(trials, setup, tolerances).plans(goes_on=goes_on)]
+        plans = list(Search(trials, setup, tolerances).plans(goes_on=goes_on))
+        if not plans and (fallback := setup.fallback(trials.model)):
+            setup, plans = fallback, list(Search(trials, fallback, tolerances).plans(goes_on=goes_on))
+        found += [(plan, setup) for plan in plans]
         if trials.ran_out_of_memory or any(tolerances.allow(plan) for plan, _ in found):
             break
     return found

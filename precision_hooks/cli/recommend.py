@@ -34,6 +34,7 @@ from ..util.names import printable
 from .compare import announce_to_guards
 from .output import write_file
 from .step_tape import StepTape, first_call, is_redirected
+from .uncast import UncastWeights
 
 _USUAL_RUNS = 14  # the length of the progress bar
 
@@ -62,6 +63,7 @@ class Recommender:
         self._tolerances = Tolerances(tolerance, gradient_tolerance)
         self._words, self._html, self._config = words, html, config
         self._has_optimizer = False
+        self._uncast = UncastWeights()
         self._subject: _Subject | None = None
         self._tape: StepTape | None = None
         self._status: int | None = None
@@ -71,6 +73,7 @@ class Recommender:
         """Call it before anything else patches the calls of modules, so that the guards hear of a call first."""
         self._hooks.intercept(nn.Module, "__call__", self._call)
         self._hooks.intercept(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        self._uncast.listen(self._hooks)
 
     def run(self, run_script: Callable[[], None], layers: list[dict[str, Any]]) -> int:
         with Lifetime() as during:
@@ -137,6 +140,7 @@ class Recommender:
 
     def _conclude(self, subject: _Subject, get_step: Callable[[], Callable[[], object]]) -> None:
         self._end(2)
+        self._uncast.restore()
         try:
             with torch.inference_mode(False), set_default_dtype(torch.float32):
                 found = self._recommend(subject, get_step)

@@ -69,6 +69,7 @@ class _Value:
 
     storage: int | None
     fetch: Callable[[], torch.Tensor] | None = None
+    trains_model: bool = False  # its gradient would reach the model's weights
     version: int = 0  # of a constant, which code off the tape may change
 
 
@@ -78,7 +79,7 @@ class _TapedCall:
     inputs: list[_Value]
     has_autocast: bool
     has_grad: bool
-    is_root_call: bool
+    called: str | None  # the prefix of the module, if it is no function
     writes: bool  # to its first input
     outputs: list[_Value] = field(default_factory=list)
 
@@ -104,7 +105,7 @@ class StepTape(TorchFunctionMode):
 
         def describe() -> _TapedCall:
             call = SavedCall(self._model, module, args, kwargs)
-            step = self._step(lambda tensors: _results(call.again(tensors)), call.tensors, is_root_call=not call.name)
+            step = self._step(lambda tensors: _results(call.again(tensors)), call.tensors, called=call.name)
             call.tensors = []
             return step
 
@@ -146,8 +147,9 @@ class StepTape(TorchFunctionMode):
                 self._flaw = self._flaw or f"the step could not be written down ({type(error).__name__}: {error})"
                 return run()
             result = run()
+            reaches_model = step.called is not None or any(value.trains_model for value in step.inputs)
             for tensor in results(result):
-                self._made[tensor] = _Value(_storage(tensor))
+                self._made[tensor] = _Value(_storage(tensor), trains_model=reaches_model and tensor.requires_grad)
                 step.outputs.append(self._made[tensor])
             if step.outputs:
                 self._steps.append(step)
@@ -156,22 +158,20 @@ class StepTape(TorchFunctionMode):
             self._is_busy = False
 
     def _step(
-        self, run: Any, given: list[torch.Tensor], *, is_root_call: bool = False, writes: bool = False
+        self, run: Any, given: list[torch.Tensor], *, called: str | None = None, writes: bool = False
     ) -> _TapedCall:
         inputs = [self._value_of(tensor) for tensor in given]
-        return _TapedCall(
-            run, inputs, torch.is_autocast_enabled(self._device), torch.is_grad_enabled(), is_root_call, writes
-        )
+        return _TapedCall(run, inputs, torch.is_autocast_enabled(self._device), torch.is_grad_enabled(), called, writes)
 
     def _value_of(self, tensor: torch.Tensor) -> _Value:
         if tensor in self._made:
             return self._made[tensor]  # type: ignore[no-any-return]
         if id(tensor) in self._weights:
             module, key = self._weights[id(tensor)]
-            return _Value(None, lambda: registry(module, False)[key])
+            return _Value(None, lambda: registry(module, False)[key], trains_model=True)
         now = 0 if tensor.is_inference() else version(tensor)
         if tensor not in self._constants or self._constants[tensor].version != now:
-            self._constants[tensor] = _Value(_storage(tensor), self._fetcher(tensor), now)
+            self._constants[tensor] = _Value(_storage(tensor), self._fetcher(tensor), version=now)
         return self._constants[tensor]  # type: ignore[no-any-return]
 
     def _fetcher(self, constant: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -197,7 +197,9 @@ class StepTape(TorchFunctionMode):
 
     def leads_to(self, loss: torch.Tensor | None) -> bool:
         """False for the backward pass of another model, as of a discriminator on real data."""
-        return loss is None or loss in self._made or self._comes_from_the_model(loss)
+        if loss is not None and loss in self._made:
+            return bool(self._made[loss].trains_model)
+        return loss is None or self._comes_from_the_model(loss)
 
     def replay_of(self, loss: torch.Tensor | None) -> Callable[[], torch.Tensor]:
         """A function that calls the model as the script did, and returns this loss."""
@@ -209,7 +211,7 @@ class StepTape(TorchFunctionMode):
 
         def is_under_autocast(step: _TapedCall) -> bool:
             if self._wraps_forward:
-                return step.is_root_call or step.has_autocast
+                return step.called == "" or step.has_autocast
             return step.has_autocast or not is_mixed
 
         def replay() -> torch.Tensor:
@@ -219,7 +221,7 @@ class StepTape(TorchFunctionMode):
                 autocast = nullcontext() if is_under_autocast(step) else torch.autocast(self._device, enabled=False)
                 with autocast, torch.set_grad_enabled(step.has_grad and torch.is_grad_enabled()):
                     results = step.run([values[each] for each in step.inputs])
-                    if self._wraps_forward and step.is_root_call:
+                    if self._wraps_forward and step.called == "":
                         results = [each.float() if each.is_floating_point() else each for each in results]
                 values.update(zip(step.outputs, results, strict=True))
             return values[wanted]

@@ -14,6 +14,7 @@ from .table import amount, number, percent
 _WIDTH = 48  # of the modules' column. Longer patterns get a line of their own
 _NAME_COLUMNS = 2  # the first columns are set flush left
 _CLEARLY_BETTER = 1.2  # times less error, for a plan to be offered beside the best
+_NEGLIGIBLE = 1e-4  # an error below this is not worth a dearer plan
 _MUCH_BETTER = 2.0  # such a plan is offered first
 
 
@@ -58,7 +59,9 @@ class Plan:
         if not self.fp8_modules:
             return ""
         regexes = [pattern.removeprefix("re:^").removesuffix("$") for pattern in self.fp8_modules]
-        lines = [f'    r"{regex}",' if regex.isprintable() and '"' not in regex else f"    {regex!r}," for regex in regexes]
+        lines = [
+            f'    r"{regex}",' if regex.isprintable() and '"' not in regex else f"    {regex!r}," for regex in regexes
+        ]
         return _FP8_CODE.format("\n".join(lines))
 
     def suffices(self, tolerance: float | None, gradient_tolerance: float | None = None) -> bool:
@@ -173,7 +176,9 @@ class Recommendation:
         return any(plan.gradient_error is not None for plan in self.plans)
 
     def _paragraphs(self) -> list[str]:
-        paragraphs = [self._verdict(), f"Use: {self.spelling}"]
+        paragraphs = [self._verdict()]
+        if self.best.suffices(None):
+            paragraphs.append(f"Use: {self.spelling}")
         paragraphs += [f"{mark.strip()} needs `{cast}` first." for cast, mark in self._cast_marks().items()]
         rules = dict.fromkeys(rule for plan in self.plans if math.isfinite(plan.error) for rule in plan.findings)
         if rules:
@@ -214,7 +219,7 @@ class Recommendation:
             return plan.error if plan.gradient_error is None else plan.gradient_error
 
         sound = [plan for plan in self.plans if plan.suffices(None) and plan.float32_flops < 1]
-        for gain in (_MUCH_BETTER, _CLEARLY_BETTER):
+        for gain in (_MUCH_BETTER, _CLEARLY_BETTER) if error(self.best) > _NEGLIGIBLE else ():
             for plan in sound:
                 if gain * error(plan) < error(self.best) and plan.gradient_error is not None:
                     return f"; {_name(plan)} would cut its gradient's error to {percent(plan.gradient_error)}"
@@ -245,4 +250,6 @@ def _name(plan: Plan) -> str:
     modules = " ".join(plan.fp32_modules)
     if not modules:
         return name
-    return f"{name} with {modules if len(modules) <= _WIDTH else f'{percent(plan.float32_flops)} of the FLOPs'} in float32"
+    return (
+        f"{name} with {modules if len(modules) <= _WIDTH else f'{percent(plan.float32_flops)} of the FLOPs'} in float32"
+    )

@@ -92,6 +92,16 @@ def test_a_call_that_the_loss_does_not_need_is_left_out():
     assert calls == [1]
 
 
+def test_a_discriminators_loss_on_detached_results_is_not_the_models():
+    net, critic = Net(), nn.Linear(1, 1)
+    with Lifetime() as during:
+        tape = StepTape(net, "cpu", during, wraps_forward=False)
+        during.intercept(nn.Module, "__call__", tape.call_module)
+        fake = net(torch.randn(16, 8))
+        losses = [critic(torch.ones(1)).sum(), critic(fake.detach()).sum(), critic(fake).sum()]
+    assert list(map(tape.leads_to, losses)) == [False, False, True]
+
+
 def test_a_loss_that_got_past_the_tape_is_refused():
     def step(net, x):
         rows = torch.zeros(2, 16, 1)

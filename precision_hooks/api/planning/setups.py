@@ -34,6 +34,7 @@ class Usage:
 class Cast(Enum):
     NONE = auto()
     TRAINED = auto()  # of the weights that are trained, to float32
+    WEIGHTS = auto()  # of all parameters to float32, for a model that insists on its buffers' dtype
     ALL = auto()  # of the model and of its float inputs, to the precision's weight dtype
 
 
@@ -51,8 +52,16 @@ class Setup:
             return ""
         if self.cast is Cast.TRAINED:
             return "for p in model.parameters(): p.data = p.data.float() if p.requires_grad else p.data"
+        if self.cast is Cast.WEIGHTS:
+            return "for p in model.parameters(): p.data = p.data.float()"
         dtype = self.precision.weight_dtype
         return "model.float()" if dtype == torch.float32 else f"model.to({dtype})"
+
+    def fallback(self, model: nn.Module) -> "Setup | None":
+        """What to try if the model does not run so at all."""
+        casts_up = self.cast is Cast.ALL and self.precision.weight_dtype == torch.float32
+        has_narrow_buffers = any(is_16_bit(buffer.dtype) for buffer in model.buffers())
+        return dataclasses.replace(self, cast=Cast.WEIGHTS) if casts_up and has_narrow_buffers else None
 
 
 def obstacle(precision: Precision, usage: Usage) -> str | None:
@@ -86,10 +95,11 @@ def _casts_for(precision: Precision, model: nn.Module, usage: Usage) -> list[Cas
             trained_in_16_bits += weight.numel()
     if is_16_bit(precision.weight_dtype):
         return [Cast.NONE, Cast.ALL] if 2 * sizes[precision.weight_dtype] > sizes.total() else [Cast.ALL]
+    if 2 * sizes[torch.float64] > sizes.total():  # autocast leaves it alone
+        return [Cast.ALL]
     if not any(map(is_16_bit, sizes)):
         return [Cast.NONE]
-    was_cast = usage.run.settings.casts_model and usage.precision and is_16_bit(usage.precision.weight_dtype)
-    if precision.compute_dtype == torch.float32 or was_cast:
+    if precision.compute_dtype == torch.float32:
         return [Cast.ALL]
     if not (usage.trains and trained_in_16_bits):
         return [Cast.NONE, Cast.ALL]
@@ -115,20 +125,21 @@ def apply(setup: Setup, fp32_modules: Sequence[str], model: nn.Module, usage: Us
 def _cast_weights(model: nn.Module, setup: Setup) -> None:
     if setup.cast is Cast.ALL:
         model.to(setup.precision.weight_dtype)
-    elif setup.cast is Cast.TRAINED:
+    elif setup.cast is not Cast.NONE:
         for weight in model.parameters():
-            if weight.requires_grad and is_16_bit(weight.dtype):
+            if weight.requires_grad or setup.cast is Cast.WEIGHTS:
                 weight.data = weight.data.float()
 
 
-def input_cast(setup: Setup) -> Callable[[Any], Any] | None:
-    """What goes with a cast of the model, for each value of a batch."""
+def input_cast(setup: Setup, usage: Usage) -> Callable[[Any], Any] | None:
+    """For each value of a batch. It goes with a cast of the model, or takes back a framework's."""
     dtype = setup.precision.weight_dtype
 
     def cast(value: Any) -> Any:
         return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
-    return cast if setup.cast is Cast.ALL else None
+    was_cast = usage.run.settings.casts_model and usage.precision and is_16_bit(usage.precision.weight_dtype)
+    return cast if setup.cast is Cast.ALL or was_cast else None
 
 
 def remove_accelerates_autocast(model: nn.Module) -> None:

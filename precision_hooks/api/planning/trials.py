@@ -123,6 +123,8 @@ class Trials:
             self.note(f"The reference gave {', '.join(kernels[:3])} float32 inputs, but cannot see into such kernels.")
         (self.float32_setup,) = setups.setups_for(FP32, model, usage)
         self.in_float32 = self.run(self.float32_setup)
+        if self.in_float32 is None and (fallback := self.float32_setup.fallback(model)):
+            self.in_float32 = self.run(fallback)
         if self.in_float32 is None or self.in_float32.plan.error > NOISE:
             self._check_repeatable()
 
@@ -179,7 +181,7 @@ class Trials:
     def _run_forward(self, setup: Setup, meter: _Meter) -> torch.Tensor | None:
         """Returns the loss, if gradients are measured."""
         with Lifetime() as during:
-            watch_calls(self.model, during, meter.keep, setups.input_cast(setup))
+            watch_calls(self.model, during, meter.keep, setups.input_cast(setup, self.usage))
             if setup.autocast:
                 during.enter_context(torch.autocast(self._device, setup.autocast, cache_enabled=False))
             result = self._forward()
@@ -190,12 +192,13 @@ class Trials:
         reference = self._reference_for(result.draws)
         self._note_limits(result)
         largest, shares = largest_by_module(meter.graph, dtype), meter.flops.shares()
-        is_ignored = not fp8 and _is_ignored(dtype, shares)
+        of_kept, others = _work_by_format(meter.flops, Patterns(patterns))
+        is_ignored = not fp8 and _is_ignored(dtype, others)
         findings = [finding.rule for finding in comparison.findings]
-        if is_ignored or _lowers_kept_work(meter.flops, Patterns(patterns)):
+        if is_ignored or of_kept.keys() - {"float32", "float64"}:
             findings.append(IGNORED.name)
         if is_ignored:
-            main = next(iter(shares))
+            main = others.most_common(1)[0][0]
             self.note(
                 f"The model's own code computes in {main}; {setup.precision} needs those casts or autocast removed."
             )
@@ -288,12 +291,17 @@ def _choosers(graph: OpGraph) -> list[str]:
     return list(dict.fromkeys(module.name for module in layers if module and module.name))
 
 
-def _is_ignored(dtype: torch.dtype, shares: dict[str, float]) -> bool:
-    """As the guard judges it: none of the work is in the 16-bit dtype, or most of a float32 run's is not."""
-    others = sum(share for name, share in shares.items() if name not in (dtype_name(dtype), "float32", "float64"))
-    return others > 0 and dtype_name(dtype) not in shares if is_16_bit(dtype) else others > 0.5
+def _work_by_format(flops: FlopCount, kept: Patterns) -> tuple[Counter[str], Counter[str]]:
+    """That of the modules that are kept in float32, and that of the others."""
+    of_kept: Counter[str] = Counter()
+    others: Counter[str] = Counter()
+    for module, work in flops.by_module.items():
+        is_kept = module is not None and kept.match_module(module.names, module.classes)
+        (of_kept if is_kept else others).update(work)
+    return of_kept, others
 
 
-def _lowers_kept_work(flops: FlopCount, kept: Patterns) -> bool:
-    lowered = (module for module, work in flops.by_module.items() if work.keys() - {"float32", "float64"})
-    return any(module and kept.match_module(module.names, module.classes) for module in lowered)
+def _is_ignored(dtype: torch.dtype, work: Counter[str]) -> bool:
+    """As the guard judges it: none of the work is in the 16-bit dtype, or most of a float32 run's is in another."""
+    as_asked = work[dtype_name(dtype)]
+    return not as_asked and work.total() > 0 if is_16_bit(dtype) else 2 * as_asked < work.total()
