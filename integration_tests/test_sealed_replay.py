@@ -299,6 +299,32 @@ def test_flex_attention_skips_the_blocks_that_the_fused_kernel_does():
     torch.testing.assert_close(flex_attention_in_pieces(*arguments, rows=range(1, 8, 3))[0], expected[:, :, 1::3])
 
 
+def test_a_module_with_a_function_inside_is_measured_at_its_own_output():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return (30 * x).sin()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            return 100 * x + Sine.apply(super().forward(x))
+
+    net, x = (
+        type("Outer", (nn.Sequential,), {"forward": lambda net, x: net[0](x).exp2()})(Block(8, 8)),
+        torch.randn(32, 8) / 20,
+    )
+    errors = []
+    for call in (net, torch.compile(net, backend="aot_eager")):
+        with compare_to_float32(net) as comparison, torch.autocast("cpu"):
+            call(x)
+        errors.append(comparison.modules["0"].error)
+    assert errors[1] == pytest.approx(errors[0], rel=0.01)
+
+
 def fp8_layers(width=64):
     float8 = pytest.importorskip("torchao.float8")
     net = nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, 32))

@@ -21,11 +21,11 @@ IS_BACKWARD = "is_backward"  # a key in a node's `meta`
 class InputPath(NamedTuple):
     """Where the value for a placeholder is, among the arguments of a compiled graph."""
 
-    index: int
+    argument: int
     path: _Path = ()
 
     def read(self, args: Sequence[Any]) -> Any:
-        value = args[self.index]
+        value = args[self.argument]
         for step in self.path:
             value = getattr(value, step) if isinstance(step, str) else getattr(value, step[0])(step[1])
         return value

@@ -92,7 +92,7 @@ def _hook_backward(lifetime: Lifetime) -> None:
     in_backward()  # so that a missing name raises here
     lifetime.on_close(_scaled.clear)
     lifetime.intercept(torch.autograd, "_engine_run_backward", outside_dynamo(run))
-    never_compile(torch.autograd._engine_run_backward)
+    never_compile(vars(torch.autograd)["_engine_run_backward"])
     classes = [torch.amp.GradScaler]
     for cls in classes:  # FSDP's scaler, for one, never calls its parent's `scale`
         classes += cls.__subclasses__()

@@ -156,7 +156,7 @@ def _calls_a_replaced_op(function: FunctionType) -> bool:
 
 
 def enters_autocast(target: object) -> bool:
-    return target is torch.amp._enter_autocast
+    return target is torch.amp.autocast_mode._enter_autocast
 
 
 def chooses_attention(target: object) -> bool:
@@ -165,7 +165,7 @@ def chooses_attention(target: object) -> bool:
 
 def sets_restorable_state(target: object) -> bool:
     """Whether it enters or leaves a block of autocast, of grad mode or of `sdpa_kernel`."""
-    if target is torch.amp._exit_autocast or target is _core._set_grad_enabled:
+    if target is torch.amp.autocast_mode._exit_autocast or target is _core._set_grad_enabled:
         return True
     return enters_autocast(target) or chooses_attention(target)
 

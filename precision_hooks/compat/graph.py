@@ -73,7 +73,7 @@ def node_number(node: Any) -> int:
 
 def running_node_number() -> int | None:
     """In a backward pass: that of the node whose results this thread is computing, or adding to earlier ones."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else node_number(node)
 
 

@@ -43,7 +43,7 @@ class FirstRows(WrapperTensor):
         return wrapper
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, info = kwargs or {}, info_of(func)
         if info is None or info.written:
             raise NotRowByRow

@@ -38,6 +38,7 @@ class GraphRun:
 
     def __init__(self, copy: GraphCopy) -> None:
         self.node: fx.Node | None = None  # the one that is running
+        self.around: fx.Node | None = None  # the higher-order op whose body that is in
         self.on_node: Callable[[fx.Node, dict[fx.Node, Any]], object] | None = None  # gets the values that are alive
         self._copy = copy
         self._values: dict[fx.Node, Any] = {}  # those that are alive, of the innermost graph that is running
@@ -73,9 +74,9 @@ class GraphRun:
     def _run_graph(self, copy: GraphCopy, *inputs: Any) -> Any:
         values: dict[fx.Node, Any] = dict(zip(copy.graph.find_nodes(op="placeholder"), inputs, strict=True))
         last_reads = _last_reads(copy.graph)
-        outer = running.graph, self.node, self._values
+        outer = running.graph, self.node, self.around, self._values
         try:
-            running.graph, self._values = self, values
+            running.graph, self.around, self._values = self, self.node, values
             for node in copy.graph.nodes:
                 self.node = node
                 if node.op == "output":
@@ -84,14 +85,14 @@ class GraphRun:
                     values[node] = copy.attributes[node.target]
                 elif node.op != "placeholder":
                     arguments = fx.node.map_arg((node.args, node.kwargs), self._value_of)
-                    values[node] = self.run_node(node, *arguments, copy)  # type: ignore[call-arg]
+                    values[node] = self.run_node(node, *arguments, copy)
                     del arguments
                     if self.on_node:
                         self.on_node(node, values)
                 for each in last_reads.get(node, ()):
                     del values[each]
         finally:
-            running.graph, self.node, self._values = outer
+            running.graph, self.node, self.around, self._values = outer
 
 
 @dataclass(frozen=True)

@@ -45,10 +45,6 @@ class ModuleIndex:
         return index
 
     @property
-    def strangers(self) -> dict[str, nn.Module]:
-        return self.unregistered_modules
-
-    @property
     def graph_run(self) -> GraphRun | None:
         """That of the compiled graph whose ops this thread is running."""
         return running.graph

@@ -150,7 +150,7 @@ class _GraphCall:
             return value if is_number else Unknown(f"a {type(value).__name__}, which a second run must not touch")
         if has_own_dispatch(type(value)):
             return Unknown(f"an op on a {type(value).__name__}, whose Python must not run twice")
-        whole, alias = self._args[source.index], value.detach()
+        whole, alias = self._args[source.argument], value.detach()
         is_parameter = isinstance(whole, nn.Parameter)
         alias.requires_grad_(whole.requires_grad and alias.dtype == whole.dtype)
         may_be_statistics = value.dim() == 1 and value.numel() <= _LARGEST_STATISTICS
@@ -178,20 +178,25 @@ class _GraphCall:
         return self._tracer.run_as_op(FLEX, _flex_attention, query, key, value, score, mask, *rest)
 
     def _note_module_outputs(self, run: GraphRun, node: fx.Node, values: dict[fx.Node, Any]) -> None:
-        for path, leaving in _endings(node.graph).get(node, ()):
+        for path, leaving in _endings(node.graph, run.around).get(node, ()):
             module, outputs = run.module_at(path), [values[each] for each in leaving if each in values]
             if module is not None and not any(isinstance(each, Unknown | FirstRows) for each in outputs):
                 for session in self._sessions:
                     session.module_replayed(module, outputs)
 
 
-@functools.lru_cache(8)
-def _endings(graph: fx.Graph) -> dict[fx.Node, list[tuple[str, list[fx.Node]]]]:
-    """At the last node of each module's call, from the innermost: its path, and its nodes whose results leave it."""
+@functools.lru_cache(64)
+def _endings(graph: fx.Graph, around: fx.Node | None) -> dict[fx.Node, list[tuple[str, list[fx.Node]]]]:
+    """At the last node of each module's call, from the innermost: its path, and its nodes whose results leave it.
+
+    `around` is the node whose body the graph is. The calls that it is part of end outside.
+    """
+    outer = {path for _, path in module_calls(around)} if around else set()
     calls: dict[tuple[str, str], list[fx.Node]] = {}
     for node in (node for node in graph.nodes if node.op.startswith("call_")):
         for call in module_calls(node):
-            calls.setdefault(call, []).append(node)
+            if call[1] not in outer:
+                calls.setdefault(call, []).append(node)
     endings: dict[fx.Node, list[tuple[str, list[fx.Node]]]] = {}
     for (_, path), nodes in reversed(calls.items()):
         inside = set(nodes)

@@ -139,9 +139,9 @@ class CompiledBackward:
         def prepare(value: Any, source: InputPath, is_written: bool) -> Any:
             if value is None:
                 return Unknown("an output that has got no gradient")
-            if source.index >= len(self._alive):  # AOTAutograd traced it in this layout
+            if source.argument >= len(self._alive):  # AOTAutograd traced it in this layout
                 return value.contiguous()
-            return _leaf(value, False, isinstance(self._alive[source.index], nn.Parameter))
+            return _leaf(value, False, isinstance(self._alive[source.argument], nn.Parameter))
 
         seeds = [self._seed(at) for at in range(self._outputs)]
         found = self._run(program, program.inputs([*self._alive, *seeds], prepare))
