@@ -55,6 +55,16 @@ def nearest_leaves(outputs: Iterable[Any]) -> list[torch.Tensor]:
     return []
 
 
+def is_inside_a_parameter(tensor: torch.Tensor) -> bool:
+    """Whether a Function has taken it out of a weight of a tensor subclass, as torchao's MXFP8 layers do."""
+    for leaf in nearest_leaves([tensor]):
+        if isinstance(leaf, torch.nn.Parameter) and hasattr(leaf, "__tensor_flatten__"):
+            parts = (getattr(leaf, name) for name in leaf.__tensor_flatten__()[0])
+            if any(type(part) is torch.Tensor and torch._C._is_alias_of(part, tensor) for part in parts):
+                return True
+    return False
+
+
 def gradients(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> Any:
     """`torch.autograd.grad`, out of sight of whoever has patched it. An unused input gets None."""
     engine = torch.autograd.Variable._execution_engine

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..compat.graph import backward_call_number, latest_node_number, running_node_number
+from ..compat.graph import backward_call_number, is_inside_a_parameter, latest_node_number, running_node_number
 from ..compat.tensors import base_of, is_parameter, plain, storage_id
 from ..facts import Site
 from ..policy.formats import format_of, is_8_bit, is_low_precision
@@ -154,6 +154,8 @@ class OpGraph:
                 continue
             elif node is not None:
                 found.append(self._add_unseen_kernel(node, tensor))
+            elif op.phase is Phase.FORWARD and tensor.requires_grad and is_inside_a_parameter(tensor):
+                self._weights.add(tensor.untyped_storage())
             elif op.phase is Phase.FORWARD:
                 found.append(self._add("", Kind.INPUT, op.site, op.phase, [tensor], self._unread(tensor)))
                 if tensor.requires_grad and not base_of(tensor).is_leaf:
