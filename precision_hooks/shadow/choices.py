@@ -128,7 +128,7 @@ def _places(what: str, order: torch.Tensor, values: torch.Tensor, *, is_shown: b
 def _threshold(op: Op, given: dict[str, Any], shadow: Shadow) -> Iterator[_Count]:
     """A threshold is nearly always false, so its flips count against its rarer outcome."""
     is_clamp = op.name.startswith("clamp")
-    operands = [given.get(name) for name in (("self", "min", "max") if is_clamp else ("self", "other"))]
+    operands: list[Any] = [given.get(name) for name in (("self", "min", "max") if is_clamp else ("self", "other"))]
     has_many_bounds = any(torch.is_tensor(bound) and bound.numel() > 1 for bound in operands[1:])
     found = [pair(shadow, each, whole=has_many_bounds) if _is_float(each) else None for each in operands]
     if not any(found) or (found[0] is None and not has_many_bounds and operands[0].numel() > _MOST_COMPARED):

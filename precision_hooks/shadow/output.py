@@ -96,7 +96,7 @@ class Outputs:
     def _class_dim(self, output: Output) -> int | None:
         key, shape = (output.module, len(output.shape)), output.shape
         classes = self._classes.get(output.node) or self._classes.get(output.origin)
-        if dims := [dim for dim, size in enumerate(shape) if size == classes > 1]:
+        if dims := [dim for dim, size in enumerate(shape) if size == classes and size > 1]:
             self._class_dims[key] = dims[-1]
         return self._class_dims.get(key, output.dim)
 

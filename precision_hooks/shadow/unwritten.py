@@ -10,7 +10,7 @@ _CLEANS = frozenset({"masked_fill", "where"})
 
 
 class _Rows(NamedTuple):
-    count: int
+    number: int
     has_unwritten: slice  # where the graph's numbers say so
 
 
@@ -34,7 +34,7 @@ class UnwrittenRows:
             self._note_product(op, op.node.index)
         elif self._holders and op.name not in _CLEANS:
             for rows in filter(None, map(self._holders.get, op.node.parents)):
-                if op.outputs[0].shape[:1] == (rows.count,):
+                if op.outputs[0].shape[:1] == (rows.number,):
                     self._holders[op.node.index] = rows
 
     def _note_product(self, op: Op, at: int) -> None:
