@@ -72,3 +72,11 @@ def test_a_jump_behind_an_8_bit_layer_is_still_found():
     with compare_to_float32(converted(net)) as comparison, torch.autocast("cpu"):
         net(torch.randn(64, 32))
     assert [found.rule for found in comparison.findings] == ["amplified-rounding"]
+
+
+def test_a_scale_that_is_rounded_to_a_power_of_two_is_no_choice():
+    config = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    net = float8.convert_to_float8_training(mlp(), config=config)
+    with compare_to_float32(net) as comparison:
+        net(torch.randn(256, 32)).square().mean().backward()
+    assert (comparison.not_checked, comparison.table.choices) == ([], ()) and comparison.output_error > 0.01

@@ -202,3 +202,9 @@ with precision_hooks.compare_to_float32(net := torch.nn.Linear(4, 4)) as compari
     net(torch.ones(2, 4)).sum().backward()
 print(comparison.modules[""].dtype, {"accelerate", "lightning", "transformers"} & set(sys.modules))"""
     assert python("-c", script).stdout == "torch.bfloat16 set()\n"
+
+
+def test_the_page_explains_its_columns_and_names_each_block():
+    page = Tags(compare(stack_of(4, lambda: nn.LayerNorm(8), 0)).to_html())
+    assert all(f"layers.{at}" in page.text for at in range(4)) and [tag for tag, _ in page.tags].count("rect") == 2
+    assert "The part of the output's squared error" in page.text and "Between that gradient and float32's" in page.text

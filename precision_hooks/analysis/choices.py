@@ -7,7 +7,7 @@ from ..facts import ChangedChoice
 from ..policy.formats import is_8_bit, is_low_precision
 from ..policy.precision import dtype_name
 from ..report.table import Choice, percent
-from ..shadow.choices import CLIPS, WHOLE_NUMBERS
+from ..shadow.choices import CLIPS, WHOLE_NUMBERS, ChoiceNote
 from ..trace.graph import walk
 from ..trace.op import Node, Phase
 from ..trace.op_table import Kind, users_name
@@ -17,6 +17,7 @@ from .gaps import in_brackets
 from .stretches import roundings, since_last_layer
 
 _MOST_NAMED = 3
+_MOST_HOPS = 4  # from a scale's logarithm, through a round and a clamp, to its cast to a byte
 _SAMPLE_DTYPES = ("int16",)  # of a signal, as in a WAV file. torch takes no such index, so they choose nothing.
 
 
@@ -105,6 +106,13 @@ def _makes_samples(graph: ErrorGraph, at: int) -> bool:
     return any(dtype_name(node.dtype) in _SAMPLE_DTYPES for node in _next_ops(graph, at))
 
 
+def _prepares_8_bits(graph: ErrorGraph, note: ChoiceNote) -> bool:
+    """A cast to 8 bits is clamped first, and its scale may be rounded to a power of two, which cancels afterwards."""
+    if note.what == CLIPS and any(is_8_bit(node.dtype) for node in _next_ops(graph, note.node)):
+        return True
+    return any(graph.nodes[at].name == "log2" for at in walk([note.node], graph.parents, _MOST_HOPS))
+
+
 def _next_ops(graph: ErrorGraph, at: int) -> list[Node]:
     """The op, and those that take up its result at once, as in a round, a clamp and a cast."""
     later = graph.nodes[at : at + 4]
@@ -114,12 +122,13 @@ def _next_ops(graph: ErrorGraph, at: int) -> list[Node]:
 
 def _totals(graph: ErrorGraph, *, curable: bool) -> dict[object, _Total]:
     totals: dict[object, _Total] = {}
+    has_8_bits = bool(graph.recording.choices) and any(is_8_bit(node.dtype) for node in graph.nodes)
     for note in graph.recording.choices:
         if note.is_curable != curable or note.node >= len(graph.nodes):
             continue
         node = graph.nodes[note.node]
-        if note.what == CLIPS and any(is_8_bit(later.dtype) for later in _next_ops(graph, note.node)):
-            continue  # a cast to 8 bits has to saturate like this
+        if has_8_bits and _prepares_8_bits(graph, note):
+            continue
         key = node.site.line, family(node.site.module), node.name, note.what, note.is_shown
         each = totals.setdefault(key, _Total(note.what, note.is_shown))
         differ, harmful, total, values, is_noise = graph.values(note.counts)

@@ -116,7 +116,7 @@ class Grid(NamedTuple):
     """A small table below the modules'. Its first column holds names."""
 
     columns: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     shown: int  # on a terminal
 
 

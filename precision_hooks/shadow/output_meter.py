@@ -56,6 +56,7 @@ class OutputMeter:
         self.tape = Tape(shadow.graph) if with_shares else None
         self._shadow, self._outputs = shadow, Outputs(shadow.graph)
         self._calls: Counter[int] = Counter()
+        self._waiting_bytes = 0
 
     def before_write(self, op: Op) -> None:
         if self.tape is not None:
@@ -68,20 +69,27 @@ class OutputMeter:
                 self.tape.after_op(op)
 
     def add(self, module: nn.Module, result: Any, real: torch.Tensor) -> None:
-        self._outputs.add(module, result, real, self._keep(real, named_class_dim(result, real)))
+        kept = self._keep(real, named_class_dim(result, real))
+        self._outputs.add(module, result, real, kept)
         self._calls[id(module)] += 1
-        waiting = sum(each.values.exact.nbytes for each in self._outputs.all.values() if each.values)
-        if self.tape is None and waiting > _MOST_WAITING:  # as when a LightningModule calls its blocks one by one
-            self._outputs.all = {each.node: each for each in self._outputs.last_ones()}
-        is_large = waiting > _MOST_WAITING if self.tape is None else waiting + self.tape.bytes > _MOST_TAPED
-        if is_large and self._calls[id(module)] >= _FEWEST_CALLS:
-            self.measure()
+        self._waiting_bytes += _bytes_of(kept)
+        has_many_calls = self._calls[id(module)] >= _FEWEST_CALLS
+        if self.tape is not None:
+            if has_many_calls and self._waiting_bytes + self.tape.bytes > _MOST_TAPED:
+                self.measure()
+        elif self._waiting_bytes > _MOST_WAITING:
+            last = self._outputs.last_ones()  # the others go, as when a LightningModule calls its blocks one by one
+            self._outputs.all = {each.node: each for each in last}
+            self._waiting_bytes = sum(_bytes_of(each.values) for each in last)
+            if len(last) >= _FEWEST_CALLS:
+                self.measure()
 
     def measure(self, among: Collection[int] | None = None) -> None:
         """Before the weights can change. With `among`, only the outputs of those nodes count."""
         outputs, seeds = self._outputs.last_ones(among), []
         self._outputs.all.clear()
         self._calls.clear()
+        self._waiting_bytes = 0
         with autocast_off_everywhere():
             for output in outputs:
                 waiting: _Waiting | None = output.values
@@ -121,3 +129,7 @@ class OutputMeter:
         real = waiting.real.restore() if isinstance(waiting.real, Saved) else waiting.real
         sums = distance_sums(real, waiting.exact, output.dim, leave_gradient=is_taped)
         return OutputNote(self._shadow.graph.numbers.add(*sums), waiting.has_shadow, waiting.is_sampled)
+
+
+def _bytes_of(waiting: _Waiting | None) -> int:
+    return 0 if waiting is None else waiting.exact.nbytes
