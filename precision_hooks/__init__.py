@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .api.compare import compare_to_float32 as compare_to_float32
     from .api.implementations import compare_implementations as compare_implementations
     from .report.parity import Parity as Parity
+    from .api.rollout import compare_rollout as compare_rollout
+    from .report.rollout import Rollout as Rollout
     from .api.recommend import recommend_precision as recommend_precision
     from .report.recommendation import Plan as Plan, Recommendation as Recommendation
     from .enforce.sharded import shard_fp32_modules as shard_fp32_modules
@@ -35,6 +37,8 @@ else:
         "api.compare": ["compare_to_float32"],
         "api.implementations": ["compare_implementations"],
         "report.parity": ["Parity"],
+        "api.rollout": ["compare_rollout"],
+        "report.rollout": ["Rollout"],
         "api.recommend": ["recommend_precision"],
         "report.recommendation": ["Plan", "Recommendation"],
         "enforce.sharded": ["shard_fp32_modules"],

@@ -10,7 +10,7 @@ from ..compat.dispatch import DispatchMode
 from ..float32.draws import draw_as, draw_dtype
 from ..float32.sandbox import Sandbox, SandboxMode
 from ..float32.trees import tensors_in
-from ..policy.formats import FLOAT32, Format, format_of
+from ..policy.formats import FLOAT32, Format, format_of, is_16_bit
 from .ties import CHOICES
 
 _NUDGED = frozenset(
@@ -78,7 +78,7 @@ def _is_random(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 class Nudges(DispatchMode):
-    """Changes the last two bits of what arithmetic gives, to show how far float32's own rounding carries in a model.
+    """Changes the last bits of what arithmetic gives, to show how far rounding carries in a model.
 
     Values that need fewer bits, such as a mask's zeros and ones, stay as they are.
     """
@@ -88,7 +88,15 @@ class Nudges(DispatchMode):
         if op_name(func) in _NUDGED or "scaled_dot_product" in op_name(func):
             with reruns.without_modes(), reruns.without_dispatch_modes():
                 for tensor in tensors_in(result):
-                    if tensor.dtype == torch.float32 and reruns.storage_key(tensor) is not None:
-                        bits = tensor.view(torch.int32)
-                        bits ^= (bits >> 2).bitwise_and_(3)
+                    if reruns.storage_key(tensor) is not None:
+                        _nudge(tensor)
         return result
+
+
+def _nudge(tensor: torch.Tensor) -> None:
+    if tensor.dtype == torch.float32:
+        bits = tensor.view(torch.int32)
+        bits ^= (bits >> 2).bitwise_and_(3)
+    elif is_16_bit(tensor.dtype):  # one value in eight moves by one step, which is about what rounding does
+        bits = tensor.view(torch.int16)
+        bits ^= (bits & 0b1110) == 0b1010

@@ -1,0 +1,1 @@
+"""Compares a sampler's log-probabilities with the trainer's."""
