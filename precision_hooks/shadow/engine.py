@@ -23,6 +23,7 @@ from .collectives import carry_error
 from .counterparts import counterpart_of
 from .masked_rows import follow_masked_rows, reads_rows
 from .measure import Reading, measure, note_range_losses
+from .own_choices import OwnChoices, works_with_masks
 from .picks import take
 from .products import unwritten
 from .rerun import follows_real_run
@@ -30,6 +31,7 @@ from .sampling import FULL, Budget
 from .second_call import Result, SecondCall, TooLarge, is_weight_cast, rounds
 from .store import Store, can_shadow, wide
 
+_SLOPES = ("sgn", "sign")  # of an absolute value, which the shadow takes of its own values
 _WEIGHT_SAMPLE = 1 << 14  # values of a weight that tell how its cast rounds
 
 
@@ -79,6 +81,7 @@ class Shadow:
         self.unknown_from: tuple[int, Site, str] | None = None  # the op from which nothing is certain, and why
         self.ops = 0  # since the first that gave fewer bits
         self._early: dict[int, SecondCall | Measured | None] = {}  # by thread, for an op that has yet to run
+        self._choices = OwnChoices(graph)
         self._narrow_weight_readers: list[int] = []
         self._may_be_sharded = bool(fsdp_classes())
         self._sharded: set[int] = set()
@@ -121,6 +124,7 @@ class Shadow:
 
     def settle(self) -> None:
         """After the pass: wait for the numbers, and record the gaps that only they or later ops could show."""
+        self._choices = OwnChoices(self.graph)
         numbers, nodes = self.graph.read(), self.graph.nodes
         for node, flag, gap, reason in self._doubts:
             if numbers[flag][0]:
@@ -157,6 +161,8 @@ class Shadow:
         measured = self._keep(call, results, node) if isinstance(call, SecondCall) else call
         if measured is not None:
             self.measured[node.index] = measured
+        if self.budget is FULL:
+            self._choices.keep(op, call if isinstance(call, SecondCall) else None)
         if self._may_be_sharded and (node.kind in LAYERS or not node.parents):
             self._note_narrow_weights(op, node)
         if op.info.kind is Kind.COLLECTIVE:
@@ -236,10 +242,8 @@ class Shadow:
         real, exact = cast, weight
         if cast.numel() > _WEIGHT_SAMPLE:
             real, exact = last_block(cast, _WEIGHT_SAMPLE), last_block(weight, _WEIGHT_SAMPLE)
-        measured = Measured(measure(self.graph.numbers, real, exact)[0], real.numel(), mixes_lost_shadows=False)
-        if is_8_bit(cast.dtype):
-            measured.range_losses = note_range_losses(self.graph.numbers, exact, real)
-        self.measured[node.index] = measured
+        reading = measure(self.graph.numbers, real, exact)[0]
+        self.measured[node.index] = Measured(reading, real.numel(), mixes_lost_shadows=False)
 
     def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
         """A real output of compiled code gets the shadow of its replay's."""
@@ -262,12 +266,14 @@ class Shadow:
 
     def _call_again(self, op: Op, results: list[torch.Tensor]) -> SecondCall | Measured | None:
         """None where the real result is its own shadow. A `Measured` says why there is none."""
-        if follows_real_run(op.info):
+        if follows_real_run(op.info) and not (op.phase is Phase.BACKWARD and op.name in _SLOPES):
             return None
         inputs = op.inputs
         readable = [tensor for tensor in inputs if plain(tensor) is tensor]
         has_error = any(map(self.store.has, readable))
-        if not any(map(_holds_fractions, results)):
+        choices = self._choices.read_by(op, readable) if self.budget is FULL else {}
+        has_error |= bool(choices)
+        if not any(map(_holds_fractions, results)) and not (has_error and works_with_masks(op) and self.budget is FULL):
             return self._moved_as_bits(op, readable) if has_error else None
         if not has_error and (op.info.kind is Kind.RANDOM or not self._rounds(op, results)):
             return None
@@ -282,7 +288,7 @@ class Shadow:
         if first.is_floating_point() and not can_shadow(first):  # the exponents of block scales, which are a choice
             return None
         try:
-            return SecondCall(op, self.store, self.graph).run(self.budget)
+            return SecondCall(op, self.store, self.graph, choices).run(self.budget)
         except TooLarge as limit:
             may_hide_fault = op.info.kind in (*LAYERS, *AMPLIFYING) or (rounds(op, results) and "loss" not in op.name)
             return Measured(gap=Gap.SIZE if may_hide_fault else Gap.FIGURES, reason=str(limit), is_sampled=True)

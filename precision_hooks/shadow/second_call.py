@@ -7,7 +7,7 @@ import torch
 
 from ..compat.tensors import map_in_lists, plain, storage_id
 from ..errors import CannotCheck
-from ..policy.formats import TF32, is_low_precision
+from ..policy.formats import TF32, is_16_bit, is_low_precision
 from ..trace.graph import OpGraph
 from ..trace.op import Op, flat, tensors_in
 from ..trace.op_table import LAYERS, SCALED_PRODUCTS, STATISTICS, Kind, kind_in, only_moves, rounds_to
@@ -41,13 +41,14 @@ class SecondCall:
     op: Op
     store: Store
     graph: OpGraph
+    choices: dict[int, torch.Tensor] = field(default_factory=dict)  # what stands for an index or a mask, by its `id`
+    returned: list[Any] = field(default_factory=list)
     met_shadow: bool = False
     missed_shadow: bool = False  # of an activation, or of a part of one
     is_sampled: bool = False
     _given: dict[int, torch.Tensor] = field(default_factory=dict)  # what stood for each tensor, by its `id`
     _reader: Reader | None = None
     _picks: Picks | None = None
-    _returned: list[Any] = field(default_factory=list)
     _written: list[torch.Tensor] = field(default_factory=list)
 
     def run(self, budget: Budget) -> "SecondCall":
@@ -75,9 +76,9 @@ class SecondCall:
     def results(self) -> list[Result]:
         """Once the real op has run too."""
         if self._picks is None and not self._written and type(self.op.result) is torch.Tensor:  # as for most ops
-            real, shadow = self.op.result, self._returned[0]
+            real, shadow = self.op.result, self.returned[0]
             return [Result(real, None, real, shadow)] if shadow is not None and _has_values(real) else []
-        found = [*zip(flat(self.op.result), self._returned, strict=False)]
+        found = [*zip(flat(self.op.result), self.returned, strict=False)]
         if self._written:
             found += zip(self.op.written, self._written, strict=True)
         unique = {id(real): (real, shadow) for real, shadow in found if _has_values(real) and shadow is not None}
@@ -124,7 +125,7 @@ class SecondCall:
         op, info = self.op, self.op.info
         given = [self._argument(name, value) for name, value in zip(info.arguments, op.args, strict=False)]
         keywords = {name: self._argument(name, value, is_output=True) for name, value in op.kwargs.items()}
-        self._returned = flat(rerun(op, given, keywords, reals))
+        self.returned = flat(rerun(op, given, keywords, reals))
         if not info.written:
             self._own_results(tensors_in(given))
         elif not info.is_in_place and not keywords.get("rounding_mode"):
@@ -149,6 +150,8 @@ class SecondCall:
     def _shadow_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
         if not self.op.info.reads_values:  # its storage may have been freed
             return torch.empty_like(value, dtype=wide(value.dtype))
+        if id(value) in self.choices:
+            return self.choices[id(value)]
         if value.numel() and can_shadow(value) and not reads_real(self.op, name):
             shadow = self.store.read(value)
             if shadow is not None:
@@ -160,9 +163,9 @@ class SecondCall:
     def _own_results(self, others: list[torch.Tensor]) -> None:
         """A cast that has become needless returns its argument, which is another tensor's shadow."""
         borrowed = set(map(storage_id, others))
-        for at, result in enumerate(self._returned):
+        for at, result in enumerate(self.returned):
             if isinstance(result, torch.Tensor) and storage_id(result) in borrowed:
-                self._returned[at] = result.clone()
+                self.returned[at] = result.clone()
 
     # Some places of it
 
@@ -177,7 +180,7 @@ class SecondCall:
             if picks is not None:
                 self._run_cut(cut, picks, reader, budget)
             elif can_reduce_in_pieces(op.name, given) and first.numel() <= budget.whole and rounds(op, reals):
-                self._returned = reduce_in_pieces(op.name, given, first.shape, reader, budget)
+                self.returned = reduce_in_pieces(op.name, given, first.shape, reader, budget)
             else:
                 raise TooLarge("is too large to run again, even in part")
         self._own_results(reader.shadows())
@@ -206,10 +209,10 @@ class SecondCall:
         results = cut.run(computed, reader, self._call_on, budget)
         is_whole = picks == everything((self.op.outputs or self.op.written)[0].shape)
         if is_whole:
-            self._returned = results
+            self.returned = results
             return
         self._picks, shape, inside = picks, tuple(map(len, computed)), overlap(computed, picks)[0]
-        self._returned = [take(each, inside) if getattr(each, "shape", None) == shape else None for each in results]
+        self.returned = [take(each, inside) if getattr(each, "shape", None) == shape else None for each in results]
 
     def _call_on(self, given: Given, picks: Picks) -> Any:
         op, reals = self.op, self.op.outputs or self.op.written
@@ -240,7 +243,7 @@ def rounds(op: Op, results: list[torch.Tensor], *, counts_tf32: bool = False) ->
 
 def is_weight_cast(op: Op, graph: OpGraph) -> bool:
     """Autocast's: the float32 weight itself can stand for its result."""
-    if op.name not in ("_to_copy", "to") or op.node is None or not is_low_precision(op.node.dtype):
+    if op.name not in ("_to_copy", "to") or op.node is None or not is_16_bit(op.node.dtype):
         return False
     source: torch.Tensor = op.args[0]
     is_alike = (

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..compat.compiler import never_compile
-from ..policy.formats import format_of, is_low_precision
+from ..policy.formats import format_of, is_8_bit, is_low_precision
 from .picks import Picks, everything, shape_of, take
 from .views import Layout, translate
 
@@ -344,7 +344,7 @@ def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
 
 def _promotable(real: torch.Tensor) -> torch.Tensor:
     """torch promotes no 8-bit float."""
-    return real.float() if real.itemsize == 1 else real
+    return real.float() if is_8_bit(real.dtype) else real
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -68,3 +68,15 @@ def test_cudnns_batch_norm():
     norm, x, seed = nn.BatchNorm1d(3), torch.randn(8, 3, requires_grad=True), torch.randn(8, 3)
     found = call("cudnn_batch_norm_backward", input=x, grad_output=seed, weight=norm.weight, epsilon=norm.eps)
     torch.testing.assert_close(found, list(torch.autograd.grad(norm(x), (x, norm.weight, norm.bias), seed)))
+
+
+def test_attention_backward_takes_the_merged_output_and_log_sum_exp_of_a_ring():
+    query, key, value = (torch.randn(1, 2, 8, 4, requires_grad=True) for _ in range(3))
+    out = F.scaled_dot_product_attention(query, key, value)
+    seed, log_sum = torch.randn_like(out), (query @ key.mT / 2).logsumexp(-1)
+    expected = torch.autograd.grad(out, (query, key), seed)
+    given = {"query": query, "out": out, "logsumexp": log_sum, "grad_out": seed}
+    with torch.no_grad():
+        chunks = zip(key.chunk(2, 2), value.chunk(2, 2), strict=True)
+        parts = [call("_scaled_dot_product_flash_attention_backward", **given, key=k, value=v) for k, v in chunks]
+    torch.testing.assert_close((parts[0][0] + parts[1][0], torch.cat([parts[0][1], parts[1][1]], 2)), expected)
