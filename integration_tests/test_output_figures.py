@@ -118,7 +118,7 @@ def test_logits_count_though_a_criterion_follows_and_a_copy_is_returned():
     whole, x, y = Classifier(), 9 * torch.randn(32, 8), torch.randint(10, (32,))
     with compare_to_float32(whole) as comparison, torch.autocast("cpu"):
         whole.criterion(logits := whole.net(x), y)
-    assert comparison.output_unit == "nats"
+    assert comparison.output_unit == "nats" and "from float32's, as net returns it" in str(comparison)
     assert comparison.output_error == pytest.approx(nats(logits, whole.net(x)), rel=1e-2)
 
 

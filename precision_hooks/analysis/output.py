@@ -28,6 +28,7 @@ class OutputError(NamedTuple):
     distance: Distance | None = None
     at_least: float | None = None  # what was measured of it, where some error was lost on the way
     unit: str | None = None
+    parts: tuple[str, ...] = ()  # the modules that returned it, where the model itself was not called
     is_sampled: bool = False
     leaves_out_choices: bool = False  # a choice or a draw before it is not float32's
     limit: str | None = None
@@ -54,6 +55,7 @@ def output_error(graph: ErrorGraph) -> OutputError:
         nodes,
         distance,
         unit=distance.unit,
+        parts=tuple({name: None for each in outputs if (name := graph.modules.names[each.module].name)}),
         is_sampled=any(output.values.is_sampled for output in outputs),
         leaves_out_choices=left_out(graph, graph.upstream(nodes)) is not None,
     )

@@ -12,6 +12,7 @@ from ..shadow.distance import Distance
 from ..shadow.module_meter import ModuleCall
 from ..trace.op import Phase
 from ..trace.op_table import users_name
+from ..util.names import summarize
 from .blame import place_of
 from .choices import choices_for_table
 from .errors import ErrorGraph
@@ -50,6 +51,7 @@ def make_table(
         worst_likely_token=distance.worst_likely_token,
         top_picks_differ=distance.top_picks_differ,
         choices=choices_for_table(graph),
+        output_of=summarize(output.parts),
         output_is_sampled=output.is_sampled,
         output_leaves_out_choices=output.leaves_out_choices,
         gradient_error=gradients.error,

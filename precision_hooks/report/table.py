@@ -26,7 +26,7 @@ _ADDED_IN = {
         | {"output_error", "output_unit", "kl_divergence", "worst_likely_token", "top_picks_differ"}
     ),
     4: frozenset(
-        {"is_sampled", "output_is_sampled", "output_leaves_out_choices", "flops", "fp8_casts"}
+        {"is_sampled", "output_is_sampled", "output_leaves_out_choices", "output_of", "flops", "fp8_casts"}
         | {"gradient_error", "parameters", "gradient_sources", "output_error_at_least", "gradient_error_at_least"}
     ),
 }
@@ -142,6 +142,7 @@ class Table:
     worst_likely_token: float | None = None
     top_picks_differ: float | None = None
     choices: tuple[Choice, ...] = ()
+    output_of: str = ""  # the modules that returned it, where the model itself was not called
     output_is_sampled: bool = False
     output_leaves_out_choices: bool = False  # a choice or a draw before it is not float32's
     gradient_error: float | None = None
@@ -282,6 +283,8 @@ class Table:
             text = f"{amount(known, self.output_unit)} from float32's"
             if self.output_error is None:
                 text = f"at least {text}"
+            if self.output_of:
+                text += f", as {_quoted(self.output_of)} returns it"
             if self.output_is_sampled:
                 text += ", in sampled rows"
             if self.output_leaves_out_choices:
@@ -473,7 +476,7 @@ def _plain(value: Any) -> Any:
 
 
 def _is_left_out(key: str, value: Any) -> bool:
-    is_empty = value is False or value in (None, (), {})
+    is_empty = value is False or value in (None, (), {}, "")
     return is_empty and any(key in added for added in _ADDED_IN.values())
 
 
