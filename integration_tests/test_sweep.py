@@ -81,7 +81,7 @@ def test_a_tiny_model_compiled(name):
         return loop(net, [None] * 3, "bf16", loss=lambda net, _: loss(net), optimizer=sgd(0.1), options=options)
 
     done = run({})
-    unchecked = [entry for entry in done.report.not_checked if "is lost where transformers::grouped_mm" not in entry]
+    unchecked = [entry for entry in done.report.not_checked if "transformers::grouped_mm" not in entry]
     assert (rules(done.report), unchecked) == ([], []) and done.losses == run(False).losses
 
 

@@ -63,7 +63,7 @@ _FSDP = "torch.distributed.fsdp"
 # fmt: off
 PATCHES = (
     Patch(When.GUARD, "torch.autograd", "", "_engine_run_backward",
-          "To hear of each backward pass, whoever starts it."),
+          "To hear of each backward pass, whoever starts it. Code that runs yours again uses it too."),
     Patch(When.GUARD, "torch.optim.optimizer", "", "_global_optimizer_pre_hooks _global_optimizer_post_hooks",
           "One entry in each table, to hear of each optimizer step."),
     Patch(When.GUARD, "torch.amp", "GradScaler", "scale unscale_ step",
@@ -121,6 +121,8 @@ PATCHES = (
     Patch(When.RERUN, _MODULES, "Module", "__call__",
           "To see each module's inputs and outputs. The commands use it to find a script's models, too."),
     Patch(When.RERUN, "torch.autograd", "Function", "apply", "To hand float32 inputs to a custom Function."),
+    Patch(When.RERUN, "torch.amp.autocast_mode", "autocast", "__enter__",
+          "In the float32 run, to switch off an autocast that the code enters itself."),
     Patch(When.RERUN, "triton.runtime.jit", "KernelInterface", "__getitem__", "To see a Triton kernel's launch."),
 
     Patch(When.ACCELERATE, "accelerate.accelerator", "Accelerator",
@@ -153,6 +155,8 @@ PATCHES = (
 
     Patch(When.COMMAND, "accelerate.accelerator", "Accelerator", "__init__", "To guard each Accelerator."),
     Patch(When.COMMAND, "torch.optim", "Optimizer", "__init__", "To find a plain script's optimizer."),
+    Patch(When.COMMAND, "lightning.fabric.plugins", "HalfPrecision", "convert_module",
+          "`recommend` keeps the weights from before their cast to 16 bits."),
     Patch(When.COMMAND, "deepspeed.runtime.engine", "DeepSpeedEngine", "__init__", "To find a script's engine."),
 
     Patch(When.UNPICKLING, _MODULES, "Module", "__setstate__", "To turn the old hooks into today's."),
