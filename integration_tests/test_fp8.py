@@ -380,3 +380,12 @@ def test_packed_4_bit_weights_are_listed_as_not_checked():
     net[2].weight = nn.Parameter(NVFP4Tensor.to_nvfp4(net[2].weight.detach()), requires_grad=False)
     report = evaluate(net)
     assert rules(report) == [] and "missing-fp8-scale: the scales of packed 4-bit" in str(report.not_checked)
+
+
+def test_a_bf16_run_whose_only_other_matmuls_are_float32():
+    class Scores(nn.Module):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return x.float() @ x.float().T
+
+    assert rules(train(convert(mlp()).append(Scores()), precision="bf16-mixed")) == []

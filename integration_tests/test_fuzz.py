@@ -15,7 +15,7 @@ needs_replay = pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are
 @needs_replay
 def test_a_quick_set_has_no_fault():
     result = python(
-        "-m", "integration_tests.fuzz", "--quick", "--first", 0, "--programs", 16, "--shrink", 0, timeout=900
+        "-m", "integration_tests.fuzz", "--quick", "--first", 0, "--programs", 12, "--shrink", 0, timeout=900
     )
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
 

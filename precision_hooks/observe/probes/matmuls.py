@@ -157,7 +157,9 @@ class MatmulProbe(Probe):
         self._saw_autocast = self._saw_autocast or op.info is FLEX or op.is_under_autocast
         run, module = self.context.run, op.site.module if op.site.is_guarded else None
         if is_fp8 and (is_16_bit(wanted) or run.fp8.is_asked or not run.requests):
-            self._work[dtype] += 1  # fp8 layers go with any 16-bit precision. Only where all are fp8 does this decide
+            if is_16_bit(wanted):
+                self._counts[wanted] += 1  # fp8 layers go with any 16-bit precision, and may leave it no matmul
+            self._work[dtype] += 1  # so their result's dtype names the run only if all of it is fp8
             return
         if is_fp8:
             dtype = FP8.compute_dtype
