@@ -74,11 +74,13 @@ class Saved:
         return taken
 
     def add_gradient(self, more: torch.Tensor) -> None:
-        if (whole := self.gradient) is None:
+        whole = self.gradient
+        if whole is None:
             return
         if whole.values is None:
             whole.values = more.new_zeros(whole.size)
-        if (view := whole.values.as_strided(*self.layout)).numel() > whole.size or 0 in self.layout[1]:  # it overlaps
+        view = whole.values.as_strided(*self.layout)
+        if view.numel() > whole.size or 0 in view.stride():  # it overlaps itself, as a broadcast does
             places = torch.arange(whole.size, device=self.device).as_strided(*self.layout)
             whole.values.index_add_(0, places.flatten(), more.flatten())
         else:
@@ -106,7 +108,8 @@ class _Leaves(Store):
         return self._restored.get(id(value), value)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        if (saved := self.saved.get(id(tensor))) is None or saved.gradient is None:
+        saved = self.saved.get(id(tensor))
+        if saved is None or saved.gradient is None:
             return None
         self.given.append((saved, tensor.to(wide(tensor.dtype)).detach().requires_grad_()))
         return self.given[-1][1]
@@ -145,10 +148,8 @@ class Tape:
         if (weight := self._weights.get(tensor.untyped_storage())) is not None:
             tensor = weight.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() + weight.storage_offset())
         storage, values = tensor.untyped_storage(), None
-        if with_values and (values := self._values.get(storage)) is None:
-            is_result = (node := self._graph.writer(tensor)) and node.kind is not Kind.INPUT
-            values = self._values[storage] = _Values(storage.clone() if is_result else storage, storage.nbytes())
-            self.bytes += values.nbytes if is_result else 0
+        if with_values:
+            values = self._values.get(storage) or self._keep_values(tensor)
         layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         gradient = self._gradients.get(storage) if can_shadow(tensor) else None
         if gradient and gradient.size * tensor.itemsize != storage.nbytes():  # as for a complex view of real values
@@ -158,11 +159,12 @@ class Tape:
     def before_write(self, op: Op) -> None:
         if self.is_whole and self._is_wanted(op, op.written):
             self._before_write = op, self._try(lambda: self._arguments(op, op.written))
-        for dense in map(plain, op.written):
-            if dense is not None and self._weights.pop(dense.untyped_storage(), None) is not None:
+        for storage in [dense.untyped_storage() for dense in map(plain, op.written) if dense is not None]:
+            if storage in self._weights:  # it is no longer the cast of that weight
                 self.drop()
-            if dense is not None and (values := self._values.pop(dense.untyped_storage(), None)):
-                values.storage = values.storage.clone() if values.storage is dense.untyped_storage() else values.storage
+            values = self._values.pop(storage, None)
+            if values is not None and values.storage is storage:
+                values.storage = storage.clone()
 
     def after_op(self, op: Op) -> None:
         early, self._before_write = self._before_write, None
@@ -172,9 +174,13 @@ class Tape:
         if is_weight_cast(op, self._graph):
             self._weights[op.result.untyped_storage()] = op.args[0].detach()
             return
-        is_wanted = early is not None and early[0] is op if op.info.written else self._is_wanted(op, op.outputs)
-        if self.is_whole and is_wanted and op.node is not None:
-            self._try(lambda: self._add(op, early[1] if op.info.written and early else self._arguments(op, op.outputs)))
+        if not self.is_whole or op.node is None:
+            return
+        if op.info.written:
+            if early is not None and early[0] is op:
+                self._try(lambda: self._add(op, early[1]))
+        elif self._is_wanted(op, op.outputs):
+            self._try(lambda: self._add(op, self._arguments(op, op.outputs)))
 
     def shares(self, seeds: list[tuple[int, Saved, torch.Tensor]]) -> dict[Key | None, float] | None:
         """By module. A seed is the gradient of an output, with the tape's length when that was returned."""
@@ -183,13 +189,23 @@ class Tape:
         def go_back() -> None:
             while self._entries:
                 while seeds and seeds[-1][0] >= len(self._entries):
-                    seeds[-1][1].add_gradient(seeds.pop()[2])
+                    _, output, seed = seeds.pop()
+                    output.add_gradient(seed)
                 entry = self._entries.pop()
-                if (share := self._back(entry)) is not None:
-                    found[module.key if (module := entry.op.site.module) else None].append(share)
+                share, module = self._back(entry), entry.op.site.module
+                if share is not None:
+                    found[module.key if module else None].append(share)
 
         self._try(lambda: with_autograd(go_back))
         return {key: math.fsum(map(float, parts)) for key, parts in found.items()} if self.is_whole else None
+
+    def _keep_values(self, tensor: torch.Tensor) -> _Values:
+        storage, writer = tensor.untyped_storage(), self._graph.writer(tensor)
+        values = self._values[storage] = _Values(storage, storage.nbytes())
+        if writer is not None and writer.kind is not Kind.INPUT:
+            values.storage = storage.clone()
+            self.bytes += values.nbytes
+        return values
 
     def _try(self, work: Callable[[], Any]) -> Any:
         try:
@@ -226,10 +242,13 @@ class Tape:
         outputs = tensors_in(result if isinstance(result, tuple) else (result,))
         seeds = {}
         for output in (output for output in outputs if id(output) in leaves.saved):
-            is_new = (whole := leaves.saved[id(output)].gradient) and whole.first_entry == len(self._entries)
-            if (seed := leaves.saved[id(output)].take_gradient(clear=not is_new)) is not None:
+            saved = leaves.saved[id(output)]
+            whole = saved.gradient
+            is_first_write = whole is not None and whole.first_entry == len(self._entries)
+            seed = saved.take_gradient(clear=not is_first_write)
+            if seed is not None:
                 seeds[id(output)] = seed
-            if whole and is_new:
+            if whole is not None and is_first_write:  # no earlier op needs it
                 whole.values = None
         if not seeds:
             return None
