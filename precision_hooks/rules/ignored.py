@@ -22,7 +22,9 @@ IGNORED = Rule(
         DeepSpeed's JSON, the script over the launcher), or no matmul or convolution of the watched steps ran in the
         16-bit compute dtype, or most of their work did not run in a wider one that you asked for, or an engine cannot
         honour `keep_fp32` or `fp32_modules`. For fp8, no matmul had both operands in 8 bits; or, as a warning, less
-        than half of the layers' work did, without the first and last layer, attention, and layers in `exclude`.""",
+        than half of the layers' work did, without the first and last layer, attention, and layers in `exclude`.
+        It is also a warning if the work of a module in `fp32_modules` still runs in fewer bits; see
+        [When it does not take](fixing.md#when-it-does-not-take).""",
     why="The run is slower, larger or less exact than you believe, and its logs name the wrong precision.",
     example="""
         model = accelerator.prepare(model)  # autocast wraps model.forward, and nothing else
