@@ -55,4 +55,7 @@ def measure(device: str, layers: int) -> Rows:
         memory = f"{peak_bytes(tools[name], device) / base:.2f} of the memory of a float32 step of AdamW"
         yield f"  {name}", f"{ratio(times[name], times['forward']):.1f}x, and {memory}"
     for name in kinds:
-        yield f"  a recommendation {name}", f"{ratio(times[name], times['recommendation']):.2f}x the time of one without"
+        yield (
+            f"  a recommendation {name}",
+            f"{ratio(times[name], times['recommendation']):.2f}x the time of one without",
+        )

@@ -45,7 +45,7 @@ def why_none_converts(model: nn.Module, working: Iterable[str]) -> str:
 
 
 def convert_only(model: nn.Module, names: Collection[str]) -> None:
-    """Convert these layers, in torchao's default recipe. Any others that the user has converted compute as before that."""
+    """Convert these layers in torchao's default recipe. Others that the user has converted compute as plain ones."""
     modules = {place.prefix[:-1]: place.module for place in places(model)}
     for name, module in modules.items():
         if name in names:

@@ -21,6 +21,7 @@ _LARGE_SHARE = 0.25  # a module that brings in more is tried apart from its equa
 # What a module without FLOPs is taken to cost. It gains little alone: its input has been rounded, and the next layer
 # rounds its result again.
 _WITHOUT_FLOPS = 0.2
+_ALL_WORK = 0.99  # with more of the FLOPs in float32, a plan is 32-true by another name
 _MOST_GROUPS = 64
 _SIZES = (1, 2, 4, 8, _MOST_GROUPS)  # how many groups of equal modules the plans take
 _WORTH_TRYING = 0.15  # of the squared error. A plan that promises to remove less would not be shown
@@ -68,10 +69,10 @@ class Search:
             if tolerances.are_given and tolerances.allow(last) and size > 1:
                 return
             chosen = names.union(*(group.names for group in groups[:size]))
-            if _share_of(first.flops, _inside(chosen, first.flops)) == 1 > first.plan.float32_flops:  # that is 32-true
+            if _share_of(first.flops, _inside(chosen, first.flops)) > _ALL_WORK > first.plan.float32_flops:
                 return
             trial = self._run(chosen, with_shares=False)
-            if trial is None:
+            if trial is None or trial.plan.float32_flops > _ALL_WORK > first.plan.float32_flops:
                 return
             plan = trial.plan
             if _gains(plan, last) or (tolerances.allow(plan) and not tolerances.allow(last)):

@@ -1,7 +1,7 @@
 """Which modules bring in the errors that the user has asked about."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 from ...report.recommendation import Plan
@@ -36,7 +36,7 @@ def shares_that_matter(trial: Trial, tolerances: Tolerances) -> dict[str, float]
         weights = [1.0, 1.0]
     if not by_error[0]:
         weights = [0.0, 1.0]
-    mixed: Counter[str] = Counter()
+    mixed: dict[str, float] = defaultdict(float)
     for shares, weight in zip(by_error, weights, strict=True):
         for name, share in shares.items():
             mixed[name] += share * weight / sum(weights)
