@@ -57,7 +57,7 @@ def _layers(inventory: Inventory) -> dict[Key, _Layer]:
             for name in fact.names:
                 owner = fact.model, name.rpartition(".")[0]
                 stores_fp8[owner] = stores_fp8.get(owner, False) or is_fp8
-    layers = {}
+    layers: dict[Key, _Layer] = {}
     for label, paths in inventory.paths.items():
         for prefix, module, _ in paths:
             key = label, prefix[:-1]
