@@ -1,5 +1,6 @@
 """On a CPU without native bf16, torch's 16-bit matmuls are so slow that they would hide our cost."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch.utils._pytree import tree_map_only
 from precision_hooks import verify_bf16_support
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_KERNELS = ("mm", "addmm", "bmm", "mm.out", "addmm.out", "bmm.out", _ATTENTION, f"{_ATTENTION}_backward")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mm.out", "addmm.out", "bmm.out", "convolution", "convolution_backward")
+_KERNELS = (*_PRODUCTS, _ATTENTION, f"{_ATTENTION}_backward")
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
+@functools.cache
 def speed_up_emulated() -> bool:
     """For the rest of the process, they compute in float32 and round their results. Returns whether that was needed."""
     is_emulated = not verify_bf16_support("cpu")

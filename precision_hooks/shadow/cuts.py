@@ -72,7 +72,9 @@ class Cut:
             before = max(1, self._places(picks, free))
             while size * self._places(picks, free) > budget.kept * before and (fewer := self._fewer(picks, free)):
                 picks = fewer
-        return picks if self._cost(self.computed(picks), reader) <= budget.work else None
+        is_uncut = len(self.whole) == len(self.shape)  # then what the kernel allocates by itself is not known
+        most = self._block(budget) if is_uncut else budget.work
+        return picks if self._cost(self.computed(picks), reader) <= most else None
 
     def loses_sample(self, reader: Reader, budget: Budget) -> bool:
         """Whether it would mix a large operand's sample with the rest, and have no other to go on from."""

@@ -173,8 +173,8 @@ class SecondCall:
         op, first, given = self.op, reals[0], self._readable_arguments()
         self._reader = reader = Reader(self.store, [value for name, value in given.items() if reads_real(op, name)])
         cut = cut_of(op, given, first.shape, budget, self.graph)
-        if only_moves(op.info) and cut.loses_sample(reader, budget):
-            raise TooLarge("moves rows that are not in the sample")
+        if (only_moves(op.info) or "loss" in op.name) and cut.loses_sample(reader, budget):
+            raise TooLarge("mixes the sampled rows with others")
         picks = picks or cut.choose(reader, budget, self._age)
         with without_tf32(op, first.device):
             if picks is not None:
