@@ -35,6 +35,7 @@ lint: .venv/lint
 docs: .venv/base
 	$(BIN)/python -c 'from precision_hooks.rules import manual; print(manual())' > docs/rules.md
 	$(BIN)/python -c 'from precision_hooks.guard.coverage import manual; print(manual())' > docs/coverage.md
+	$(BIN)/python -c 'from precision_hooks.compat.patch_list import manual; print(manual())' > docs/patches.md
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -112,10 +112,13 @@ def test_commands_in_the_manual_are_valid(capsys):
     for command in commands:
         if command[0] in ("run", "compare", "recommend"):
             flags, (script, *_) = cli.run._split(command[1:])
-            own = {"run": (), "compare": ("html",), "recommend": ("html", "tolerance", "precisions", "write")}
+            own = cli.run._OWN_FLAGS
             for config in flags.get("write", ()):  # for the next command to read
                 Path(config).write_text("precision: bf16-mixed")
-            assert cli.run._checked_layers({key: flags[key] for key in flags if key not in own[command[0]]}) is not None
+            assert (
+                cli.run._checked_layers({key: flags[key] for key in flags if key not in own[command[0]]}, command[0])
+                is not None
+            )
             assert script == "train.py" or command[0] == "run" or (DOCS / "examples" / script).exists()
         else:
             assert cli.main(command) == 0 and capsys.readouterr().out

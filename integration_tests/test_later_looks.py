@@ -170,8 +170,8 @@ def test_there_is_no_look_after_the_first_steps_have_failed(monkeypatch):
 
 @pytest.mark.parametrize(("start", "growth", "warns"), [(300, 1.2, True), (20_000, 1.0, False), (3, 1.2, False)])
 def test_float16_headroom(start, growth, warns):
-    net = Net()
-    net.up.weight.data *= start / net.up(points(1)[0][0]).abs().max().item()
+    net, x = Net(), points(1)[0][0]
+    net.up.weight.data *= start / (x @ net.up.weight.T).abs().max().item()
     batches = while_changing(28, lambda step: net.up.weight.mul_(growth))
     report, losses = guarded(net, batches, autocast=FP16, scaler=torch.amp.GradScaler("cpu"), watch_every=5)
     assert rules(report) == ["float16-headroom"] * warns and torch.tensor(losses).isfinite().all()
@@ -194,13 +194,13 @@ class Attention(nn.Module):
 
 @pytest.mark.parametrize("drifts", [True, False])
 def test_gradient_rounded(drifts):
+    def drift(step):
+        if drifts and step == 8:
+            net.qkv.bias[16:32] += 1000
+            net.qkv.weight[:32] *= 5
+
     net = Attention()
-    batches = while_changing(
-        20,
-        lambda step: (
-            drifts and step == 8 and net.qkv.bias[:32].add_(torch.tensor([20.0, -20.0] * 12 + [-20.0, 20.0] * 4))
-        ),
-    )
+    batches = while_changing(20, drift)
     options = {"watch_every": 5, "compare": "full", "severity": {"amplified-rounding": "off"}}
     report, _ = guarded(net, batches, optimizer=sgd(1e-3), **options)
     assert rules(report) == ["gradient-rounded"] * drifts

@@ -206,6 +206,7 @@ PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] not in ("aft
 PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] != "interrupted"}  # it takes a run that dies
 PLANTS = {name: plant for name, plant in PLANTS.items() if Reason.FIRST_STEPS in plant[0].watches}
 del PLANTS["MatmulProbe.after_threaded_module"], PLANTS["ShadowProbe.free_memory"]  # they take threads, or no memory
+PLANTS = {name: plant for name, plant in PLANTS.items() if not name.startswith("KeptProbe")}  # it takes fp32_modules
 del PLANTS["BackwardProbe.verdict"]  # its first `step` ends it
 PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}
 PLANTS |= {f"StartupChecks.{name}": (StartupChecks, name) for name in ("check", "conclude")}
@@ -241,6 +242,8 @@ OUT_OF_REACH = (
     "FrozenChange",
     "LostMerge",
     "Float16Growth",
+    "Fp8Values",
+    "KeptButLowered",
     "GradientDrift",
 )
 PLANTS |= {

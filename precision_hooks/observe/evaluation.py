@@ -20,7 +20,7 @@ from .outputs import OutputFlags, first_outputs
 from .passes import EvaluationTrace
 from .probes.rounding import InputProbe
 from .scheduler import Scheduler
-from .window import Sink, Window
+from .window import Sink, Slot, Window, facts_of
 
 _MOST_PASSES = 24  # that are watched, in all
 _CALLS_IN_A_PASS = 2  # where nobody says when one begins: so the code before the second call is seen
@@ -42,6 +42,7 @@ class Evaluation:
         self._scheduler, self._sink, self._publish = scheduler, sink, publish
         self._context = scheduler.context.for_evaluation(self._tell)
         self._lock = threading.RLock()
+        self._slot = Slot(lambda probes, error: sink.failed(facts_of(probes), error))
         self._window: Window | None = None
         self._watched: set[object] = set()  # a framework's keys, and the ids of modules
         self._calls: Counter[int] = Counter()  # in the watched pass
@@ -54,9 +55,8 @@ class Evaluation:
         self._passes_before = 0  # this series of them
 
     def stop(self) -> None:
-        window, self._window = self._window, None
-        if window:
-            window.abandon()
+        self._slot.clear()
+        self._window = None
         self._flags, self.is_announced = None, False
 
     def finish(self) -> None:
@@ -164,7 +164,9 @@ class Evaluation:
         self._watched.add(key)
         if len(self._watched) > _MOST_PASSES and not self._bad_output:
             return
-        self._window = window = self._scheduler.open_evaluation(self._context, self._sink, saw_start=saw_start)
+        self._window = window = self._scheduler.open_evaluation(
+            self._context, self._sink, self._slot, saw_start=saw_start
+        )
         if (trace := self._trace) and not self.is_announced:
             trace.when_spent = self.end_pass
             window.while_tracing.listen(BACKWARD, self._before_backward)
@@ -181,7 +183,7 @@ class Evaluation:
             if window is None:  # another thread was first
                 return
             self._calls.clear()
-            with self._sink.protect(*(fact for probe in window.probes for fact in probe.facts)):
+            with self._sink.protect(*facts_of(window.probes)):
                 window.close(results)
             self._tell_bad_output()
         self._publish(None)

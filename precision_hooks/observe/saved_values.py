@@ -5,18 +5,18 @@ Nothing runs again. A value that was saved through hooks is never unpacked, sinc
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from ..compat.graph import function_of, node_number, nodes
 from ..compat.saved import output_dtype, saved_exponent, saved_tensors
 from ..compat.tensors import plain
-from ..facts import Named, Origin, Site
+from ..facts import Key, Origin, Site
 from ..trace.graph import OpGraph, extremes
 from ..trace.op_table import users_name
+from .model.inventory import Inventory
 
 _MOST_SUSPECTS = 3  # more than these say nothing
 _RESULTS = ("result", "result0", "output")
@@ -41,40 +41,48 @@ _ONLY_MOVE = re.compile(
 )
 
 
-@dataclass
+class _TracedOp(NamedTuple):
+    name: str
+    module: Key | None
+    line: str
+
+
 class PassLayout:
     """The op behind each node of a traced pass, by its distance from the loss. Later passes mostly have the same."""
 
-    ops: dict[int, tuple[str, Origin | None]] = field(default_factory=dict)  # with the node's own name
+    def __init__(self) -> None:
+        self._nodes: dict[int, tuple[str, _TracedOp | None]] = {}  # each with the node's own name
 
-    @classmethod
-    def of(cls, loss: torch.Tensor, graph: OpGraph) -> "PassLayout":
-        layout, last = cls(), node_number(loss.grad_fn)
+    def learn(self, loss: torch.Tensor, graph: OpGraph) -> None:
+        self._nodes, last = {}, node_number(loss.grad_fn)
         for node in _operations(loss):
             op = graph.by_autograd_node.get(node_number(node))
-            layout.ops[last - node_number(node)] = node.name(), op and Origin(users_name(op.name), op.site)
-        return layout
+            traced = op and _TracedOp(users_name(op.name), op.site.module and op.site.module.key, op.site.line)
+            self._nodes[last - node_number(node)] = node.name(), traced
 
-    def origins_in(self, loss: torch.Tensor) -> dict[Any, Origin]:
-        """From the loss back, for as long as the two graphs agree."""
-        origins, last = {}, node_number(loss.grad_fn)
+    def ops_in(self, loss: torch.Tensor) -> dict[Any, _TracedOp]:
+        """By node, from the loss back for as long as the two graphs agree."""
+        ops, last = {}, node_number(loss.grad_fn)
         for node in _operations(loss):
-            name, origin = self.ops.get(last - node_number(node), ("", None))
+            name, op = self._nodes.get(last - node_number(node), ("", None))
             if name != node.name():
                 break
-            if origin:
-                origins[node] = origin
-        return origins
+            if op:
+                ops[node] = op
+        return ops
 
 
-def saved_origin(loss: torch.Tensor, layout: PassLayout, owners: Mapping[int, Named]) -> Origin | None:
-    """For a loss that is not finite. `owners` has the module of each parameter, by its `id`. This waits."""
+def saved_origin(loss: torch.Tensor, layout: PassLayout, inventory: Inventory) -> Origin | None:
+    """For a loss that is not finite. This waits for the device."""
+    names = inventory.modules.names
+    by_key = {named.key: named for named in names.values()}
+    owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(recurse=False)}
     search = _Search(loss)
-    known = layout.origins_in(loss)
+    known = layout.ops_in(loss)
 
     def site_of(node: Any) -> Site:
         if node in known:
-            return known[node].site
+            return Site(by_key.get(known[node].module or (None, "")), known[node].line)
         leaves = (getattr(child, "variable", None) for each in _and_parents(node) for child in _children(each))
         return Site(next((owners[id(leaf)] for leaf in leaves if id(leaf) in owners), None), "")
 
@@ -83,7 +91,7 @@ def saved_origin(loss: torch.Tensor, layout: PassLayout, owners: Mapping[int, Na
     suspects = search.suspects()
     if regions := [node for node in suspects if node in search.regions]:
         return Origin(f"one in {search.regions[regions[0]]}", site_of(regions[0]), is_certain=False)
-    names = list(dict.fromkeys(known[node].op if node in known else _op_name(node) for node in suspects))
+    names = list(dict.fromkeys(known[node].name if node in known else _op_name(node) for node in suspects))
     if not 0 < len(names) <= _MOST_SUSPECTS:
         return None
     return Origin(" or ".join(names), site_of(suspects[0]), is_certain=len(suspects) == 1)

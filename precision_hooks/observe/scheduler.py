@@ -12,7 +12,7 @@ from ..compat.frames import compiled_calls
 from ..compat.tensors import untracked
 from ..errors import CannotCheck
 from ..facts import Average, PassesWatched, PassFigures, Unchecked
-from ..trace.listeners import Listeners, PassKind
+from ..trace.listeners import PassKind
 from ..trace.tracer import Tracer
 from ..util.memory import is_out_of_memory
 from .lengths import Lengths
@@ -20,7 +20,7 @@ from .passes import StepTrace
 from .probes import PROBES
 from .probes.base import Monitor, Need, Probe, ProbeContext, unmet_needs
 from .reasons import Reason, next_average_step, next_look
-from .window import Sink, Window
+from .window import Sink, Slot, Window, facts_of
 
 LATER_LOOKS = "later looks"  # as `not_checked` calls them
 _STEPS_FOR_AVERAGES = 3  # so that "every tenth step" is seen whether a loop counts from 0 or from 1
@@ -36,14 +36,15 @@ class Scheduler:
         self.context = dataclasses.replace(context, tell=self._tell)
         self.latest: dict[type, Any] = {}  # of each kind of fact that the probes have told
         self.window: Window | None = None  # the one on the training passes
-        self.listeners = Listeners(Probe, self._probes_failed)
+        self._training_slot, self._averages_slot = Slot(self._probes_failed), Slot(self._probes_failed)
+        self.listeners = self._training_slot.listeners
         self._sink, self._tracer = sink, Tracer.current()
         self._averages: Window | None = None
         self._missing: dict[Need, str] = {}  # from this torch
         self.lengths = Lengths()
         self._check_every = context.run.options.check_every
         self._next_look = self._next_averages = math.inf  # steps
-        self._averages_step = 0  # the latest that was planned, counted from the start of this process
+        self._averages_step = 0  # the latest at which that window opened, counted from the start of this process
         self._kinds_unchecked: set[object] = set()
         self._is_shadow_safe = True  # it has neither failed nor run short of memory in this run
         self._saw_compiled_code = False  # in the first steps
@@ -81,7 +82,7 @@ class Scheduler:
 
     def start(self) -> None:
         self._tracer = Tracer.current()
-        self.window = Window(Reason.FIRST_STEPS, self.context, self._sink, self.listeners, self._probes_failed)
+        self.window = Window(Reason.FIRST_STEPS, self.context, self._sink, self._training_slot)
         self.resume_tracing()
 
     def models_changed(self, *, has_trained: bool) -> None:
@@ -173,28 +174,23 @@ class Scheduler:
         self.listeners.keep(last_lookers)
 
     def stop(self) -> None:
-        for window in filter(None, (self.window, self._averages)):
-            window.abandon()
+        self._training_slot.clear()
+        self._averages_slot.clear()
         self.window = self._averages = None
         self._next_look = self._next_averages = math.inf
         self.context.progress.wanted.clear()
-        self.listeners.keep([])
         self._tracer.update()
 
-    def open_evaluation(self, context: ProbeContext, sink: Sink, *, saw_start: bool) -> Window:
+    def open_evaluation(self, context: ProbeContext, sink: Sink, slot: Slot, *, saw_start: bool) -> Window:
         """On this thread. Its findings go to a queue of their own, since no ranks meet for them."""
-
-        def probes_failed(probes: Sequence[Probe], error: Exception) -> None:
-            sink.failed(_facts_of(probes), error)
-
         may_only_evaluate = not (self.context.has_trained or self.is_in_pass or self.context.run.settings.runs_loop)
         if self.window and may_only_evaluate:  # then it must not pay for the hooks that wait for its first step
             self.window.suspend_tracing()
-        window = Window(Reason.EVALUATION, context, sink, Listeners(Probe, probes_failed), probes_failed)
+        window = Window(Reason.EVALUATION, context, sink, slot)
         window.build_probes(self.unmet_needs())
         self._tell_obstacles((cls for cls in PROBES if Reason.EVALUATION in cls.watches), sink)
         if window.probes and not in_cuda_graph():
-            with sink.protect(*_facts_of(window.probes)):
+            with sink.protect(*facts_of(window.probes)):
                 window.resume_tracing().start_pass(PassKind.EVALUATION, saw_start=saw_start)
         self.context.inventory.clear_cache()
         return window
@@ -208,7 +204,10 @@ class Scheduler:
             if not is_still_wanted:
                 self._close_window()
         if self._averages and step > self._averages.last_step:
-            self._close_averages()
+            self._averages.suspend_tracing()
+            is_check = self.context.steps % self._check_every == 0
+            if is_check or self.context.run.settings.device.type == "cpu":  # its verdict waits for the device
+                self._close_averages()
 
     def _open_what_is_due(self) -> None:
         context = self.context
@@ -219,8 +218,8 @@ class Scheduler:
         if self.window is None and context.progress.wanted:
             self._open(next(iter(context.progress.wanted)))
         if context.step >= self._next_averages:
-            self._next_averages = math.inf
-            self._averages = self._new_window(Reason.AVERAGES, Listeners(Probe, self._probes_failed))
+            self._next_averages, self._averages_step = math.inf, context.steps + 1
+            self._averages = self._new_window(Reason.AVERAGES, self._averages_slot)
             if self._averages:
                 self._averages.last_step += _STEPS_FOR_AVERAGES - 1
         context.inventory.clear_cache()
@@ -233,14 +232,14 @@ class Scheduler:
             self.trace.allows_compiled_code = self._saw_compiled_code
 
     def _open(self, reason: Reason) -> Window | None:
-        self.window = self._new_window(reason, self.listeners)
+        self.window = self._new_window(reason, self._training_slot)
         return self.window
 
-    def _new_window(self, reason: Reason, listeners: Listeners[Probe]) -> Window | None:
+    def _new_window(self, reason: Reason, slot: Slot) -> Window | None:
         if Need.OPS in self._missing:
             return None
         context = dataclasses.replace(self.context, tell=lambda fact: self._tell_from(window, fact))
-        window = Window(reason, context, self._sink, listeners, self._probes_failed)
+        window = Window(reason, context, self._sink, slot)
         window.build_probes(self.unmet_needs())
         if window.probes or reason in self.context.progress.wanted:
             self._trace_in(window)
@@ -265,8 +264,9 @@ class Scheduler:
 
     def _plan_averages(self, *, has_average: bool) -> None:
         """These windows go by the steps of this process, so that a resumed run is checked as early as a new one."""
-        self._averages_step = next_average_step(self._averages_step, has_average=has_average)
-        self._next_averages = self.context.steps_before + self._averages_step
+        self._next_averages = self.context.steps_before + next_average_step(
+            self._averages_step, has_average=has_average
+        )
 
     def _can_trace(self) -> bool:
         return not self.unmet_needs().keys() & {Need.VALUES, Need.WATCH, Need.OPS}
@@ -310,7 +310,7 @@ class Scheduler:
         if any(Reason.LATER_LOOK in probe.watches for probe in probes):
             self._is_shadow_safe = False
         if window is None or window.reason is not Reason.LATER_LOOK or not set(probes) & set(window.probes):
-            self._sink.failed(_facts_of(probes), error)
+            self._sink.failed(facts_of(probes), error)
         elif is_out_of_memory(error) or isinstance(error, CannotCheck):
             cause = "memory ran short" if is_out_of_memory(error) else str(error)
             self._give_up_looks(f"{cause} in step {window.last_step:,}")
@@ -322,10 +322,6 @@ class Scheduler:
         if self._next_look < math.inf:
             self._next_look = math.inf
             self._tell(Unchecked((LATER_LOOKS,), f"{reason}, so no more are taken"))
-
-
-def _facts_of(probes: Sequence[Probe]) -> list[type]:
-    return [fact for probe in probes for fact in probe.facts]
 
 
 def _kind_of(entry: Unchecked) -> object:

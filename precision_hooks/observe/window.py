@@ -18,8 +18,6 @@ from .reasons import Reason
 
 _MOST_BLIND_SPOTS = 3  # that are told for one window. The rest are mostly the same cause in other words
 
-OnError = Callable[[Sequence[Probe], Exception], None]
-
 
 class Sink(Protocol):
     """A queue of findings, as observers see it."""
@@ -33,19 +31,28 @@ class Sink(Protocol):
     def failed(self, subjects: Iterable[type | str], error: Exception) -> None: ...
 
 
-class Window:
-    """Its probes join `listeners`, where there may be monitors already, and leave them when it closes."""
+class Slot:
+    """Where one window at a time can be open. It outlasts them, so a Ctrl-C can leave no hook without an owner."""
 
-    def __init__(
-        self, reason: Reason, context: ProbeContext, sink: Sink, listeners: Listeners[Probe], on_error: OnError
-    ) -> None:
-        """`on_error` is the one that `listeners` has."""
-        self.reason, self.listeners = reason, listeners
+    def __init__(self, on_error: Callable[[Sequence[Probe], Exception], None]) -> None:
+        self.on_error = on_error
+        self.listeners = Listeners(Probe, on_error)
+        self.hooks = Lifetime()
+
+    def clear(self) -> None:
+        self.hooks.close()
+        self.listeners.keep([])
+
+
+class Window:
+    """Its probes join the slot's listeners, where there may be monitors already, and leave them when it closes."""
+
+    def __init__(self, reason: Reason, context: ProbeContext, sink: Sink, slot: Slot) -> None:
+        self.reason, self.listeners, self.while_tracing = reason, slot.listeners, slot.hooks
         self.probes: list[Probe] = []
         self.trace: TraceSession | None = None
-        self.while_tracing = Lifetime()
         self.last_step = context.step  # it closes when this one has ended
-        self._context, self._sink, self._on_error = context, sink, on_error
+        self._context, self._sink, self._on_error = context, sink, slot.on_error
         self._blind_spots: list[str] = []
 
     def build_probes(self, unmet: Mapping[Need, str]) -> None:
@@ -87,7 +94,7 @@ class Window:
                 self.trace.end_pass(results)
         finally:
             self.suspend_tracing()
-        facts_from_ops = tuple(fact for probe in self.live_probes if Need.OPS in probe.needs for fact in probe.facts)
+        facts_from_ops = tuple(facts_of(probe for probe in self.live_probes if Need.OPS in probe.needs))
         for reason in self._blind_spots[:_MOST_BLIND_SPOTS]:
             self._context.tell(Unchecked(facts_from_ops, reason))
         self.send(lambda probe: probe.verdict(self._blind_spots))
@@ -109,3 +116,7 @@ class Window:
         ending = [probe for probe in self.probes if not isinstance(probe, Monitor)]
         self.listeners.keep(probe for probe in self.listeners.all if probe not in ending)
         self.probes = []
+
+
+def facts_of(probes: Iterable[Probe]) -> list[type]:
+    return [fact for probe in probes for fact in probe.facts]

@@ -16,6 +16,7 @@ from precision_hooks.observe.optimizer.trials import Simulations
 from precision_hooks.observe.probes.base import Host, Monitor, Need, Probe, ProbeContext
 from precision_hooks.observe.reasons import Reason
 from precision_hooks.observe.scheduler import Scheduler
+from precision_hooks.observe.window import Slot
 from precision_hooks.options import Options
 from precision_hooks.policy.devices import Device
 from precision_hooks.policy.precision import BF16_MIXED
@@ -120,7 +121,9 @@ def test_nothing_is_on_between_windows(start):
 
 def test_an_evaluation_before_any_training_takes_the_first_windows_hooks_off_until_it_resumes(start):
     it, told = start(), []
-    window = it.scheduler.open_evaluation(it.scheduler.context.for_evaluation(told.append), it.sink, saw_start=True)
+    window = it.scheduler.open_evaluation(
+        it.scheduler.context.for_evaluation(told.append), it.sink, Slot(print), saw_start=True
+    )
     it.net(torch.ones(2, 4))
     window.close()
     assert told == [[1]] and not nn.modules.module._global_forward_hooks

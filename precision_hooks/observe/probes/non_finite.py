@@ -75,7 +75,7 @@ class NonFiniteProbe(Monitor):
         if current and loss.grad_fn is not None:
             with suppress(CannotCheck):
                 if not current.has_gaps:
-                    self._layout = PassLayout.of(loss, current.graph)
+                    self._layout.learn(loss, current.graph)
                 if not context.steps or self._steps_left:
                     is_settling = context.scaler is not None and not self._steps_left  # then sound runs overflow too
                     self._backward = BackwardTrace.of_pass(loss, current, opens_compiled=not is_settling)
@@ -92,10 +92,8 @@ class NonFiniteProbe(Monitor):
             or loss.grad_fn is None
         ):
             return None
-        names = inventory.modules.names
-        owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(False)}
         with suppress(CannotCheck):
-            return saved_origin(loss, self._layout, owners)
+            return saved_origin(loss, self._layout, inventory)
         return None
 
     def gradients(self) -> None:
