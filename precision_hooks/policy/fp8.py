@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..compat.walk import derives_from, registry
+from ..compat.walk import derives_from, registered
 
 _TILE = 16  # fp8 kernels need both sizes of a weight to be multiples of this
 
@@ -32,7 +32,7 @@ def is_transformer_engine_class(cls: type) -> bool:
 
 def has_packed_fp4_weight(module: nn.Module) -> bool:
     """Whether its weight is one of torchao's NVFP4 or MXFP4 tensors, which hold two values in each byte."""
-    weight = registry(module, is_buffer=False).get("weight")
+    weight = next((tensor for key, tensor, _ in registered(module) if key == "weight"), None)
     if weight is None or type(weight) is nn.Parameter:
         return False
     return "FP4" in type(weight).__name__ or "float4" in str(getattr(weight, "elem_dtype", ""))
