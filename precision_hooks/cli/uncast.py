@@ -30,7 +30,7 @@ class UncastWeights:
             entry, values = self._saved.pop()
             for module, key in entry.slots:
                 table = registry(module, entry.is_buffer)
-                if table.get(key) is None or table[key].shape != values.shape:
+                if key not in table or table[key] is None or table[key].shape != values.shape:
                     continue
                 moved = values.to(table[key].device)
                 is_unchanged = torch.equal(moved.to(table[key].dtype), table[key])  # or else loaded or updated since

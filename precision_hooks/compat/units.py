@@ -73,7 +73,7 @@ def _init_groups(proceed: Callable[..., None], *args: Any, **kwargs: Any) -> Non
         if choice.is_whole:
             state._mp_policy = policy
         if before == 1:
-            state.__class__ = _with_joined_groups(type(state))
+            state.__class__ = _with_joined_groups(state.__class__)
 
 
 class _JoinedGroups:

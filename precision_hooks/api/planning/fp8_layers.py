@@ -67,7 +67,9 @@ def patterns_for(names: Collection[str], everything: Iterable[str]) -> list[str]
         if len(chosen) == len(equals) > 1:
             regexes.append(r"\.".join(r"\d+" if part.isdigit() else re.escape(part) for part in chosen[0]))
         elif chosen:
-            regexes += min((_merged(chosen, at) for at in range(len(chosen[0]))), key=len)
+            ways = [_merged(chosen, at) for at in range(len(chosen[0]))]
+            fewest = min(ways, key=len)
+            regexes += fewest
     return [f"re:^{regex}$" for regex in regexes]
 
 

@@ -144,6 +144,8 @@ class Trials:
             if is_out_of_memory(error):
                 self.ran_out_of_memory = True
                 self.note(f"Memory ran out while measuring a plan in {name}, so better ones may exist; {_SMALLER}.")
+            elif isinstance(error, PrecisionError):
+                self.note(f"A plan in {name} could not be measured: {error}")
             else:
                 how = f" with {' '.join(fp32_modules)} in float32" if fp32_modules else ""
                 after = f" after {setup.line}" if setup.line else ""
@@ -171,7 +173,7 @@ class Trials:
                 if loss is not None and with_shares:
                     backward(loss, scale)
             if meter.done:  # it has raised
-                raise RuntimeError("; ".join(comparison.not_checked))
+                raise PrecisionRuntimeError("; ".join(comparison.not_checked))
             narrow_draws = tuple(draws.dtypes) if any(map(is_low_precision, draws.dtypes)) else ()
             if loss is not None and not with_shares:
                 with protected:
@@ -240,7 +242,7 @@ class Trials:
         if result.meter.draws_in_attention and self._device != "cpu":
             self.note("Attention's dropout may draw otherwise in float32; model.eval() gives surer figures.")
         for entry in result.comparison.not_checked:
-            if "memory" in entry or "OutOfMemory" in entry:
+            if "memory ran short" in entry or is_out_of_memory(RuntimeError(entry)):
                 self.ran_out_of_memory = True
                 self.note(f"Memory ran short, so some findings or better plans may have been missed; {_SMALLER}.")
             elif not result.comparison.table.rows:  # the limits of a table's own figures are no plan's concern
