@@ -116,7 +116,7 @@ class Broken(Net):
     def forward(self, x):
         y = self.norm(self.up(x))
         torch._dynamo.graph_break()
-        return self.head(y * 2 if y.sum() > 0 else y)
+        return self.head(y * 2 if y.square().sum() > 0 else y)
 
 
 class Counting(Net):

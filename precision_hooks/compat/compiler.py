@@ -67,11 +67,18 @@ def _compiled_functions() -> list[Any]:
 
 
 def never_compile(*functions: Any) -> None:
-    """For what may run in the middle of a compiled call. Dynamo still compiles the functions that these call."""
-    from torch._dynamo.eval_frame import skip_code
+    """For what may run in the middle of a compiled call.
+
+    Dynamo still compiles the functions that these call, since one may be the user's. It leaves those of a `__del__`.
+    """
+    from torch._dynamo import eval_frame
 
     for function in functions:
-        skip_code(function.__code__)
+        if function.__name__ == "__del__" and hasattr(eval_frame, "FrameExecStrategy"):
+            skip = eval_frame.FrameAction.SKIP  # type: ignore[attr-defined]
+            eval_frame.set_code_exec_strategy(function.__code__, eval_frame.FrameExecStrategy(skip, skip))  # type: ignore[attr-defined]
+        else:
+            eval_frame.skip_code(function.__code__)
 
 
 def outside_dynamo(function: Callable[_P, _Result]) -> Callable[_P, _Result]:

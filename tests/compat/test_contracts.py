@@ -154,6 +154,31 @@ def test_a_wrapper_tensor():
     assert blank.shape == (1 << 20, 1 << 20) and blank.sin() == len("aten::sin")
 
 
+@pytest.mark.skipif(not calls.SUITS_COMPILE, reason="an older torch skips only the finalizer itself")
+@relies_on("FrameExecStrategy, set_code_exec_strategy")
+def test_a_finalizer_inside_a_compiled_call():
+    """Dynamo can be told to leave a function, and all that it calls."""
+    graphs = []
+
+    class Entry:
+        def __del__(self):
+            double(self.values)
+
+    def double(values):
+        return values * 2
+
+    @torch.compile(backend=lambda module, examples: graphs.append(module) or module)
+    def run(entries):
+        torch._dynamo.skip_frame()
+        entries.clear()
+
+    compiler.never_compile(Entry.__del__)
+    entries = [Entry()]
+    entries[0].values = torch.ones(1)
+    run(entries)
+    assert graphs == entries == []
+
+
 class Recorder:
     def __init__(self):
         self.heard = []
