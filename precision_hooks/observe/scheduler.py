@@ -13,6 +13,7 @@ from ..compat.tensors import untracked
 from ..errors import CannotCheck
 from ..facts import Average, PassesWatched, PassFigures, Unchecked
 from ..trace.listeners import PassKind
+from ..trace.session import OLD_TORCH
 from ..trace.tracer import Tracer
 from ..util.memory import is_out_of_memory
 from .lengths import Lengths
@@ -102,6 +103,8 @@ class Scheduler:
         self.end_pass()
         if trace:
             self._saw_compiled_code = trace.saw_compiled_code
+            if OLD_TORCH in trace.blind_spots:
+                self._missing[Need.OPS] = OLD_TORCH
             self._tell(PassesWatched(trace.training_calls - trace.left_out, trace.training_calls))
         self._tell_obstacles(PROBES, self._sink)
         self._close_window()

@@ -6,7 +6,7 @@ import torch
 
 from ..errors import PrecisionValueError, unknown
 
-HALF = SIXTEEN_BIT_DTYPES = (torch.bfloat16, torch.float16)
+SIXTEEN_BIT_DTYPES = (torch.bfloat16, torch.float16)
 AUTOMATIC = ("auto", "mixed")
 
 
