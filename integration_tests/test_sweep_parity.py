@@ -1,12 +1,16 @@
 """Two implementations of real architectures. `make test` runs a few pairs, and `make sweep` all."""
 
+import importlib.util
+import json
 import os
+import sys
 
 import pytest
 import torch
 
 from integration_tests import parity_pairs as pairs
 from precision_hooks import compare_implementations
+from tests.support import ROOT, python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IS_SWEEP = bool(os.environ.get("SWEEP"))
@@ -36,3 +40,22 @@ def test_a_planted_bug(name):
     parity = compare_implementations(*make())
     assert (parity.verdict, parity.where, parity.first) == ("different", where, first), parity
     assert len(str(parity).splitlines()) < 30
+
+
+@pytest.mark.skipif(
+    not IS_SWEEP or not importlib.util.find_spec("liger_kernel"), reason="needs requirements/kernels.txt"
+)
+def test_ligers_kernels():
+    """In a process of its own, since the interpreter is chosen when Triton is imported."""
+    done = python("-m", "integration_tests.liger_pairs", env={"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])})
+    results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]
+    assert {name: (verdict, first) for name, verdict, first, *_ in results} == {
+        "llama": ("rounding", None),
+        "layer_norm": ("rounding", None),
+        "cross_entropy": ("rounding", None),
+        "wrong_epsilon": ("different", "model.layers.1.input_layernorm"),
+        "gemmas_offset": ("different", "model.layers.1.input_layernorm"),
+        "geglu_for_swiglu": ("different", "model.layers.1.mlp"),
+        "smoothed_labels": ("different", ""),
+    }, done.stderr
+    assert all(float32_gap is not None for _, _, _, float32_gap, _ in results)

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -55,6 +56,13 @@ def is_in_compiled_call() -> bool:
 def is_in_transform() -> bool:
     """Such as `vmap` or `torch.func.grad`."""
     return bool(_core._are_functorch_transforms_active())
+
+
+def outside_transforms() -> Any:
+    """A block in which leaves can be made, even inside a transform."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack() if is_in_transform() else nullcontext()
 
 
 def write_count(tensor: torch.Tensor) -> int | None:

@@ -8,7 +8,7 @@ import torch
 
 from ..compat import reruns
 from ..compat.dispatch import schema_of
-from ..policy.matmul import set_float32_matmul_precision
+from ..policy.matmul import current_level, set_float32_matmul_precision
 from .copies import Float32Copies, is_narrow, widened
 from .draws import draw_as, draw_dtype
 from .sandbox import Sandbox, SandboxMode, written_tensors
@@ -103,13 +103,13 @@ class Float32Ops(SandboxMode):
         return value
 
     def _compute(self, traits: _Traits, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if traits.may_use_tf32:  # the code may have switched it on since the run began
+        if traits.may_use_tf32 and (current_level() != "highest" or "mm" not in traits.name):  # it may be on again
             set_float32_matmul_precision("highest")
         if traits.name in SCALED_MATMULS:
             return scaled_matmul(func, args, kwargs)
-        first = next(tensors_in((args, kwargs)), None) if traits.is_foreign else None
-        if first is None:
+        tensors = tensors_in((args, kwargs)) if traits.is_foreign else []
+        if not tensors:
             return func(*args, **kwargs)
         self.kernels[traits.name] = None
         with self:  # a custom op that is made of torch's own ops may cast inside
-            return reruns.call_kernel(func, first.device, args, kwargs)
+            return reruns.call_kernel(func, tensors[0].device, args, kwargs)

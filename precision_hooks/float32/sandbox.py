@@ -4,6 +4,7 @@ import functools
 import random
 import sys
 import threading
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,12 +21,13 @@ from ..policy.matmul import SavedLevel
 from ..util.state import RunState
 from .trees import tensors_in
 
+_TABLES = (dict, OrderedDict, defaultdict, list, set)
 written_arguments = functools.cache(reruns.written_arguments)
 
 
 def written_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     values = [args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(func)]
-    return list(tensors_in(values))
+    return tensors_in(values) if values else []
 
 
 def same_values(parameter: torch.Tensor) -> torch.Tensor:
@@ -51,6 +53,9 @@ class Sandbox:
         self._older_results: dict[int, torch.Tensor] = {}  # that lead into a graph of the user's
         self._taken: dict[torch.Tensor, torch.Tensor] = {}  # gradients that went to no `.grad`
         self._thread, self._first_node = threading.get_ident(), reruns.next_node_number()
+        self._tables: list[Any] = []  # the adopted modules' attributes, and the dicts, lists and sets among them
+        self._contents: list[Any] = []  # what each held; None for the many that were empty
+        self._during.on_close(_refill_all, self._tables, self._contents)
         _keep_global_state(self._during)
 
     def __contains__(self, module: nn.Module) -> bool:
@@ -74,8 +79,9 @@ class Sandbox:
     def _adopt_one(self, module: nn.Module) -> None:
         for owner in (module, *weight_hooks(module)):
             for table in (vars(owner), *vars(owner).values()):
-                if isinstance(table, dict) or type(table) in (list, set):
-                    self._during.on_close(_refill, table, list(table.items() if isinstance(table, dict) else table))
+                if type(table) in _TABLES:
+                    self._tables.append(table)
+                    self._contents.append((dict(table) if isinstance(table, dict) else list(table)) if table else None)
         if isinstance(module, nn.parallel.DistributedDataParallel):  # or it would wait for the real gradients
             module.require_backward_grad_sync = module.require_forward_param_sync = False
         for key, tensor, is_buffer in list(registered(module)):
@@ -90,20 +96,22 @@ class Sandbox:
                 self.replace(module, key, tensor, is_buffer)
 
     def replace(self, module: nn.Module, key: str, tensor: torch.Tensor, is_buffer: bool) -> None:
-        self._during.on_close(registry(module, is_buffer).__setitem__, key, tensor)
-        registry(module, is_buffer)[key] = self.stand_in(tensor)
+        table = registry(module, is_buffer)
+        if type(table) not in _TABLES:  # TorchScript's
+            self._during.on_close(table.__setitem__, key, tensor)
+        table[key] = self.stand_in(tensor)
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A leaf that takes this tensor's place, and its gradient."""
         if id(tensor) not in self.stand_ins:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), reruns.outside_transforms():
                 self.stand_ins[id(tensor)] = tensor, _leaf_like(tensor, self._values_for(tensor))
         return self.stand_ins[id(tensor)][1]
 
     def save_values(self, tensor: torch.Tensor) -> None:
         key = reruns.storage_key(tensor)
         if key not in self._safe_to_write and not tensor.is_meta:
-            with reruns.without_dispatch_modes():
+            with reruns.without_dispatch_modes(), reruns.outside_transforms():
                 self._during.on_close(_write_back, tensor.untyped_storage(), tensor.untyped_storage().clone())
             self._safe_to_write.add(key)
 
@@ -223,17 +231,21 @@ def _leaf_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return leaf
 
 
-def _refill(table: Any, content: list[Any]) -> None:
-    if isinstance(table, list):
-        table[:] = content
-    elif isinstance(table, set):
-        table.intersection_update(content)
-        table.update(content)
-    else:  # never empty in between: a Ctrl-C there would leave a module without its tables
-        before = dict(content)
-        for key in [key for key in table if key not in before]:
-            del table[key]
-        table.update(before)
+def _refill_all(tables: list[Any], contents: list[Any]) -> None:
+    """No table is empty in between: a Ctrl-C there would leave a module without its attributes."""
+    for table, content in zip(tables, contents, strict=False):
+        if content is None:
+            if table:
+                table.clear()
+        elif isinstance(table, list):
+            table[:] = content
+        elif isinstance(table, set):
+            table.intersection_update(content)
+            table.update(content)
+        else:
+            for key in table.keys() - content.keys():
+                del table[key]
+            table.update(content)
 
 
 def _write_back(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:

@@ -1,9 +1,12 @@
 """The arguments and results of ops and torch functions, which nest only in lists, tuples and dicts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_CONTAINERS = (list, tuple, dict)
+_SCALARS = frozenset({int, float, bool, type(None)})  # most of an op's arguments, and asking torch about each is slow
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -15,12 +18,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
+        return [value]
+    found: list[torch.Tensor] = []
+    if isinstance(value, _CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, torch.Tensor):
-                yield item
-            elif isinstance(item, list | tuple | dict):
-                yield from tensors_in(item)
+            if type(item) not in _SCALARS:
+                found += tensors_in(item)
+    return found

@@ -115,7 +115,7 @@ class CallRecorder:
             if not can_sketch(tensor):
                 call.returns_integers = True
             elif len(call.outputs) < _MOST_TENSORS:
-                call.outputs[path] = sketch = self._sketch(call, tensor)
+                call.outputs[path] = sketch = self._sketch_output(call, tensor)
                 sketch.origin = sketch.origin or call
                 if path.endswith("logits") and tensor.dim() > 1:
                     self.classes = tensor.size(-1)
@@ -126,6 +126,12 @@ class CallRecorder:
         if earlier is not None and writes is not None and writes == reruns.write_count(tensor):
             return earlier
         return self._sketch(call, tensor)
+
+    def _sketch_output(self, call: Call, tensor: torch.Tensor) -> Sketch:
+        """A child's result may be passed on as it is. An input is sketched again, since a kernel writes uncounted."""
+        earlier = self._earlier(tensor)[1]
+        is_a_childs = earlier is not None and isinstance(earlier.origin, Call) and earlier.origin.start > call.start
+        return self._sketch_input(call, tensor) if is_a_childs else self._sketch(call, tensor)
 
     def _earlier(self, tensor: torch.Tensor) -> tuple[int | None, Sketch | None]:
         reference, writes, sketch = self._known.get(id(tensor), (lambda: None, None, None))

@@ -4,7 +4,8 @@ Four runs are always made: each side as it is, and each in float32. Only a pair 
 rule out all else that could look so: a function that does not repeat itself, a tie, and float32's own rounding.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ..report.parity import BACKWARD, DIFFERENT, IDENTICAL, LESS_EXACT, ROUNDING
 from ..util.names import count
 from .differences import Start, find_difference, is_within
 from .exactness import Errors
-from .limits import SAME, Limits
+from .limits import MOST_LIMIT, SAME, Limits
 from .modes import Nudges
 from .names import ModuleNames, Renames
 from .pairs import NamedRun, RunPair
@@ -55,6 +56,7 @@ class ImplementationRuns:
         self.weights = Weights(reference, candidate, self.names, renames)
         self.logits = _logits_among(ours)
         self.real = self._pair(self._named(0, ours, is_first=True), self._named(1, theirs, is_first=True))
+        self._ties = SettledTies(only_counts=True)
         self._eager = [self._float32_run(side) for side in (0, 1)]
         exact = [self._compiled_float32_run(side) if each else None for side, each in enumerate(self._eager)]
         self.float32 = self._pair(exact[0], exact[1]) if exact[0] and exact[1] else None
@@ -78,7 +80,7 @@ class ImplementationRuns:
         if judgement.start is not None:
             self._check_draws(judgement.start)
             if start is None and self.float32 is None:
-                self._check_repeatable(self.real, lambda side: side.run_for_real(backward=False))
+                self._check_repeatable(self.real, (0, 1), lambda side: side.run_for_real(backward=False))
         return judgement
 
     def _difference_in_float32(self) -> Start | None:
@@ -96,7 +98,7 @@ class ImplementationRuns:
         if self.float32 is None:
             return None
         with suppress(NoFloat32Run):
-            self.limits = self._measure_noise(runs, list, backward=self.has_backward)
+            self.limits = Limits(self._noise(runs, list, backward=self.has_backward))
         start = find_difference(self.float32, self.weights, self.limits)
         if start is not None:
             self.remarks.append("Run eagerly, the two agree: the difference is made by compiling.")
@@ -104,22 +106,21 @@ class ImplementationRuns:
 
     def _confirmed_difference(self, runs: RunPair) -> tuple[Start | None, RunPair]:
         """And the runs that it was judged by."""
-        start, modes = find_difference(runs, self.weights, self.limits), list
+        start = find_difference(runs, self.weights, self.limits)
+        modes: Modes = list
         with suppress(NoFloat32Run):  # one of the further runs cannot be made, so the first four stand
+            if start is not None and start.where != BACKWARD and self._ties.ties:
+                self._check_repeatable(runs, (0, 1), Implementation.outputs_in_float32)
+                modes = _settle_ties
+                runs = self._run_both_again(modes)
+                start = find_difference(runs, self.weights, self.limits)
+                if start is None:
+                    self.remarks.append("A tie between scores falls the other way; with ties settled they agree.")
             if start is not None and start.where != BACKWARD:
-                ties = SettledTies(only_counts=True)
-                self._check_repeatable(runs, lambda side: side.run_in_float32(ties, backward=False))
-                if ties.ties:
-                    modes = lambda: [SettledTies()]  # type: ignore[assignment] # noqa: E731
-                    runs = self._run_both_again(modes)
-                    start = find_difference(runs, self.weights, self.limits)
-                    if start is None:
-                        self.remarks.append("A tie between scores falls the other way; with ties settled they agree.")
-            if start is not None and start.where != BACKWARD:
-                self.limits = self._measure_noise(runs, modes, backward=False)
+                self._rule_out_noise(runs, modes, start)
                 start = find_difference(runs, self.weights, self.limits)
             if start is not None and start.where == BACKWARD:
-                self.limits = self._measure_noise(runs, modes, backward=True)
+                self.limits = Limits(self._noise(runs, modes, backward=True))
                 start = find_difference(runs, self.weights, self.limits)
             if start is not None and start.where == BACKWARD and self._may_be_a_relus_tie(runs):
                 softened = self._run_both_again(lambda: [*modes(), SoftReluGradients()])
@@ -193,11 +194,24 @@ class ImplementationRuns:
         norms = sum(float(each.norms.sum()) for each in runs.gradients.values())
         return all(side.has_relu for side in self.sides) and squares < _ONE_RELU**2 * norms
 
-    def _check_repeatable(self, runs: RunPair, run_again: Callable[[Implementation], RunRecord]) -> None:
-        between = max(runs.outputs.values(), default=0.0)
-        for at, (side, first) in enumerate(zip(self.sides, (runs.reference, runs.other), strict=True)):
+    def _rule_out_noise(self, runs: RunPair, modes: Modes, start: Start) -> None:
+        """A side need not run again if it has already come out the same, to well within the gap, in some other run."""
+        between = _output_gap(runs)
+        bounds = [_output_gap(each) for each in self.errors] if self.errors else [math.inf, math.inf]
+        if start.gap < MOST_LIMIT:
+            noise = self._noise(runs, modes, backward=False)
+            self.limits, bounds[0] = Limits(noise), min(bounds[0], _output_gap(noise))
+        unsure = [side for side in (0, 1) if bounds[side] > max(SAME, _UNREPEATABLE * between)]
+        self._check_repeatable(runs, unsure, lambda side: side.outputs_in_float32(*modes()))
+
+    def _check_repeatable(
+        self, runs: RunPair, sides: Sequence[int], run_again: Callable[[Implementation], RunRecord]
+    ) -> None:
+        between = _output_gap(runs)
+        for at in sides:
+            side, first = self.sides[at], (runs.reference, runs.other)[at]
             self._on_run(f"{side.label} again")
-            gap = max(self._pair(first, self._named(at, run_again(side))).outputs.values(), default=0.0)
+            gap = _output_gap(self._pair(first, self._named(at, run_again(side))))
             if gap > SAME and gap >= _UNREPEATABLE * between:
                 raise PrecisionValueError(
                     f"{side.label} gives other results each time it is called from the same random state "
@@ -221,10 +235,10 @@ class ImplementationRuns:
         pairs = [pair for pair in self.real.pairs if pair.name == start.name]
         return not pairs or any(call.draws for pair in pairs for call in (*pair.reference, *pair.other))
 
-    def _measure_noise(self, runs: RunPair, modes: Modes, *, backward: bool) -> Limits:
+    def _noise(self, runs: RunPair, modes: Modes, *, backward: bool) -> RunPair:
         self._on_run("the reference, for float32's own noise")
         nudged = self.sides[0].run_in_float32(*modes(), Nudges(), backward=backward)
-        return Limits(self._pair(runs.reference, self._named(0, nudged)))
+        return self._pair(runs.reference, self._named(0, nudged))
 
     def _run_both_again(self, modes: Modes) -> RunPair:
         self._on_run("both, with ties settled")
@@ -235,7 +249,8 @@ class ImplementationRuns:
         side = self.sides[at]
         self._on_run(f"{side.label} in float32")
         try:
-            return self._named(at, side.run_in_float32(backward=self.has_backward))
+            modes = [self._ties] if side.makes_choices else []
+            return self._named(at, side.run_in_float32(*modes, backward=self.has_backward))
         except NoFloat32Run as reason:
             self.unproved.append(f"{side.label} cannot run in float32: {str(reason).removeprefix('in float32 ')}")
             return None
@@ -262,6 +277,14 @@ class ImplementationRuns:
 
     def _pair(self, reference: NamedRun, other: NamedRun) -> RunPair:
         return RunPair(reference, other, self._matcher, self.logits)
+
+
+def _settle_ties() -> list[AbstractContextManager[Any]]:
+    return [SettledTies()]
+
+
+def _output_gap(runs: RunPair) -> float:
+    return max(runs.outputs.values(), default=0.0)
 
 
 def _logits_among(run: RunRecord) -> list[str]:

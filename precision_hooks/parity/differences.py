@@ -1,6 +1,6 @@
 """Whether two float32 runs differ, and if so, whose fault that is: a weight's, or a module's in one of the passes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..report.parity import BACKWARD, FORWARD, WEIGHTS, Where, figure
 from .backward import backward_culprit, differing_leaves
@@ -20,6 +20,7 @@ class Start:
     name: str
     evidence: str
     pair: Pair | None = None
+    gap: float = 0.0  # where it was first seen in the forward pass
 
 
 def find_difference(runs: RunPair, weights: Weights, limits: Limits) -> Start | None:
@@ -30,12 +31,12 @@ def find_difference(runs: RunPair, weights: Weights, limits: Limits) -> Start | 
     unexplained = [] if has_other_weights else [pair for pair in forward.undone if not forward.is_harmless(pair)]
     first = unexplained[0] if unexplained else forward.first
     if first is not None:
-        start = _forward_start(forward, first)
+        start = replace(_forward_start(forward, first), gap=first.gap or 0.0)
     elif outputs or choices:
         path = next(iter(outputs or choices))
         gap = f"is {figure(outputs[path])} apart" if outputs else "has other values"
         agreeing = ", though every module that both call agrees" if runs.modules else ""
-        start = Start(FORWARD, "", f"in float32 the {path} {gap}{agreeing}")
+        start = Start(FORWARD, "", f"in float32 the {path} {gap}{agreeing}", gap=outputs.get(path, 0.0))
     else:
         leaves = differing_leaves(runs, limits)
         if not leaves:
@@ -46,7 +47,7 @@ def find_difference(runs: RunPair, weights: Weights, limits: Limits) -> Start | 
                 return Start(WEIGHTS, weight.name, f"it {weight.predicate}", pair)
         return Start(BACKWARD, pair.name if pair else "", f"the forward passes agree; in float32 {evidence}", pair)
     weight = _guilty_weight(runs, weights, start, limits)
-    return Start(WEIGHTS, weight.name, f"it {weight.predicate}", start.pair) if weight else start
+    return Start(WEIGHTS, weight.name, f"it {weight.predicate}", start.pair, start.gap) if weight else start
 
 
 def _forward_start(forward: ForwardDifferences, first: Pair) -> Start:
@@ -68,7 +69,7 @@ def _other_positions(forward: ForwardDifferences, pair: Pair) -> str:
     table = forward.other_positions(pair)
     if table is not None:
         return f"; it is given other positions ({other_integers(table)[0]} of {table.name})"
-    names = other_integers(pair)
+    names = [name for name in other_integers(pair) if name != "input_ids"]  # those differ by any padding
     return f"; it is given other ids or positions ({names[0]})" if names else ""
 
 

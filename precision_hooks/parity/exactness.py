@@ -82,22 +82,28 @@ class Errors:
         return any(factor * max(ours.get(path, 0), floor) < error < float("inf") for path, error in theirs.items())
 
     def _is_output_worse(self) -> bool:
-        reference_figure, candidate_figure = self._reference.figure, self._candidate.figure
-        for path, error in self._candidate.outputs.items():
-            ours, theirs = (side.other.run.outputs[path] for side in (self._reference, self._candidate))
-            yardstick = self._reference.outputs.get(path, 0.0)
-            if ours.numel() >= _FEW_VALUES:
-                if len(self._candidate.outputs) == 1 and reference_figure is not None and candidate_figure is not None:
-                    yardstick, error = reference_figure, candidate_figure
-                if _is_worse(yardstick, error) or (error > _CARRIED_ON * yardstick and self._is_one_module_far_worse()):
+        outputs = self._reference.other.run.outputs
+        figures = self._reference.figure, self._candidate.figure
+        errors = {next(iter(outputs)): figures} if len(outputs) == 1 else {}  # as they are reported
+        for path in outputs:
+            ours, theirs = errors.get(path) or (self._reference.outputs.get(path), self._candidate.outputs.get(path))
+            if theirs is None:
+                continue
+            ours = ours or 0.0
+            if outputs[path].numel() < _FEW_VALUES:
+                if _is_worse(ours, theirs) and self._is_more_than_luck(path, ours, theirs):
                     return True
-            elif _is_worse(yardstick, error):
-                formats = [format_of(each.dtype) or FLOAT32 for each in (ours, theirs)]
-                is_coarser = formats[1].roundoff > formats[0].roundoff or self._formats[0] is FLOAT32
-                is_far = error > _BEYOND_ROUNDING * yardstick and error > _LESS_EXACT * self._formats[0].roundoff
-                if is_coarser or is_far or self._is_last_large_module_worse():
-                    return True
+            elif _is_worse(ours, theirs) or (theirs > _CARRIED_ON * ours and self._is_one_module_far_worse()):
+                return True
         return False
+
+    def _is_more_than_luck(self, path: str, reference_error: float, candidate_error: float) -> bool:
+        """For an output of few values, such as a loss."""
+        ours, theirs = (format_of(side.other.run.outputs[path].dtype) for side in (self._reference, self._candidate))
+        if self._formats[0] is FLOAT32 or (theirs or FLOAT32).roundoff > (ours or FLOAT32).roundoff:
+            return True
+        is_far = candidate_error > max(_BEYOND_ROUNDING * reference_error, _LESS_EXACT * self._formats[0].roundoff)
+        return is_far or self._is_last_large_module_worse()
 
     def _is_one_module_far_worse(self) -> bool:
         ours, theirs = self._modules

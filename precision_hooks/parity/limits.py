@@ -6,6 +6,7 @@ SAME = 2e-5  # relative. Sound pairs of pretrained models stay within a tenth of
 _NOTICEABLE = 4e-6  # once two runs are known to differ, a gap this large may be where that starts
 _TIMES_THE_NOISE = 8  # another order of summation moves a result by more than a nudge of its last bits does
 _MOST_NOISE = 1e-3  # in the forward pass. More is a choice that the nudge has changed, and no rounding
+MOST_LIMIT = _TIMES_THE_NOISE * _MOST_NOISE
 
 
 class Limits:

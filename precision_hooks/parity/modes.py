@@ -58,7 +58,7 @@ class RealOps(SandboxMode):
         else:
             self.draw_dtypes.append(next(self._to_draw_as, dtype))
             result = draw_as(self.draw_dtypes[-1], func, args, kwargs)
-        results = list(tensors_in(result))
+        results = tensors_in(result)
         self._dtypes.update(tensor.dtype for tensor in results)
         self.has_relu |= name in ("relu", "relu_")
         if name in CHOICES and args[0].is_floating_point():

@@ -35,6 +35,8 @@ def padded_rows(is_padding: torch.Tensor | None, leading: tuple[int, ...]) -> to
     batch, tokens = is_padding.shape
     if leading == (batch * tokens,):
         return is_padding.flatten()
+    if leading == (1, tokens):  # it serves all sequences, as a table of positions does
+        return is_padding.all(0, keepdim=True)
     if leading[:2] == (batch, tokens):
         return is_padding.reshape(batch, tokens, *(1 for _ in leading[2:])).expand(leading)
     if len(leading) == 3 and (leading[0], leading[2]) == (batch, tokens):  # with heads in between

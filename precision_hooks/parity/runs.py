@@ -93,6 +93,17 @@ class Implementation:
         self.compiled_code_rounds |= done.compiled_code_rounds
         return self._finish_float32(done)
 
+    def outputs_in_float32(self, *modes: AbstractContextManager[Any]) -> RunRecord:
+        """A forward pass of which no module is recorded."""
+
+        def record() -> tuple[RunRecord, Arguments]:
+            with Lifetime() as during:
+                for mode in modes:
+                    during.enter_context(mode)
+                return self._call(CallRecorder(during), None, backward=False)
+
+        return self._finish_float32(run_in_float32(record, models=self.roots, values=self.values, draws=self._draws))
+
     def run_compiled_in_float32(self, *, backward: bool) -> RunRecord:
         def record() -> tuple[RunRecord, Arguments]:
             with Lifetime() as during:
@@ -186,7 +197,8 @@ class Implementation:
         self.roots = find_roots(lasting, self._holders)
         owned = [tensor for model in self.roots for tensor in (*model.parameters(), *model.buffers())]
         taken = {None, *map(reruns.storage_key, owned), *arguments.storages}
-        self.loose_tensors = [tensor for storage, tensor in ops.older.items() if storage not in taken]
+        originals = {id(stand_in): tensor for tensor, stand_in in ops.sandbox.stand_ins.values()}
+        self.loose_tensors = [originals.get(id(each), each) for key, each in ops.older.items() if key not in taken]
 
     def _call(self, recorder: CallRecorder, real_ops: RealOps | None, backward: bool) -> tuple[RunRecord, Arguments]:
         """Without `real_ops` it is inside a float32 run."""

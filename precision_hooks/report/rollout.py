@@ -94,7 +94,9 @@ class Rollout:
         elif self.verdict == DIFFERENT:
             lines.append(("cause", f"no temperature, truncation or shift fits. {self._trend()}"))
         elif self.fp32_modules:
-            lines.append(("to narrow it", f"keep fp32_modules={self.fp32_modules!r} in float32, in the sampler too"))
+            lines.append(
+                ("to narrow", f"keep these in float32, in the sampler too: fp32_modules={self.fp32_modules!r}")
+            )
         return [*lines, *(("note", remark) for remark in self.remarks)]
 
     def _trend(self) -> str:

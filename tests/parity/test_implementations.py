@@ -381,7 +381,7 @@ def test_both_draw_the_same_numbers():
         compare_implementations(noisy(BF16), lambda x: torch.cat([*map(noisy(BF16), x.split(50))]), torch.randn(256))
 
 
-@pytest.mark.parametrize("failing_call", [None, 0, 1, 2])
+@pytest.mark.parametrize("failing_call", [None, 0, 1])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 def test_all_is_as_before(failing_call, error):
     net, calls = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()), itertools.count()

@@ -14,6 +14,7 @@ from .logits import logits_in_pieces
 from .trainer import TrainersModel
 
 _MOST_TOKENS = 1024  # that causes are fitted to
+_FEWEST_TO_TRIM = 3  # tokens
 _TOP = 256  # logits that are kept of each token
 _COLDEST, _STEP, _STEPS = 1 / 8, 2 ** (1 / 6), 37  # the temperatures that are tried, as multiples of the given one
 _AS_GIVEN = 18  # the step at which that multiple is 1
@@ -95,6 +96,8 @@ def _predict_one(trainer: TrainersModel, episode: Episode, count: int) -> Predic
         "each is read from the logits of one position too late": log_probs[own + 2, 0],
         "each is read from the logits of one position too early": log_probs[own, 2],
     }
+    for each in shifted.values() if count > _FEWEST_TO_TRIM else ():
+        each[[0, -1]] = math.nan  # a shift fills one end with anything
     return Predictions(episode.log_probs[:count], nearby[own, 1], top[own], normalizers[own], shifted)
 
 
@@ -111,13 +114,11 @@ def find_cause(predictions: Predictions, temperature: float, rounding: float) ->
     best = min(singles, key=lambda fit: fit.left_over)
     if best.left_over <= enough:
         return best
-    both = _temperature_and_truncation(predictions, temperature)
-    if both.left_over <= enough:
-        return both
     too_low, too_high = root_mean_square(gaps.clamp(max=0)), root_mean_square(gaps.clamp(min=0))
     if too_high > _ONE_SIDED * too_low and too_low <= rounding and gaps.median() > 0 and gaps.mean() > too_high / 3:
         return Fit(math.nan, TRUNCATION, "they are too high and never too low, as when unlikely words are dropped")
-    return None
+    both = _temperature_and_truncation(predictions, temperature)
+    return both if both.left_over <= enough else None
 
 
 def root_mean_square(values: torch.Tensor) -> float:

@@ -30,8 +30,8 @@ def episodes_of(sequences: Any, log_probs: Any, attention_mask: Any) -> list[Epi
         raise PrecisionValueError(f"there are {len(ids):,} sequences, but log_probs for {len(given):,}")
     if given.size(1) >= ids.size(1):
         raise PrecisionValueError(
-            f"log_probs are for {given.size(1):,} tokens, and the sequences have {ids.size(1):,}. They must be shorter: "
-            "the sequences include the prompt, and nothing predicts the first token"
+            f"log_probs are for {given.size(1):,} tokens, and the sequences have {ids.size(1):,}. They must be "
+            "shorter: the sequences include the prompt, and nothing predicts the first token"
         )
     mask = torch.ones_like(ids) if attention_mask is None else _table("attention_mask", attention_mask)
     if mask.shape != ids.shape:

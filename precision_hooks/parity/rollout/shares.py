@@ -40,7 +40,10 @@ def error_shares(trainer: TrainersModel, episode: Episode) -> Shares | None:
     everything = [place.prefix[:-1] for place in places(model)]
     innermost = [(share, names) for share, names in kinds if not any(_holds(names[0], other) for other in shares)]
     kept = [name for at, (share, names) in enumerate(innermost) if not at or share >= _WORTH_KEEPING for name in names]
-    by_kind = {summarize(names, 60) or "the model's own code": share for share, names in kinds}
+    by_kind = {}
+    for share, names in kinds:
+        label = summarize(names, 60) or "the model"
+        by_kind[label if (share, names) in innermost else f"{label}, outside its children"] = share
     return Shares(shares, by_kind, suggest_modules(kept, everything) if kept else [])
 
 
