@@ -1,5 +1,6 @@
 """Two implementations of real architectures. `make test` runs a few pairs, and `make sweep` all."""
 
+import copy
 import importlib.util
 import json
 import os
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from integration_tests import parity_pairs as pairs
 from precision_hooks import compare_implementations
@@ -59,3 +61,88 @@ def test_ligers_kernels():
         "smoothed_labels": ("different", ""),
     }, done.stderr
     assert all(float32_gap is not None for _, _, _, float32_gap, _ in results)
+
+
+def with_adapters(dtype):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(pairs.model_of("llama", dtype), config).eval()
+    return model, copy.deepcopy(model).merge_and_unload(), (pairs.IDS,)
+
+
+def with_torchao(convert):
+    reference = pairs.model_of("llama")
+    convert(candidate := copy.deepcopy(reference))
+    return pairs.logits(reference), pairs.logits(candidate), (pairs.IDS[:, :8],)
+
+
+def in_int8():
+    quantization = pytest.importorskip("torchao.quantization")
+    reference, candidate, args = with_torchao(
+        lambda net: quantization.quantize_(net, quantization.Int8WeightOnlyConfig())
+    )
+    return reference, torch.no_grad()(candidate), args
+
+
+def with_a_chunked_loss():
+    model = pairs.model_of("llama")
+
+    def chunked(ids):
+        hidden, labels = model.model(ids).last_hidden_state[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
+        pieces = zip(hidden.split(8), labels.split(8), strict=True)
+        losses = (F.cross_entropy(F.linear(x, model.lm_head.weight).float(), y, reduction="sum") for x, y in pieces)
+        return sum(losses) / len(labels)
+
+    return lambda ids: model(ids, labels=ids).loss, chunked, (pairs.IDS,)
+
+
+def with_a_filled_cache():
+    models = [pairs.model_of("llama", attn_implementation=kind) for kind in ("eager", "sdpa")]
+    state = {key: value for key, value in models[0](pairs.IDS[:, :9], use_cache=True).items() if key != "logits"}
+    return *models, (pairs.IDS[:, 9:],), state
+
+
+def left_padded_without_positions():
+    model, mask = pairs.model_of("gpt2"), F.pad(torch.ones_like(pairs.IDS), (3, 0))
+    return pairs.logits(model), lambda ids: model(F.pad(ids, (3, 0)), attention_mask=mask).logits[:, 3:], (pairs.IDS,)
+
+
+def with_a_rounded_router_bias():
+    reference = pairs.model_of("deepseek_v3", torch.float32)
+    reference.model.layers[1].mlp.gate.e_score_correction_bias.data.normal_(8, 0.05)
+    candidate = copy.deepcopy(reference)
+    bias = candidate.model.layers[1].mlp.gate.e_score_correction_bias.data
+    bias.copy_(bias.bfloat16())
+    return reference, candidate, (torch.randint(96, (4, 32)),)
+
+
+def under_vmap():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
+    return model, torch.vmap(model), (torch.randn(16, 8),)
+
+
+SOUND_VERDICTS = ("identical", "rounding")
+QUERY = "model.layers.0.self_attn.q_proj"
+OTHERS = {
+    "merged adapters": (lambda: with_adapters(torch.float32), SOUND_VERDICTS, None),
+    "merged adapters in bfloat16": (lambda: with_adapters(torch.bfloat16), SOUND_VERDICTS, None),
+    "a chunked loss": (with_a_chunked_loss, SOUND_VERDICTS, None),
+    "a filled cache as an argument": (with_a_filled_cache, SOUND_VERDICTS, None),
+    "vmap": (under_vmap, SOUND_VERDICTS, None),
+    "fp8": (
+        lambda: with_torchao(pytest.importorskip("torchao.float8").convert_to_float8_training),
+        "less-exact",
+        QUERY,
+    ),
+    "int8 weights": (in_int8, "less-exact", f"{QUERY}.weight"),
+    "a router's bias": (with_a_rounded_router_bias, "less-exact", "model.layers.1.mlp.gate.e_score_correction_bias"),
+    "left padding without positions": (left_padded_without_positions, "different", "transformer.wpe"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_libraries_and_habits(name):
+    make, verdicts, first = OTHERS[name]
+    parity = compare_implementations(*make())
+    assert parity.verdict in verdicts and parity.first == first, parity

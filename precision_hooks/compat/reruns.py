@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _python_dispatch
 
 from .frames import frames
 from .patching import Lifetime
@@ -150,10 +151,11 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def without_modes() -> Any:
+def without_function_modes() -> Any:
     """A block whose calls no function mode sees."""
     return _core.DisableTorchFunction()
 
 
 def without_dispatch_modes() -> Any:
-    return _core._DisableTorchDispatch()
+    """A block whose ops no dispatch mode sees. Tensor subclasses work as ever."""
+    return _python_dispatch._disable_current_modes()

@@ -67,7 +67,7 @@ class Float32Calls(TorchFunctionMode):
         return to_float32 and has_narrow_values and not (args[0].is_leaf and args[0].requires_grad)
 
     def _replace_all(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        with reruns.without_modes():
+        with reruns.without_function_modes():
             return map_leaves(self._replace, args), map_leaves(self._replace, kwargs)
 
     def _replace(self, value: Any) -> Any:

@@ -127,7 +127,7 @@ def _run(function: Callable[[], _Result], ops: Float32Ops) -> Float32Run[_Result
         raise NoFloat32Run(f"in float32 it raises {describe(error)}") from error
     if ops.rounded:
         raise NoFloat32Run(next(iter(ops.rounded)))
-    with reruns.without_modes():
+    with reruns.without_function_modes():
         return Float32Run(output, ops.sandbox.gradients(), tuple(ops.kernels), ops.casts, ops.compiled_code_rounds)
 
 

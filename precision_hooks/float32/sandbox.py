@@ -70,7 +70,7 @@ class Sandbox:
         if has_fsdp(root.modules()):
             raise PrecisionValueError(f"{type(root).__name__} is sharded by FSDP; it is needed whole, on one rank")
         self.roots.append(root)
-        with reruns.without_modes():
+        with reruns.without_function_modes(), reruns.without_dispatch_modes():
             for module in root.modules():
                 if module not in self:
                     self._adopted.add(id(module))
@@ -186,7 +186,7 @@ class SandboxMode(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and we see the ops that it turns this one into
-        with reruns.without_modes():
+        with reruns.without_function_modes():
             return self.handle(func, args, kwargs or {})
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -43,6 +43,10 @@ class Arguments:
             return value
 
     def _copy_tensor(self, tensor: torch.Tensor, name: str | None = None) -> torch.Tensor:
+        with reruns.without_function_modes():
+            return self._copy_tensor_once(tensor, name)
+
+    def _copy_tensor_once(self, tensor: torch.Tensor, name: str | None) -> torch.Tensor:
         if id(tensor) not in self._memo:
             duplicate = self._copy_values(tensor.detach())
             if isinstance(tensor, nn.Parameter):

@@ -44,7 +44,7 @@ class Call:
 @contextmanager
 def unseen() -> Iterator[None]:
     """For our own work in the middle of a run."""
-    with reruns.without_modes(), reruns.without_dispatch_modes():
+    with reruns.without_function_modes(), reruns.without_dispatch_modes():
         yield
 
 

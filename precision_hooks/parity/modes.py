@@ -86,7 +86,7 @@ class Nudges(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if op_name(func) in _NUDGED or "scaled_dot_product" in op_name(func):
-            with reruns.without_modes(), reruns.without_dispatch_modes():
+            with reruns.without_function_modes(), reruns.without_dispatch_modes():
                 for tensor in tensors_in(result):
                     if reruns.storage_key(tensor) is not None:
                         _nudge(tensor)

@@ -202,7 +202,7 @@ class Implementation:
 
     def _call(self, recorder: CallRecorder, real_ops: RealOps | None, backward: bool) -> tuple[RunRecord, Arguments]:
         """Without `real_ops` it is inside a float32 run."""
-        with unseen():
+        with reruns.without_dispatch_modes():
             arguments = Arguments(self._args, self._kwargs, in_float32=real_ops is None)
         run_backward = real_ops.sandbox.backward if real_ops else torch.autograd.backward
         with real_ops or nullcontext():

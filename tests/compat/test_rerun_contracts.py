@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from precision_hooks.compat import reruns
 from precision_hooks.compat.patching import Lifetime
@@ -50,6 +51,14 @@ def test_the_calls_of_one_module_can_be_wrapped():
         reruns.around_calls_of(during, module, lambda proceed, module, x: proceed(module, x) + 1)
         assert module(1) == 2
     assert module(1) == 1
+
+
+@relies_on("_python_dispatch._disable_current_modes")
+def test_modes_can_be_suspended():
+    """Our own ops in the middle of a run are not the run's."""
+    with FlopCounterMode(display=False) as counter, reruns.without_dispatch_modes():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0
 
 
 @relies_on("_are_functorch_transforms_active")

@@ -56,6 +56,7 @@ def test_a_sound_sampler_and_its_figures(model):
     assert sum(rollout.shares.values()) == pytest.approx(1, abs=0.2) and repr(rollout.fp32_modules) in str(rollout)
     assert "<table>" in rollout.to_html()
     rollout.check()
+    assert torch.is_grad_enabled() and torch.is_autocast_cache_enabled()
 
 
 FAULTS = {
@@ -154,4 +155,5 @@ def test_bad_input(model, change, message):
     weights = list(model.parameters())
     with pytest.raises(PrecisionError, match=message):
         compare_rollout(**arguments)
+    assert torch.is_grad_enabled()
     assert all(one is other for one, other in zip(weights, model.parameters(), strict=True))

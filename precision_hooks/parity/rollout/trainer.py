@@ -87,7 +87,7 @@ class TrainersModel:
                 sandbox.adopt(module)
             return proceed(module, *args, **kwargs)
 
-        with Lifetime() as during, torch.no_grad():
+        with torch.no_grad(), Lifetime() as during:
             sandbox = Sandbox(during, values_for)
             ops = RealOps(sandbox, ())
             for root in self.roots:
