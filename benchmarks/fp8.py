@@ -14,6 +14,7 @@ SIZES = {
     "narrow": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4},
     "wide": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 1, "num_attention_heads": 8},
 }
+TOKENS = {"narrow": 256, "wide": 1024}
 
 
 def run(device: str) -> Rows:
@@ -22,25 +23,25 @@ def run(device: str) -> Rows:
         return
     for label, sizes in SIZES.items():
         variants = {
-            f"{kind}, {watching}": functools.partial(_three_steps, device, sizes, kind == "fp8", watching == "watched")
+            f"{kind}, {watching}": functools.partial(_three_steps, device, label, kind == "fp8", watching == "watched")
             for kind in ("bfloat16", "fp8")
             for watching in ("unguarded", "watched")
         }
-        times = interleave(variants, rounds=5)
+        times = interleave(variants, rounds=3)
         for kind in ("bfloat16", "fp8"):
             cost = ratio(times[f"{kind}, watched"], times[f"{kind}, unguarded"])
-            yield f"a watched step in {kind}, width {sizes['hidden_size']:,} ({label})", f"{cost:.2f}x"
+            yield f"a watched step in {kind}, width {sizes['hidden_size']:,}, {TOKENS[label]:,} tokens", f"{cost:.2f}x"
 
 
-def _three_steps(device: str, sizes: dict[str, int], in_fp8: bool, is_guarded: bool) -> float:
+def _three_steps(device: str, label: str, in_fp8: bool, is_guarded: bool) -> float:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, **sizes)).to(device)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, **SIZES[label])).to(device)
     if in_fp8:  # a CPU's own fp8 kernel is so slow that it would hide our cost
         config = Float8LinearConfig(emulate=device == "cpu")
         convert_to_float8_training(model, config=config, module_filter_fn=lambda module, name: name != "lm_head")
-    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(4096, (2, 128), device=device)
+    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(4096, (2, TOKENS[label] // 2), device=device)
 
     def step() -> None:
         optimizer.zero_grad()
