@@ -84,6 +84,7 @@ class Comparison:
         One that is not `full` has only the findings that a guard would have, and no table.
         """
         self.faults: tuple[Fault, ...] = ()  # what the findings are made from
+        self.limits_of_figures: tuple[str, ...] = ()  # those entries of `not_checked` that hide no finding
         self._recorder: BlockRecorder | None = BlockRecorder(model, [listener or _Progress()], full=full)
         self._label = self._recorder.label
         self._report: Report | None = None
@@ -249,6 +250,7 @@ class Comparison:
             queue.judge(fact)
         findings, not_checked = queue.peek()
         self.faults, self._output_is_partial = summary.faults, summary.output_is_partial
+        self.limits_of_figures = summary.limits_of_figures
         not_checked += [*blind_spots, *summary.limits, *summary.limits_of_figures]
         report = Report(findings=findings, not_checked=not_checked)
         if summary.table and OLD_TORCH not in blind_spots:
