@@ -8,12 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from precision_hooks.compat.compiler import flex_attention_in_pieces
 from precision_hooks.compat.tensors import untracked
 from precision_hooks.shadow.engine import Gap, Shadow
 from precision_hooks.shadow.picks import spread, take
 from precision_hooks.shadow.sampling import FULL, Budget
 from precision_hooks.shadow.store import Store
 from precision_hooks.trace.listeners import Listener, PassKind
+from precision_hooks.trace.op_table import FLEX
+from precision_hooks.trace.tracer import Tracer
 from tests.support import BF16
 from tests.trace.support import session_of
 
@@ -48,11 +51,6 @@ def random_tensors(shapes):
 
 def places(size, count):
     return torch.randint(size, count, generator=torch.Generator().manual_seed(0))
-
-
-def scaled_mm(x, w, *scales):
-    scales = [scale.float().abs() + 0.5 for scale in scales]
-    return torch._scaled_mm(x.to(E4M3), w.to(E4M3).T, *scales, out_dtype=BF16)
 
 
 ROWS, IMAGE, HEADS = (4, 40, 32), (2, 8, 20, 20), (2, 4, 48, 8)
@@ -149,6 +147,54 @@ def test_the_sample_is_the_whole_shadow_at_its_places(name, mode):
     assert [each.reason for each in shadows.tiny.measured.values() if each.gap] == []
     assert sample.exact.numel() <= TINY.kept
     assert torch.equal(sample.real, take(result, sample.picks)) and not torch.equal(sample.exact, sample.real.float())
+    torch.testing.assert_close(sample.exact, take(whole, sample.picks), rtol=1e-4, atol=2e-5)
+
+
+ON_CUDA = ["linear", "conv", "transposed conv", "group norm", "batch norm", "attention", "masked attention", "padding"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*ON_CUDA, "causal attention with shared keys", "affine grid", "scan", "mean of all"])
+def test_sampling_never_waits_for_a_gpu(name):
+    function, *shapes = OPS[name]
+    tensors = [tensor.cuda() for tensor in random_tensors(shapes)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result, shadows = shadowed(function, *tensors)
+        sample, whole = untracked(shadows.tiny.store.sample, result), untracked(shadows.full.store.read, result)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(sample.exact, take(whole, sample.picks), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("scales", [((), ()), ((160, 1), (1, 256))], ids=["tensorwise", "rowwise"])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU kernel is recent")
+def test_a_scaled_matmul(scales):
+    x, weight, *scales = random_tensors([(160, 32), (256, 32), *scales])
+    operands = x.to(E4M3), weight.to(E4M3).T, *(scale.float().abs() + 0.5 for scale in scales)
+    result, shadows = shadowed(lambda: torch._scaled_mm(*operands, out_dtype=BF16))
+    sample = untracked(shadows.tiny.store.sample, result)
+    exact = (operands[0].float() * operands[2]) @ (operands[1].float() * operands[3])
+    torch.testing.assert_close(sample.exact, take(exact, sample.picks))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are replayed from torch 2.13 on")
+def test_flex_attention_is_told_the_true_places_of_its_queries_and_keys():
+    query, key, slopes = random_tensors([(2, 4, 48, 8), (2, 2, 48, 8), (4,)])
+
+    def score(value, batch, head, row, column, slopes):
+        return value + torch.ops.aten.index(slopes, [head]) * (column - row) / (8 + batch)
+
+    def mask(batch, head, row, column):
+        return column <= row
+
+    def attend():
+        arguments = query, key, key, score, (mask,), 0.3, {}, (slopes,), ()
+        return Tracer.current().run_as_op(FLEX, flex_attention_in_pieces, *arguments)[0]
+
+    result, shadows = shadowed(attend)
+    sample, whole = untracked(shadows.tiny.store.sample, result), untracked(shadows.full.store.read, result)
+    assert sample.exact.numel() < whole.numel()
     torch.testing.assert_close(sample.exact, take(whole, sample.picks), rtol=1e-4, atol=2e-5)
 
 
