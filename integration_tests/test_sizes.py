@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch import nn
 
 from benchmarks.matmuls import speed_up_emulated
 from integration_tests.sizes import CASES, MEDIUM, REAL, TOY
@@ -20,10 +21,13 @@ def fast_matmuls():
         speed_up_emulated()
 
 
-def verdict(name, size, is_faulty):
+def verdict(name, size, is_faulty, *, compiled=False):
     make, _, dtype = CASES[name]
     torch.manual_seed(0)
     net, x = make(size, is_faulty)
+    if compiled:
+        torch.compiler.reset()
+        net.compile(backend="aot_eager")
     optimizer = torch.optim.SGD([net.gain], 1e-3)
     quiet = dict.fromkeys(("emulated-precision", "missing-loss-scale", "low-precision-loss"), "off")
     with guard_model(net, optimizer, fail_on="never", watch_steps=1, severity=quiet) as guard:
@@ -41,3 +45,33 @@ def test_the_verdict_is_that_at_toy_size(name, is_faulty):
     expected = [CASES[name].rule] if is_faulty else []
     large = REAL if IS_REAL or name in REAL_IN_CI else MEDIUM
     assert [verdict(name, size, is_faulty) for size in (TOY, large)] == [(expected, [])] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are replayed from torch 2.13 on")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", CASES if IS_REAL else ["offset_keys_in_causal_attention", "offset_before_a_greedy_choice"]
+)
+def test_so_it_is_in_compiled_code(name):
+    assert verdict(name, MEDIUM, True, compiled=True) == ([CASES[name].rule], [])
+    assert verdict(name, MEDIUM, False, compiled=True) == ([], [])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="as above"))]
+)
+def test_the_sampled_error_of_a_model_is_near_the_true_one(compiled):
+    blocks = [nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 128), nn.GELU()) for _ in range(6)]
+    net, x = nn.Sequential(*blocks), torch.randn(4, 512, 128)
+    exact, optimizer = net(x), torch.optim.SGD(net[-1][0].parameters(), 1e-3)
+    net[:-1].requires_grad_(False)
+    for block in blocks if compiled else ():
+        block.compile(backend="aot_eager")
+    with guard_model(net, optimizer, watch_steps=1, severity={"emulated-precision": "off"}) as guard:
+        with torch.autocast("cpu"):
+            result = net(x)
+        result.float().mean().backward()
+        optimizer.step()
+    true = ((result - exact).norm() / exact.norm()).item()
+    assert guard.report.history[0]["output_error"] == pytest.approx(true, rel=0.15)

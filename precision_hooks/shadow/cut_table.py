@@ -110,6 +110,13 @@ def _gather(case: _Case) -> Cut | None:
     return case.cut({"self": along(source, case.shape, [mixed]), "index": tuple(case.dims)}, whole)
 
 
+def _index_select(case: _Case) -> Cut | None:
+    if not case.shape or case.given["index"].dim() != 1:
+        return None
+    mixed = case.given["dim"] % len(case.shape)
+    return case.cut({"self": along(case.given["self"], case.shape, [mixed]), "index": (mixed,)})
+
+
 def _scatter(case: _Case) -> Cut | None:
     """It may write anywhere along `dim`."""
     tensors = [value for value in case.given.values() if isinstance(value, torch.Tensor)]
@@ -296,6 +303,8 @@ _TABLE: dict[Callable[[_Case], Cut | None], Collection[str]] = {
     ],
     _short_time_transform: ["stft", "istft"],
     _stack: ["stack"],
+    _index_select: ["index_select"],
+    lambda case: move_cuts.Reshape(case.given["self"], case.shape): ["reshape", "flatten"],
     _gather: ["gather"],
     _scatter: ["index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce"],
     _index_put: ["index_put", "_index_put_impl"],

@@ -11,13 +11,13 @@ from torch import nn
 
 from ..compat.dispatch import callers_autocast
 from ..compat.distributed import fsdp_classes, shards
-from ..compat.tensors import last_block, plain, same_rows
+from ..compat.tensors import last_block, plain
 from ..errors import CannotCheck
 from ..facts import Site
 from ..policy.formats import is_8_bit, is_low_precision
 from ..trace.graph import OpGraph
 from ..trace.op import Node, Op, Phase, tensors_in
-from ..trace.op_table import AMPLIFYING, GROUPED_PRODUCTS, LAYERS, STATISTICS, Kind, only_moves
+from ..trace.op_table import AMPLIFYING, GROUPED_PRODUCTS, LAYERS, REPLAY_PART, STATISTICS, Kind, only_moves
 from ..util.memory import is_out_of_memory
 from .collectives import carry_error
 from .counterparts import counterpart_of
@@ -26,6 +26,7 @@ from .measure import Reading, measure, note_range_losses
 from .own_choices import OwnChoices, works_with_masks
 from .picks import take
 from .products import unwritten
+from .replayed import ReplayedOutputs
 from .rerun import follows_real_run
 from .sampling import FULL, Budget
 from .second_call import Result, SecondCall, TooLarge, is_weight_cast, rounds
@@ -81,7 +82,7 @@ class Shadow:
         self.unknown_from: tuple[int, Site, str] | None = None  # the op from which nothing is certain, and why
         self.ops = 0  # since the first that gave fewer bits
         self._early: dict[int, SecondCall | Measured | None] = {}  # by thread, for an op that has yet to run
-        self._choices = OwnChoices(graph)
+        self._choices, self._replayed = OwnChoices(graph), ReplayedOutputs()
         self._narrow_weight_readers: list[int] = []
         self._may_be_sharded = bool(fsdp_classes())
         self._sharded: set[int] = set()
@@ -101,6 +102,8 @@ class Shadow:
             return
         if node is not None and op.info.kind is Kind.COMPILED:
             return self._take_over(op.args[0], op.outputs[0], node, **op.kwargs)
+        if node is not None and op.info is REPLAY_PART:
+            return self._hold(op.args[0], op.result, node)
         if node is not None and is_weight_cast(op, self.graph):
             return self._borrow(op.args[0], op.result, node)
         if STATISTICS[0] in op.info.arguments:
@@ -245,12 +248,20 @@ class Shadow:
         reading = measure(self.graph.numbers, real, exact)[0]
         self.measured[node.index] = Measured(reading, real.numel(), mixes_lost_shadows=False)
 
+    def _hold(self, output: torch.Tensor, end: torch.Tensor, node: Node) -> None:
+        sample = self._replayed.hold(output, end, self.store, self.budget)
+        if sample is not None:
+            reading = measure(self.graph.numbers, sample.real, sample.exact)[0]
+            self.measured[node.index] = Measured(reading, sample.real.numel(), is_sampled=True)
+        elif self.store.has(output):
+            self.measured[node.index] = Measured(gap=Gap.FIGURES, reason="has a sample that there is no room for")
+
     def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
         """A real output of compiled code gets the shadow of its replay's."""
-        sample = self.store.sample(replayed) if can_shadow(whole) else None
-        if sample is None:
+        found = self._replayed.take(replayed, whole, self.store)
+        if found is None:
             return
-        rows, numbers = same_rows(whole, replayed), self.graph.numbers
+        (rows, sample), numbers = found, self.graph.numbers
         real, shadow = take(rows, sample.picks), sample.exact
         measured = Measured(values=real.numel(), is_sampled=real.numel() < whole.numel())
         self.measured[node.index] = measured

@@ -8,6 +8,7 @@ import torch
 from .cuts import Call, Costs, Cut, Given, Operand
 from .picks import Index, Picks, as_index, count, on_device
 from .sampling import Reader
+from .views import Layout, translate
 
 _NOWHERE = -1
 
@@ -57,6 +58,32 @@ class Move(Cut):
         return values
 
 
+class Reshape(Cut):
+    """One that copies. It arrives whole under inference mode."""
+
+    def __init__(self, source: torch.Tensor, shape: torch.Size) -> None:
+        self._layouts = _dense_layout(source.shape), _dense_layout(shape)
+        super().__init__({}, shape, [Operand("self", source, (None,) * source.dim())])
+
+    def offer(self, operand: Operand, picks: Picks) -> dict[int, Index] | None:
+        found = translate(self._layouts[0], picks, self._layouts[1])
+        return found and {dim: index for dim, index in enumerate(found.picks) if len(index) < self.shape[dim]}
+
+    def costs(self, picks: Picks, reader: Reader) -> Costs:
+        yield 2 * count(picks), range(len(picks))
+
+    def compute(self, picks: Picks, reader: Reader, call: Call) -> Any:
+        back = translate(self._layouts[1], picks, self._layouts[0])
+        forth = back and translate(self._layouts[0], back.picks, self._layouts[1])
+        if not (back and forth and forth.picks == picks):
+            return None
+        return forth.apply(reader.read(self.operands[0].tensor, back.picks))
+
+
+def _dense_layout(shape: torch.Size) -> Layout:
+    return Layout(shape, tuple(shape[dim + 1 :].numel() for dim in range(len(shape))), 0)
+
+
 def repeat(given: Given, shape: torch.Size) -> Move:
     source = given["self"]
     sizes = enumerate([*[1] * (len(shape) - source.dim()), *source.shape])
@@ -77,7 +104,7 @@ def flip(given: Given, shape: torch.Size) -> Move:
 
 def pad(name: str, given: Given, shape: torch.Size) -> Move | None:
     source, widths, mode = given["self"], given["pad" if "pad" in given else "padding"], given.get("mode", name)
-    if mode == "circular":
+    if mode == "circular" or not source.numel():
         return None
     dims = reversed(range(len(shape) - len(widths) // 2, len(shape)))
     ways = {dim: _padded(source.size(dim), before, mode) for dim, before in zip(dims, widths[::2], strict=True)}

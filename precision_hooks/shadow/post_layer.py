@@ -2,7 +2,7 @@
 
 import torch
 
-from ..compat.tensors import plain, same_rows
+from ..compat.tensors import plain
 from ..trace.graph import OpGraph
 from ..trace.op import Node, Op
 from ..trace.op_table import LAYERS, Kind, kind_in
@@ -10,7 +10,7 @@ from .engine import Measured, Shadow
 from .picks import take
 from .sampling import Budget
 from .second_call import Result, SecondCall
-from .store import Store, can_shadow, wide
+from .store import Store, wide
 
 
 class PostLayerShadow(Shadow):
@@ -40,10 +40,13 @@ class PostLayerShadow(Shadow):
 
     def _borrow(self, weight: torch.Tensor, cast: torch.Tensor, node: Node) -> None: ...
 
+    def _hold(self, output: torch.Tensor, end: torch.Tensor, node: Node) -> None:
+        self._replayed.hold(output, end, self.store, self.budget)
+
     def _take_over(self, replayed: torch.Tensor, whole: torch.Tensor, node: Node, *, is_other_draw: bool) -> None:
-        sample = self.store.sample(replayed) if can_shadow(whole) else None
-        if sample is not None:
-            rows, dtype = same_rows(whole, replayed), sample.exact.dtype
+        found = self._replayed.take(replayed, whole, self.store)
+        if found is not None:
+            (rows, sample), dtype = found, found[1].exact.dtype
             shadow = take(rows, sample.picks).to(dtype) + (sample.exact - sample.real.to(dtype))
             self.store.write(rows, shadow, sample.picks)
 

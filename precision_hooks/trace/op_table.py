@@ -124,6 +124,7 @@ class OpInfo:
 _FLEX_ARGUMENTS = ("query", "key", "value", "score_mod", "block_mask", "scale", "options", "of_score", "of_mask")
 FLEX = OpInfo("flex_attention", Kind.ATTENTION, _FLEX_ARGUMENTS, is_lowered=True)
 COMPILED_OUTPUT = OpInfo("compiled code", Kind.COMPILED)
+REPLAY_PART = OpInfo("clone", Kind.OTHER, ("self",))  # copies the end of a replay's large output, which can then go
 
 
 @functools.cache

@@ -85,6 +85,8 @@ OPS = {
     "reflection": (lambda x: F.pad(x * 3, (1, 2, 3, 4), "reflect"), IMAGE),
     "replication": (lambda x: F.pad(x * 3, (1, 2, 3, 4), "replicate"), IMAGE),
     "nearest neighbours": (lambda x: F.interpolate(x * 3, scale_factor=(2, 3)), IMAGE),
+    "reshape that copies": (lambda x: (x * 3).view(4, 40, 4, 8).transpose(2, 3).reshape(160, 32), ROWS),
+    "index_select": (lambda x: (x * 3).index_select(-1, places(32, (20,))), ROWS),
     "stack": (lambda x: torch.stack([x * 3, x * 5], -1), ROWS),
     "gather": (lambda x: (x * 3).gather(-1, places(32, (4, 40, 2))), ROWS),
     "index_add": (lambda x, y: x.clone().index_add_(0, places(100, (80,)), y), (100, 64), (80, 64)),
