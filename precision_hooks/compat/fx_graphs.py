@@ -22,6 +22,7 @@ _BINDINGS = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")  # ATen
 # Where torch wraps its ops in Python. A function's own globals tell its home, since `functools.wraps` copies names.
 _FRONT_ENDS = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
 _ON_NUMBERS = ("sym_", "_sym_", "_check", "_assert")  # prefixes of functions in torch/__init__.py
+_QUESTIONS = ("is_", "get_")  # prefixes of functions in torch._C that only read torch's state
 _BUILTINS = "abs bool divmod float getattr int len list max min pow range round slice sum tuple".split()  # noqa: SIM905
 _WITH_EFFECTS = frozenset({"_print", "backward", "_backward", "record_stream", "retain_grad", "set_data", "call"})
 _CONVERSIONS = frozenset(
@@ -120,7 +121,7 @@ def in_aten(target: Any) -> Callable[..., Any] | None:
 
 
 def only_computes(target: Any) -> bool:
-    """Whether it is one of ATen's ops, torch's own front end to those, or arithmetic on numbers and sizes."""
+    """Whether it is one of ATen's ops, torch's own front end to those, arithmetic on sizes, or a look at a flag."""
     name = getattr(target, "__name__", "")
     if name.partition(".")[0] in _WITH_EFFECTS:
         return False
@@ -134,6 +135,8 @@ def only_computes(target: Any) -> bool:
     homes = [operator, math, *(getattr(_core, each) for each in _BINDINGS)]
     if name in _BUILTINS:
         homes.append(builtins)
+    if name.lstrip("_").startswith(_QUESTIONS):
+        homes.append(_core)
     harmless = (torch.Size, torch.Tensor, _core._log_api_usage_once, _core._autograd._get_data_attr)
     return any(getattr(home, name, None) is target for home in homes) or any(each is target for each in harmless)
 

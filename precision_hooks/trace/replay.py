@@ -26,7 +26,7 @@ from .fence import Fence
 from .first_rows import FirstRows
 from .interpreter import GraphRun, SealedRun, Unknown
 from .op import flat, tensors_in
-from .op_table import FLEX
+from .op_table import FLEX, REPLAY_PART
 from .replay_backward import CompiledBackward
 from .tracer import Tracer
 
@@ -168,7 +168,7 @@ class _GraphCall:
             return dense
         if self._is_full or dense.numel() <= 4 * _SAMPLE:
             return dense.detach()
-        return last_block(dense, _SAMPLE).clone()
+        return self._tracer.run_as_op(REPLAY_PART, lambda whole: last_block(whole, _SAMPLE).clone(), dense)
 
     def _flex_attention(
         self, backend: Backend, query: Any, key: Any, value: Any, score: Any, mask: Any, *rest: Any

@@ -108,7 +108,15 @@ def test_what_a_node_may_call():
     functional, ops = nn.functional, torch.ops
     computing = [torch.add, functional.linear, functional.layer_norm, functional.max_pool2d, torch.einsum, torch._check]
     computing += [torch.linalg.norm, torch.fft.rfft, torch.special.erf, ops.aten.mm, ops.prims.iota.default, getattr]
-    others = [print, torch.manual_seed, torch.set_default_dtype, torch.distributed.all_reduce, ops.aten._print]
+    computing += [torch._C._is_autocast_available, torch.get_autocast_dtype]
+    others = [
+        torch.set_autocast_enabled,
+        print,
+        torch.manual_seed,
+        torch.set_default_dtype,
+        torch.distributed.all_reduce,
+        ops.aten._print,
+    ]
     assert all(map(fx_graphs.only_computes, computing)) and not any(map(fx_graphs.only_computes, others))
     assert all(map(fx_graphs.computing_method, ("float", "view", "split", "__rsub__", "size", "contiguous", "to")))
     assert not any(map(fx_graphs.computing_method, ("backward", "register_hook", "share_memory_", "untyped_storage")))
