@@ -245,7 +245,7 @@ class Trials:
             if "memory ran short" in entry or is_out_of_memory(RuntimeError(entry)):
                 self.ran_out_of_memory = True
                 self.note(f"Memory ran short, so some findings or better plans may have been missed; {_SMALLER}.")
-            elif not result.comparison.table.rows:  # the limits of a table's own figures are no plan's concern
+            elif entry not in result.comparison.limits_of_figures:
                 self.note(f"Not checked for findings: {entry}")
 
     @property
