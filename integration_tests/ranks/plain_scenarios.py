@@ -21,7 +21,7 @@ from precision_hooks import compare_to_float32, fsdp_policy, guard_model
 from precision_hooks.guard.coverage import coverage
 from precision_hooks.guard.ranks.store import SyncPoints
 from precision_hooks.rules import RULES
-from precision_hooks.trace.interpreter import GraphRun
+from precision_hooks.trace.interpreter import SealedRun
 from tests.support import BF16, FP16, Net, finding, language_loss, llama, points, rules, sentences, squared_error
 
 COLUMNS = ("ddp", "fsdp1", "fsdp2", "tp", "tp+fsdp2", "zero2", "zero3")
@@ -138,7 +138,7 @@ def scenario_a_compiled_llama_under_fsdp2():
 def scenario_a_replay_that_fails_on_one_rank_hangs_nothing():
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank():
-            patch.setattr(GraphRun, "run_node", lambda run, node: 1 / 0)
+            patch.setattr(SealedRun, "run_node", lambda run, node: 1 / 0)
         losses, report = planted("fsdp2+compile")
     assert losses == planted("fsdp2+compile", guarded=False)[0] and "ZeroDivisionError" in str(report.not_checked)
 
