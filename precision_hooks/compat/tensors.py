@@ -64,7 +64,8 @@ def local(tensor: object) -> Any:
 def plain(tensor: Any) -> torch.Tensor | None:
     """This rank's values as an ordinary dense tensor, or None where there are none to read."""
     if type(tensor) not in _PLAIN:
-        if not isinstance(tensor := local(tensor), torch.Tensor) or nn.parameter.is_lazy(tensor):
+        tensor = local(tensor)
+        if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
             return None
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
@@ -94,7 +95,8 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def saved_factors(multiplication: Any) -> list[Any]:
-    return [f for name in ("_saved_other", "_saved_self") if (f := getattr(multiplication, name, None)) is not None]
+    factors = (getattr(multiplication, name, None) for name in ("_saved_other", "_saved_self"))
+    return [factor for factor in factors if factor is not None]
 
 
 def loss_scale(scaler: Any) -> torch.Tensor:

@@ -5,7 +5,7 @@ replaces it with a function that makes collective calls.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,16 +61,17 @@ def forward(name: str, given: Given, results: list[torch.Tensor]) -> list[torch.
     """The output and the log-sum-exp. Without dropout, whose random numbers only the real kernel knows."""
     pattern = Pattern.of(name, given)
     parts = [heads_first(name, given[part]) for part in ("query", "key", "value")]
-    arguments = *parts, given.get(mask_name(given) or ""), pattern
+    arguments: tuple[Any, ...] = *parts, given.get(mask_name(given) or ""), pattern
     is_recorded = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in arguments)
-    output, log_sum = _Attention.apply(*arguments) if is_recorded else attend(*arguments)
+    function: Callable[..., Any] = _Attention.apply if is_recorded else attend
+    output, log_sum = function(*arguments)
     log_sum = log_sum.where(log_sum > -math.inf, 0)  # as the kernels give it for a query that sees no key
     real = results[1] if len(results) > 1 and "math" not in name else None
     return [heads_first(name, output), None if real is None else _laid_out_as(real, log_sum)]
 
 
 def backward(name: str, given: Given, results: list[torch.Tensor]) -> list[torch.Tensor | None]:
-    """It takes the output and the log-sum-exp as they are given: in ring attention they are those of all chunks."""
+    """The output and the log-sum-exp are taken as given: in ring attention they are those of all chunks."""
     if given.get("dropout_p"):
         raise CannotCheck("has dropout")
     mask, pattern = given.get(mask_name(given) or ""), Pattern.of(name, given)

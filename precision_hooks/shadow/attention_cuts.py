@@ -35,7 +35,8 @@ class Attention(Cut):
         step, total = max(1, int(budget.work / 2) // each_key), None
         for start in range(0, len(self._pattern.keys), step):
             keys = self._pattern.keys[start : start + step]
-            part = self._attend(query, *self._keys_and_values(picks, keys, reader), picks, keys, reader)
+            key, value = self._keys_and_values(picks, keys, reader)
+            part = self._attend(query, key, value, picks, keys, reader)
             total = part if total is None else attention.merge(total, part)
         assert total is not None
         return [attention.heads_first(self._name, total[0])]

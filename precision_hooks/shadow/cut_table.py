@@ -118,7 +118,7 @@ def _index_select(case: _Case) -> Cut | None:
 
 
 def _scatter(case: _Case) -> Cut | None:
-    """It may write anywhere along `dim`."""
+    """The index may send a value anywhere along `dim`."""
     tensors = [value for value in case.given.values() if isinstance(value, torch.Tensor)]
     if not case.shape:
         return None
@@ -159,7 +159,7 @@ def _mixes_last(case: _Case, dims: int) -> Cut:
 
 
 def _short_time_transform(case: _Case) -> Cut | None:
-    """It arrives whole under inference mode. Only the signals of a batch are independent."""
+    """Under inference mode, where the op arrives whole. Only the signals of a batch are independent."""
     signals = case.given["self"]
     has_batch = signals.dim() == (2 if case.op.name == "stft" else 3)
     return case.cut({"self": (0, *[None] * (signals.dim() - 1))}, case.dims[1:]) if has_batch else None
@@ -230,7 +230,7 @@ def _grouped_matmul(case: _Case) -> Cut | None:
 
 
 def _einsum(case: _Case) -> Cut | None:
-    """It arrives whole under inference mode."""
+    """Under inference mode, where the op arrives whole."""
     terms, arrow, result = case.given["equation"].replace(" ", "").partition("->")
     if not arrow:
         return None

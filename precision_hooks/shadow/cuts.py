@@ -64,14 +64,14 @@ class Cut:
         """The places to keep: those whose operands have shadows, as far as they fit. None if not even one row does."""
         picks = self._inherited(reader, age) or fresh_picks(self.shape, self._rows(budget), budget)
         while count(picks) > budget.kept or self._has_rows_to_spare(picks, budget):
-            picks = self._fewer(picks, range(len(picks))) or picks
+            picks = self._fewer(picks, range(len(picks)))
         if self._is_layer:
             return picks if self._fits_in_blocks(picks, reader, budget) else None
         for size, dims in sorted(self.costs(self.computed(picks), reader), key=lambda cost: -cost[0]):
             free = [dim for dim in dims if dim not in self.whole]
             before = max(1, self._places(picks, free))
-            while size * self._places(picks, free) > budget.kept * before and (fewer := self._fewer(picks, free)):
-                picks = fewer
+            while size * self._places(picks, free) > budget.kept * before and self._places(picks, free) > 1:
+                picks = self._fewer(picks, free)
         is_uncut = len(self.whole) == len(self.shape)  # then what the kernel allocates by itself is not known
         most = self._block(budget) if is_uncut else budget.work
         return picks if self._cost(self.computed(picks), reader) <= most else None
@@ -147,7 +147,10 @@ class Cut:
     def _has_rows_to_spare(self, picks: Picks, budget: Budget) -> bool:
         """A narrow tensor's sample has many rows, which a wide one need not keep."""
         sampled = [dim for dim, index in enumerate(picks) if len(index) < self.shape[dim]]
-        return count(picks) > 2 * budget.whole and self._places(picks, sampled) >= 2 * max(1, budget.rows)
+        size, rows = count(picks), self._places(picks, sampled)
+        if size > budget.kept / 2:  # a few such tensors would push the residual's shadow out
+            return rows > max(1, budget.rows // 2)
+        return size > 2 * budget.whole and rows >= 2 * max(1, budget.rows)
 
     def _rows(self, budget: Budget) -> list[int]:
         """The dimensions that a first sample cuts."""
@@ -155,7 +158,7 @@ class Cut:
         is_long = len(self.shape) == 1 or (len(self.shape) > 0 and 4 * self.shape[self._features] > budget.kept)
         return free if is_long else [dim for dim in free if dim != self._features]
 
-    def _fewer(self, picks: Picks, dims: Collection[int]) -> Picks | None:
+    def _fewer(self, picks: Picks, dims: Collection[int]) -> Picks:
         """Half as many places along one of these dimensions: rows that are a sample already, and features last."""
 
         def rank(dim: int) -> tuple[bool, bool, float]:
@@ -163,8 +166,8 @@ class Cut:
             is_needed = dim == self._features or dim in self.whole
             return is_whole, is_whole and is_needed, len(picks[dim]) / self.shape[dim]
 
-        dim = min((dim for dim in dims if len(picks[dim]) > 1), key=rank, default=None)
-        return None if dim is None else replaced(picks, dim, halved(picks[dim], self.shape[dim]))
+        dim = min((dim for dim in dims if len(picks[dim]) > 1), key=rank)
+        return replaced(picks, dim, halved(picks[dim], self.shape[dim]))
 
     @staticmethod
     def _places(picks: Picks, dims: Collection[int]) -> int:

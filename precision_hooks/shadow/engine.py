@@ -24,13 +24,14 @@ from .counterparts import counterpart_of
 from .masked_rows import follow_masked_rows, reads_rows
 from .measure import Reading, measure, note_range_losses
 from .own_choices import OwnChoices, works_with_masks
-from .picks import take
+from .picks import forget_picks, take
 from .products import unwritten
 from .replayed import ReplayedOutputs
 from .rerun import follows_real_run
 from .sampling import FULL, Budget
 from .second_call import Result, SecondCall, TooLarge, is_weight_cast, rounds
 from .store import Store, can_shadow, wide
+from .views import translate
 
 _SLOPES = ("sgn", "sign")  # of an absolute value, which the shadow takes of its own values
 _WEIGHT_SAMPLE = 1 << 14  # values of a weight that tell how its cast rounds
@@ -128,6 +129,8 @@ class Shadow:
     def settle(self) -> None:
         """After the pass: wait for the numbers, and record the gaps that only they or later ops could show."""
         self._choices = OwnChoices(self.graph)
+        forget_picks()
+        translate.cache_clear()
         numbers, nodes = self.graph.read(), self.graph.nodes
         for node, flag, gap, reason in self._doubts:
             if numbers[flag][0]:
@@ -166,6 +169,10 @@ class Shadow:
             self.measured[node.index] = measured
         if self.budget is FULL:
             self._choices.keep(op, call if isinstance(call, SecondCall) else None)
+        elif isinstance(call, SecondCall) and call.left_sample:
+            self._record_gap(node.index, Gap.FIGURES, "reads rows that are not in the sample")
+        elif self.store.dropped and any(map(self._was_dropped, _dense(op.inputs))):
+            self._record_gap(node.index, Gap.FIGURES, "reads a value whose shadow had to make room for newer ones")
         if self._may_be_sharded and (node.kind in LAYERS or not node.parents):
             self._note_narrow_weights(op, node)
         if op.info.kind is Kind.COLLECTIVE:
@@ -175,6 +182,9 @@ class Shadow:
             for tensor in _dense(op.written):
                 if id(tensor) not in shadowed:
                     self.store.reset(tensor)
+
+    def _was_dropped(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self.store.dropped and not self.store.has(tensor)
 
     def _note_narrow_weights(self, op: Op, node: Node) -> None:
         if any(is_low_precision(t.dtype) and self.graph.is_weight(t) for t in _dense(op.inputs)):

@@ -6,6 +6,7 @@ uses, would look like a fault. So there the shadow follows the real run, and say
 
 import torch
 
+from ..compat.tensors import plain
 from ..policy.formats import is_low_precision
 from ..trace.graph import OpGraph, walk
 from ..trace.masks import ADDITIONS, HIDDEN, ROW_READERS
@@ -49,7 +50,9 @@ def _scores_read_by(op: Op) -> tuple[torch.Tensor | None, int]:
         dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
     else:
         scores, dim = given.get(mask_name(given) or ""), -1
-    if scores is None or not isinstance(dim, int) or not scores.dim() or not scores.is_floating_point():
+    if plain(scores) is not scores or scores is None or not isinstance(dim, int):
+        return None, 0
+    if not scores.dim() or not scores.is_floating_point():
         return None, 0
     for repeated in (each for each, step in enumerate(scores.stride()) if not step):
         scores = scores.narrow(repeated, 0, 1)

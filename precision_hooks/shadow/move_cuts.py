@@ -67,7 +67,9 @@ class Reshape(Cut):
 
     def offer(self, operand: Operand, picks: Picks) -> dict[int, Index] | None:
         found = translate(self._layouts[0], picks, self._layouts[1])
-        return found and {dim: index for dim, index in enumerate(found.picks) if len(index) < self.shape[dim]}
+        if found is None:
+            return None
+        return {dim: index for dim, index in enumerate(found.picks) if len(index) < self.shape[dim]}
 
     def costs(self, picks: Picks, reader: Reader) -> Costs:
         yield 2 * count(picks), range(len(picks))

@@ -46,8 +46,9 @@ class OwnChoices:
             return
         for real, own in zip(flat(op.result), call.returned, strict=False):
             is_choice = isinstance(own, torch.Tensor) and own.dtype in (torch.int64, torch.bool)
-            if is_choice and plain(real) is real and (own.shape, own.dtype) == (real.shape, real.dtype):
-                self._store.write(real, own)
+            dense = plain(real) if is_choice else None
+            if dense is not None and (own.shape, own.dtype) == (dense.shape, dense.dtype):
+                self._store.write(dense, own)
 
 
 def works_with_masks(op: Op) -> bool:

@@ -108,6 +108,12 @@ def _on_host(index: tuple[int, ...]) -> torch.Tensor:
     return torch.tensor(index, dtype=torch.int64, device="cpu")
 
 
+def forget_picks() -> None:
+    """Equal layers share their picks within a pass. After it they would only hold memory."""
+    for cached in (spread, overlap, _on_host):
+        cached.cache_clear()
+
+
 def _narrowed(tensor: torch.Tensor, picks: Picks) -> tuple[torch.Tensor, tuple[slice | torch.Tensor, ...]]:
     """The view that the ranges give, and the key that picks the rest from it."""
     listed = [dim for dim, index in enumerate(picks) if not isinstance(index, range)]

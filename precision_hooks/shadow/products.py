@@ -22,10 +22,10 @@ def scaled(name: str, given: Given, results: list[torch.Tensor]) -> torch.Tensor
 
 def scaled_grouped(name: str, given: Given, results: list[torch.Tensor]) -> torch.Tensor:
     """With a scale for each row of the left matrices and each column of the right ones."""
-    left, right, offsets = given["self"], given["mat2"], given.get("offs")
+    left, right = given["self"], given["mat2"]
     of_left, of_right = scale_of(given, "a"), scale_of(given, "b")
     if left.dim() == right.dim() == 2:  # the groups lie along the sum, and each has its own scales
-        of_left, of_right = of_left.view(len(offsets), -1), of_right.view(len(offsets), -1)
+        of_left, of_right = of_left.view(-1, left.size(0)), of_right.view(-1, right.size(1))
         product = grouped(name, given | {"bias": None}, results) * of_left[:, :, None] * of_right[:, None, :]
         return product if given.get("bias") is None else product + given["bias"]
     scaled_parts = {"self": left * of_left.unsqueeze(-1), "mat2": right * of_right.unsqueeze(-2)}

@@ -1,6 +1,6 @@
 """Sums, norms and spreads of tensors that are too large to widen at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def reduce_in_pieces(
 
 
 def moments(
-    source: torch.Tensor, dims: Sequence[int], budget: Budget, reader: Reader | None = None, picks: Picks | None = None
+    source: torch.Tensor, dims: list[int], budget: Budget, reader: Reader | None = None, picks: Picks | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and the variance over these dimensions, which stay. Without a reader, of the real values."""
     picks = picks or everything(source.shape)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ..compat.dispatch import with_lazy_conjugation
-from ..errors import CannotCheck
 from ..policy.formats import is_low_precision
 from ..policy.matmul import current_level, set_float32_matmul_precision
 from ..trace.op import Op, tensors_in
@@ -28,6 +27,15 @@ _THROUGH_CUDNN = ("conv", "_conv", "_cudnn", "lstm", "gru", "rnn_")
 def follows_real_run(info: OpInfo) -> bool:
     """Where a hair's difference would change the result by a step, the shadow takes the real one, as with indices."""
     return info.kind in (Kind.STEP, Kind.BLANK) or info.name in _NOTHING_TO_ROUND or info.name in _DRAWS
+
+
+@functools.cache
+def can_run_twice(info: OpInfo) -> bool:
+    """Only ATen's own kernels do, and of those none that draws random numbers or takes another's private state."""
+    if counterpart_of(info) is not None:
+        return True
+    is_own = info.kind not in (Kind.RANDOM, Kind.FOREIGN, Kind.COLLECTIVE)
+    return is_own and _OPAQUE_ARGUMENTS.isdisjoint(info.arguments)
 
 
 def reads_real(op: Op, argument: str) -> bool:
@@ -60,8 +68,6 @@ def _rerun(op: Op, args: list[Any], kwargs: dict[str, Any], outputs: list[torch.
     counterpart = counterpart_of(info)
     if counterpart is not None:
         return counterpart(op.name, op.named(args, kwargs), outputs)
-    if info.kind in (Kind.RANDOM, Kind.FOREIGN, Kind.COLLECTIVE) or not _OPAQUE_ARGUMENTS.isdisjoint(info.arguments):
-        raise CannotCheck("cannot be run twice")
     if info.name in _SPECIAL and not info.written:
         return _SPECIAL[info.name](function, op.named(args, kwargs), outputs)
     if "half_to_float" in info.arguments:

@@ -75,6 +75,10 @@ class Reader:
         sample = self.sample(tensor)
         return sample is not None and sample.exact.shape != tensor.shape
 
+    def left_sample(self, tensor: torch.Tensor) -> bool:
+        """Whether some of it was read without a shadow, though other places of its storage have one."""
+        return id(tensor) in self.bare and tensor.numel() > 0 and self._store.has_only_sample(tensor)
+
     def shadows(self) -> list[torch.Tensor]:
         return [sample.exact for sample in self._samples.values() if sample is not None]
 

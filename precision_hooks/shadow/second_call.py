@@ -16,7 +16,7 @@ from .cuts import Cut, Given
 from .picks import Picks, everything, overlap, take
 from .products import check_layout
 from .reductions import can_reduce_in_pieces, reduce_in_pieces
-from .rerun import READ_THEIR_RESULT, reads_real, rerun, without_tf32
+from .rerun import READ_THEIR_RESULT, can_run_twice, reads_real, rerun, without_tf32
 from .sampling import FULL, Budget, Reader, fresh_picks, thinned
 from .store import Store, can_shadow, wide
 
@@ -46,6 +46,7 @@ class SecondCall:
     met_shadow: bool = False
     missed_shadow: bool = False  # of an activation, or of a part of one
     is_sampled: bool = False
+    left_sample: bool = False  # it has read places outside an input's sample, whose error is not known
     _given: dict[int, torch.Tensor] = field(default_factory=dict)  # what stood for each tensor, by its `id`
     _reader: Reader | None = None
     _picks: Picks | None = None
@@ -53,6 +54,8 @@ class SecondCall:
 
     def run(self, budget: Budget) -> "SecondCall":
         """Raises `CannotCheck`, and above all `TooLarge` before it has spent any memory."""
+        if not can_run_twice(self.op.info):
+            raise CannotCheck("cannot be run twice")
         reals = self.op.outputs or self.op.written
         if self.op.name in SCALED_PRODUCTS:
             check_layout(self.op.named(self.op.args, self.op.kwargs), reals)
@@ -188,11 +191,22 @@ class SecondCall:
         bare = reader.bare - reader.shadowed if op.info.kind in LAYERS else reader.bare
         self.met_shadow = bool(reader.shadowed)
         self.missed_shadow = any(id(tensor) in bare and self.graph.is_activation(tensor) for tensor in op.inputs)
+        self.left_sample = any(reader.left_sample(tensor) and self._error_counts(tensor) for tensor in op.inputs)
         self.is_sampled = self._picks is not None or any(map(reader.is_sampled, op.inputs))
+
+    def _error_counts(self, tensor: torch.Tensor) -> bool:
+        """That of attention's values averages out, and that of a large mask is none."""
+        kind = kind_in(self.op.info, self.op.args)
+        if kind is Kind.ATTENTION:
+            return tensor is self.op.args[0]
+        if kind is Kind.MATMUL:
+            return not (self.op.name in ("bmm", "matmul") and tensor is self.op.args[1])
+        return self.graph.is_activation(tensor)
 
     def _readable_arguments(self) -> Given:
         """By name, with float32 for each dtype, and without the tensors whose values the op does not read."""
-        info, given = self.op.info, {}
+        info = self.op.info
+        given: Given = {}
         for name, value in self.op.named(self.op.args, self.op.kwargs).items():
             if isinstance(value, torch.dtype):
                 given[name] = wide(value)

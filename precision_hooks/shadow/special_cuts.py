@@ -197,7 +197,7 @@ class Normalization(Cut):
         return [result if given["bias"] is None else result + given["bias"].view(for_channels)]
 
     def _grouped(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.unflatten(1, (self._groups, -1))
+        return torch.unflatten(tensor, 1, (self._groups, -1))
 
     def _statistics(self, picks: Picks, budget: Budget) -> tuple[torch.Tensor, torch.Tensor]:
         """Of the real input: the mean, and the variance with epsilon in it, for each picked item and each group."""

@@ -88,6 +88,7 @@ class Store:
         self._loans: weakref.WeakKeyDictionary[torch.UntypedStorage, _Loan] = weakref.WeakKeyDictionary()
         self._lenders: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._deferred: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
+        self.dropped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # for lack of room
         self._bytes = 0
         self._freed: list[int] = []
 
@@ -157,14 +158,16 @@ class Store:
             return self.reset(torch.view_as_real(tensor))
         if not self.has(tensor):
             return
-        entry = self._entry_of(tensor) if can_shadow(tensor) and not _fills_storage(tensor) else None
+        is_part = can_shadow(tensor) and not _fills_storage(tensor)
+        entry = self._entry_of(tensor) if is_part else None
         if entry is not None and entry.picks is not None:
             self._check_sample(entry, entry.picks, tensor, is_expected=True)
-        elif can_shadow(tensor) and not _fills_storage(tensor) and (entry := self._whole_entry(tensor)):
-            _like(tensor, entry.values).copy_(tensor.detach())
-            self._note_real(entry, tensor)
-        else:
-            self.forget(tensor)
+            return
+        entry = self._whole_entry(tensor) if is_part else None
+        if entry is None:
+            return self.forget(tensor)
+        _like(tensor, entry.values).copy_(tensor.detach())
+        self._note_real(entry, tensor)
 
     def borrow(self, cast: torch.Tensor, weight: torch.Tensor) -> None:
         """A float32 weight stands for its cast, which has its strides, for as long as it lives. It takes no memory."""
@@ -276,7 +279,9 @@ class Store:
         self._bytes += entry.bytes
         while self.bytes > self.budget and self._entries:
             large = (key for key, each in self._entries.items() if each.values.numel() > _SMALL)
-            del self._entries[next(large, next(iter(self._entries)))]
+            oldest = next(large, next(iter(self._entries)))
+            del self._entries[oldest]
+            self.dropped.add(oldest)
         self._entries[storage] = entry
         return entry
 

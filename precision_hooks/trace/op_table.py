@@ -132,7 +132,8 @@ def info_of(func: Any) -> OpInfo | None:
     """None for an op that only reshapes its argument in place."""
     if name := higher_order_name(func):
         return FLEX if name == FLEX.name else OpInfo(f"higher_order::{name}", Kind.FOREIGN)
-    if (schema := schema_of(func)) is None or torch.Tag.inplace_view in func.tags:
+    schema = schema_of(func)
+    if schema is None or torch.Tag.inplace_view in func.tags:
         return None
     name, arguments, written, is_view = schema
     if name.startswith("c10d::"):  # they do not declare it
@@ -157,8 +158,9 @@ def info_of(func: Any) -> OpInfo | None:
 def _kind(name: str, func: Any) -> Kind:
     if "::" in name:
         return Kind.COLLECTIVE if name.startswith(_COLLECTIVES) else Kind.FOREIGN
-    if kind := next((kind for kind, names in _KINDS.items() if name in names), None):
-        return kind
+    for kind, names in _KINDS.items():
+        if name in names:
+            return kind
     if name.startswith(_ATTENTIONS):
         return Kind.ATTENTION
     if "empty" in name or name in ("zeros", "zeros_like", "new_zeros"):

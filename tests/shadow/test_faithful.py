@@ -138,3 +138,16 @@ def test_the_rows_that_a_grouped_matmul_leaves_unwritten_count_for_nothing():
 
     told, true = told_and_true(experts)
     assert told == pytest.approx(true, rel=1e-3)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, BF16])
+def test_weights_that_fsdp_rounds_make_the_error_a_lower_bound(stored, one_rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    net = nn.Sequential(nn.Linear(16, 16)).to(stored)
+    fully_shard(net, mesh=init_device_mesh("cpu", (1,)), mp_policy=MixedPrecisionPolicy(param_dtype=BF16))
+    with compare_to_float32(net) as comparison:
+        net(torch.randn(8, 16).to(BF16))
+    is_rounded = stored != BF16
+    assert (comparison.output_error is None, "FSDP has rounded" in str(comparison.not_checked)) == (is_rounded,) * 2

@@ -146,7 +146,7 @@ def test_the_sample_is_the_whole_shadow_at_its_places(name, mode):
     with mode():
         result, shadows = shadowed(function, *random_tensors(shapes))
     sample, whole = untracked(shadows.tiny.store.sample, result), untracked(shadows.full.store.read, result)
-    assert [each.reason for each in shadows.tiny.measured.values() if each.gap] == []
+    assert [each.reason for each in shadows.tiny.measured.values() if each.gap in (Gap.SIZE, Gap.KERNEL)] == []
     assert sample.exact.numel() <= TINY.kept
     assert torch.equal(sample.real, take(result, sample.picks)) and not torch.equal(sample.exact, sample.real.float())
     torch.testing.assert_close(sample.exact, take(whole, sample.picks), rtol=1e-4, atol=2e-5)
@@ -248,6 +248,27 @@ def test_keys_without_a_shadow_borrow_an_error_so_the_result_is_about_as_far_off
         _, real, exact = untracked(shadow.store.sample, result)
         errors.append(((real - exact).norm() / exact.norm()).item())
     assert errors[1] > 0.3 and errors[0] == pytest.approx(errors[1], rel=0.5)
+
+
+def test_an_op_that_reads_beyond_the_sample_makes_later_figures_lower_bounds():
+    def gaps(function):
+        return [each.gap for each in shadowed(function, *random_tensors([ROWS, (32, 32)]))[1].tiny.measured.values()]
+
+    assert gaps(lambda x, w: (x @ w).mean(-1)) == [None, None]
+    assert gaps(lambda x, w: (x @ w).mean(1)) == [None, Gap.FIGURES]
+    assert gaps(lambda x, w: (x @ w)[:, 5].exp()) == [None, Gap.FIGURES]
+
+
+def test_a_large_custom_op_is_refused_and_not_run_on_a_sample():
+    calls = []
+
+    @torch.library.custom_op("sampling_test::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.shape)
+        return x + 1
+
+    _, shadows = shadowed(lambda x: noted((x * 3).float()), *random_tensors([(100, 100)]))
+    assert len(calls) == 1 and list(shadows.tiny.measured.values())[-1].reason == "cannot be run twice"
 
 
 def test_an_op_that_cannot_be_cut_is_a_gap_with_its_reason():
