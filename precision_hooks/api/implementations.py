@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import PrecisionValueError
+from ..parity.arguments import by_name
 from ..parity.comparison import ImplementationRuns
 from ..parity.names import Renames
 from ..parity.runs import Implementation
@@ -43,8 +44,9 @@ def compare_implementations(
     if not isinstance(kwargs, Mapping | None):
         raise PrecisionValueError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
     renames, numbers = _checked_names(names), count(1)
-    ours = Implementation("the reference", reference, args, kwargs or {})
-    theirs = Implementation("the candidate", candidate, args, kwargs or {})
+    named = by_name(reference, args)
+    ours = Implementation("the reference", reference, named, kwargs or {})
+    theirs = Implementation("the candidate", candidate, named, kwargs or {})
     with progress_line() as show:
         runs = ImplementationRuns(ours, theirs, renames, lambda words: show(f"run {next(numbers)}: {words}"))
         return summarize_runs(runs, runs.judge(), renames)

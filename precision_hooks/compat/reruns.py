@@ -10,10 +10,18 @@ import torch
 from torch import nn
 from torch.utils import _python_dispatch
 
+from .dispatch import DispatchMode
 from .frames import frames
 from .patching import Lifetime
 
 _core: Any = torch._C
+
+
+class RerunMode(DispatchMode):
+    """A base for the dispatch modes of a second run."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 def around_backward(during: Lifetime, around: Callable[..., Any]) -> None:

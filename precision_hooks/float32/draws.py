@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..compat import reruns
-from ..compat.dispatch import DispatchMode, redispatch
+from ..compat.dispatch import redispatch
 from .trees import tensors_in
 
 _FILLS = frozenset({"normal_", "uniform_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"})
@@ -62,7 +62,7 @@ class Draws:
             yield self
 
 
-class _Recording(DispatchMode):
+class _Recording(reruns.RerunMode):
     def __init__(self, draws: Draws) -> None:
         super().__init__()
         self._draws = draws

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..compat import reruns
-from ..compat.dispatch import DispatchMode, redispatch
+from ..compat.dispatch import redispatch
 from ..compat.distributed import has_fsdp
 from ..compat.patching import Lifetime
 from ..compat.walk import registered, registry, weight_hooks
@@ -175,7 +175,7 @@ class Sandbox:
         return found | self._taken
 
 
-class SandboxMode(DispatchMode):
+class SandboxMode(reruns.RerunMode):
     """Shows each op to a sandbox before it runs."""
 
     def __init__(self, sandbox: Sandbox) -> None:

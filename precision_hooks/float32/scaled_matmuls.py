@@ -18,7 +18,7 @@ def scaled_matmul(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     result = _scaled(left, given["scale_a"]) @ _scaled(right, given["scale_b"])
     if given.get("bias") is not None:
         result += given["bias"]
-    return result if given.get("out") is None else given["out"].copy_(result)  # type: ignore[no-any-return]
+    return result if given.get("out") is None else given["out"].copy_(result)
 
 
 def _scaled(operand: torch.Tensor, scales: Any) -> torch.Tensor:

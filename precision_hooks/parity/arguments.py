@@ -1,6 +1,7 @@
 """Each run's own copy of the arguments."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,20 +10,38 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat import reruns
+from ..compat.walk import unwrap
 from ..float32.copies import is_narrow, widened
 from .outputs import named_values
+
+
+def by_name(function: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+    """Positional arguments, under the names that the user will read."""
+    names = parameter_names(unwrap(function).forward if isinstance(function, nn.Module) else function, len(args))
+    return {f"argument {name}": value for name, value in zip(names, args, strict=False)}
+
+
+def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    """Of at least so many positional parameters. Those that have no name get their number."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # it is built in, or TorchScript
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return [*names, *map(str, range(len(names), count))]
 
 
 class Arguments:
     """A deep copy, in which tensors keep their strides and still share what they shared. Modules are not copied."""
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, in_float32: bool) -> None:
+    def __init__(self, args: Mapping[str, Any], kwargs: Mapping[str, Any], *, in_float32: bool) -> None:
+        """`args` are from `by_name`."""
         self.leaves: dict[str, torch.Tensor] = {}  # the copies that take a gradient, by name
         self.shared: list[str] = []  # the arguments that could not be copied
         self.storages: set[int | None] = set()  # of the copies
         self._in_float32 = in_float32
         self._wholes: dict[tuple[int | None, torch.dtype], torch.Tensor] = {}
-        named = {f"args[{at}]": value for at, value in enumerate(args)} | dict(kwargs)
+        named = {**args, **{f"argument {name}": value for name, value in kwargs.items()}}
         self._memo: dict[int, Any] = {}
         for name, argument in named.items():
             for path, value in named_values(argument, name):
@@ -31,7 +50,7 @@ class Arguments:
                 elif isinstance(value, nn.Module) or callable(value):
                     self._memo[id(value)] = value
         copies = {name: self._copy(name, value) for name, value in named.items()}
-        self.kwargs = {name: copies.pop(name) for name in kwargs}
+        self.kwargs = {name: copies.pop(f"argument {name}") for name in kwargs}
         self.args = tuple(copies.values())
 
     def _copy(self, name: str, value: Any) -> Any:

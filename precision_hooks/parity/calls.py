@@ -1,7 +1,6 @@
 """Records each call of a module: sketches of what went in and came out, and later of their gradients."""
 
 import functools
-import inspect
 import threading
 import weakref
 from collections import Counter
@@ -16,6 +15,7 @@ from torch import nn
 from ..compat import reruns
 from ..compat.patching import Lifetime
 from ..compat.walk import unwrap
+from .arguments import parameter_names
 from .outputs import named_values
 from .padding import padded_rows, padding_among
 from .sketches import Sketch, can_sketch, sketch_rows
@@ -62,6 +62,7 @@ class CallRecorder:
         self._thread, self._started = threading.get_ident(), 0
         self._current: Call | None = None
         self._occurrences, self._repeats = Counter[nn.Module](), Counter[nn.Module]()
+        self._parameter_names: dict[nn.Module, list[str]] = {}
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Sketch]] = {}
 
     def __call__(self, proceed: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +70,9 @@ class CallRecorder:
         is_recorded = self.is_open and threading.get_ident() == self._thread and not reruns.is_in_transform()
         if not is_recorded or (parent is not None and parent.module is own):  # a wrapper's call stands for it
             return proceed(module, *args, **kwargs)
-        named = dict(zip(_parameter_names(type(own), len(args)), args, strict=False)) | kwargs
+        if len(self._parameter_names.get(own, ())) < len(args):
+            self._parameter_names[own] = parameter_names(own.forward, len(args))
+        named = dict(zip(self._parameter_names.get(own, ()), args, strict=False)) | kwargs
         with unseen():
             call = self._start(own, named)
         views = self._views_for(call, named) if self._splits_gradients else {}
@@ -184,13 +187,3 @@ def _arguments(named: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, value
         elif isinstance(value, tuple | list):
             yield from ((f"{name}[{at}]", item) for at, item in enumerate(value) if isinstance(item, torch.Tensor))
-
-
-@functools.lru_cache(maxsize=256)
-def _parameter_names(cls: type[nn.Module], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
-    except (TypeError, ValueError, AttributeError):  # TorchScript
-        parameters = []
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return [*names, *(f"args[{at}]" for at in range(len(names), count))]

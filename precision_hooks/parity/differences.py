@@ -46,8 +46,8 @@ def find_difference(runs: RunPair, weights: Weights, limits: Limits) -> Start | 
             if pair is not None and weight.owner == pair.name and weight.relation.kinship is Kinship.OTHER_VALUES:
                 return Start(WEIGHTS, weight.name, f"it {weight.predicate}", pair)
         return Start(BACKWARD, pair.name if pair else "", f"the forward passes agree; in float32 {evidence}", pair)
-    weight = _guilty_weight(runs, weights, start, limits)
-    return Start(WEIGHTS, weight.name, f"it {weight.predicate}", start.pair, start.gap) if weight else start
+    guilty = _guilty_weight(runs, weights, start, limits)
+    return Start(WEIGHTS, guilty.name, f"it {guilty.predicate}", start.pair, start.gap) if guilty else start
 
 
 def _forward_start(forward: ForwardDifferences, first: Pair) -> Start:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ..compat import reruns
-from ..compat.dispatch import DispatchMode
 from ..float32.draws import draw_as, draw_dtype
 from ..float32.sandbox import Sandbox, SandboxMode
 from ..float32.trees import tensors_in
@@ -77,7 +76,7 @@ def _is_random(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return given.get("train") is not False and given.get("dropout", 1) != 0 and given.get("p", 1) != 0
 
 
-class Nudges(DispatchMode):
+class Nudges(reruns.RerunMode):
     """Changes the last bits of what arithmetic gives, to show how far rounding carries in a model.
 
     Values that need fewer bits, such as a mask's zeros and ones, stay as they are.

@@ -109,7 +109,8 @@ class RunPair:
     @cached_property
     def pairs(self) -> list[Pair]:
         """In the order in which the reference's calls returned."""
-        theirs, of_call = _by_name(self.other), {}
+        theirs = _by_name(self.other)
+        of_call: dict[Call, Pair] = {}
         for name, calls in _by_name(self.reference).items():
             for group, others in _group(calls, theirs.get(name, [])):
                 of_call |= dict.fromkeys(group, Pair(name, group, others, self._matcher))

@@ -46,7 +46,7 @@ class Implementation:
     """The reference or the candidate. `run_for_real` comes first, and finds out what the other runs need to know."""
 
     def __init__(
-        self, label: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, label: str, function: Callable[..., Any], args: Mapping[str, Any], kwargs: Mapping[str, Any]
     ) -> None:
         self.label, self.function = label, function
         self.roots: list[nn.Module] = []  # the outermost modules that it calls, or one that holds several of those

@@ -35,13 +35,13 @@ def summarize_runs(runs: ImplementationRuns, judgement: Judgement, renames: Rena
     return Parity(
         *(each.figure if each else None for each in columns),
         verdict=judgement.verdict,
-        where=start and start.where,
-        first=start and start.name,
+        where=start.where if start else None,
+        first=start.name if start else None,
         first_kind=kinds.get(start.name, "") if start else "",
         evidence=start.evidence if start else "",
         unit=NATS if runs.logits else RELATIVE,
         modules={name: gaps(modules, name) for name in modules[0]},
-        gradient=Gaps(*(each and each.relative for each in totals)) if runs.has_backward else None,
+        gradient=Gaps(*(each.relative if each else None for each in totals)) if runs.has_backward else None,
         gradients={name: gaps(leaves, name) for name in leaves[0] | leaves[1]},
         weights={each.name: each.relation.words.removeprefix("is ") for each in weights},
         remarks=tuple(runs.remarks),
@@ -80,10 +80,10 @@ def _doubts(float32: RunPair) -> Iterator[str]:
 
 def _unmatched(runs: ImplementationRuns, renames: Renames) -> Iterator[str]:
     names, compared = runs.names, runs.real.modules
+    known = list(names.reference.values())
+    known += [f"{name}.{key}".lstrip(".") for module, name in names.reference.items() for key, *_ in registered(module)]
     for pattern, _ in renames:
-        own = names.reference.items()
-        keys = (f"{name}.{key}" for module, name in own for key in ("", *(each[0] for each in registered(module))))
-        if not any(pattern.search(key.strip(".")) for key in keys):
+        if not any(map(pattern.search, known)):
             yield f"the pattern {pattern.pattern!r} in `names` matches nothing in the reference"
     if any(side.is_compiled for side in runs.sides):
         yield "the modules inside compiled code, one by one: it is compared by its outputs and gradients"

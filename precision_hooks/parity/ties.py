@@ -5,14 +5,13 @@ from typing import Any
 import torch
 
 from ..compat import reruns
-from ..compat.dispatch import DispatchMode
 
 CHOICES = frozenset({"topk", "sort", "argsort", "argmax", "argmin", "max", "min"})
 _TIE = 1e-5  # of the largest score. Two float32 runs of the same sums stay well within it
 _RAMP = 0.01  # of the mean activation: the stretch over which a ReLU's gradient fades in
 
 
-class SettledTies(DispatchMode):
+class SettledTies(reruns.RerunMode):
     """Of scores that are equal but for float32's rounding, the first wins, whichever op makes the choice."""
 
     def __init__(self, *, only_counts: bool = False) -> None:
@@ -47,7 +46,7 @@ class SettledTies(DispatchMode):
         return indices.gather(-1, ranks.argsort()[..., :count]).movedim(-1, dim).contiguous()
 
 
-class SoftReluGradients(DispatchMode):
+class SoftReluGradients(reruns.RerunMode):
     """One activation in ten million falls on the other side of zero, and that alone moves a gradient by 3e-4."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -107,7 +107,7 @@ class Weights:
 
     def _pair_by_place(self, ours: Sequence[Weight], theirs: Sequence[Weight]) -> None:
         """A module's only weight of some shape, under another name."""
-        left: dict[tuple[object, ...], tuple[list[Weight], list[Weight]]] = {}
+        left: dict[tuple[nn.Module | None, torch.Size, bool], tuple[list[Weight], list[Weight]]] = {}
         for side, weights in enumerate((ours, theirs)):
             for each in self._left(weights, side):
                 module = (

@@ -462,3 +462,33 @@ def test_progress_shows_on_a_terminal_only(capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     compare_implementations(torch.neg, torch.neg, torch.randn(8))
     assert "run 4: the candidate in float32" in capsys.readouterr().err
+
+
+def test_a_model_under_ddp_goes_on_training(one_rank):
+    reference, candidate, args = twins(torch.float32)
+    wrapped = nn.parallel.DistributedDataParallel(candidate)
+    for _ in range(2):
+        assert found(compare_implementations(reference, wrapped, args)) == ("identical", None, None)
+        wrapped(*args).sum().backward()
+    reference(*args).sum().backward()
+    torch.testing.assert_close(candidate.head.weight.grad, 2 * reference.head.weight.grad)
+
+
+def test_a_sharded_model_is_refused(one_rank):
+    from torch.distributed.fsdp import fully_shard
+
+    reference, candidate, args = twins(torch.float32)
+    with pytest.raises(PrecisionError, match="sharded by FSDP"):
+        compare_implementations(reference, fully_shard(candidate), args)
+
+
+@pytest.mark.gpu
+def test_a_card_against_the_cpu():
+    reference, candidate, (x,) = twins()
+    candidate.cuda()
+    state = torch.cuda.get_rng_state()
+    assert compare_implementations(reference, lambda x: candidate(x.cuda()), (x,)).verdict in ("identical", "rounding")
+    candidate.blocks[1].act = Function(lambda x: with_gradient(lambda gradient: gradient * 1.01)(F.gelu(x)))
+    parity = compare_implementations(reference, lambda x: candidate(x.cuda()), (x,))
+    assert found(parity) == ("different", "backward", "blocks.1.act")
+    assert torch.equal(state, torch.cuda.get_rng_state())

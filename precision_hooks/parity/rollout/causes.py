@@ -161,7 +161,7 @@ def _truncations(predictions: Predictions, step: float) -> Iterator[Fit]:
         kept[f"top_p={p}"] = masses.gather(-1, last)[:, 0].clamp(min=p)
     for name, mass in kept.items():
         left_over = root_mean_square(predictions.sampler - log_probs + mass.log())
-        yield Fit(left_over, TRUNCATION, f"they were renormalised after unlikely words were dropped, as by {name}")
+        yield Fit(left_over, TRUNCATION, f"they were renormalised after unlikely words were dropped, much as by {name}")
 
 
 def _temperature_and_truncation(predictions: Predictions, temperature: float) -> Fit:
