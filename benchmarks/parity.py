@@ -13,14 +13,19 @@ from .timing import Rows, interleave, ratio, timed
 
 
 def run(device: str) -> Rows:
-    for layers in (4, 12):
-        yield from measure(device, layers)
+    for width, layers in ((1024, 2), (512, 4), (512, 12)):
+        yield from measure(device, width, layers)
 
 
-def measure(device: str, layers: int) -> Rows:
+def measure(device: str, width: int, layers: int) -> Rows:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": layers, "num_attention_heads": 8}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": width * 43 // 16,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 8,
+    }
     exact = LlamaForCausalLM(LlamaConfig(vocab_size=4096, use_cache=False, **sizes)).to(device)
     ids = torch.randint(4096, (2, 256), device=device)
     reference, sound, faulty = (copy.deepcopy(exact).bfloat16() for _ in range(3))
@@ -40,7 +45,10 @@ def measure(device: str, layers: int) -> Rows:
         "a pair with a bug": functools.partial(compare, faulty, True),
     }
     times = interleave({name: functools.partial(timed, tool) for name, tool in tools.items()}, rounds=2)
-    yield f"{layers} layers: a float32 forward and backward pass", f"{statistics.median(times['step']) * 1e3:.0f} ms"
+    yield (
+        f"{layers} layers of width {width}: a float32 pass, both ways",
+        f"{statistics.median(times['step']) * 1e3:.0f} ms",
+    )
     base = peak_bytes(step, device) + sum(each.nbytes for each in exact.parameters())
     for name in ("a sound pair", "a pair with a bug"):
         memory = f"{peak_bytes(tools[name], device) / base:.2f} of the memory of that pass and its weights"

@@ -87,10 +87,10 @@ def _fold_signed(rows: torch.Tensor, columns: int) -> torch.Tensor:
         rows = rows.flatten(0, -2)
     pieces = []
     for piece in rows.split(max(1, _PIECE * len(rows) // rows.numel())):
-        piece = piece if piece.dtype == torch.float32 else piece.float()
-        folded = fold(piece * signs, columns)
-        if not folded.abs().max() < _MASK:
-            folded = fold(piece.masked_fill(piece < -_MASK, 0) * signs, columns)
+        folded = fold(piece * signs if piece.dtype == torch.float32 else piece.float().mul_(signs), columns)
+        if not float(folded.abs().max()) < _MASK:
+            wide = piece.float()
+            folded = fold(wide.masked_fill(wide < -_MASK, 0) * signs, columns)
         pieces.append(folded.reshape(-1, columns))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
