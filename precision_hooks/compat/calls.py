@@ -23,7 +23,7 @@ class CompiledCallListener(Protocol):
         """The last chance to change the modes. `own_frames` is how many of `compiled_calls()` are this one."""
 
     def after_compiled_call(self) -> None:
-        """It is still one of `compiled_calls()`, but modes may change. Never called unless `SUITS_COMPILE`."""
+        """The call is still one of `compiled_calls()`, but modes may change. Never called unless `SUITS_COMPILE`."""
 
 
 class ModuleListener(Protocol):
@@ -53,7 +53,8 @@ def _announce(own_frames: int, told: tuple[object, ...]) -> None:
 
 def compiled_result() -> Any:
     """From `after_compiled_call`."""
-    return (frame := compiled_frame()) and local_values(frame).get("result")
+    frame = compiled_frame()
+    return None if frame is None else local_values(frame).get("result")
 
 
 def _hook_compiled_calls(lifetime: Lifetime) -> None:
@@ -99,7 +100,8 @@ class _ModuleHooks:
         self._update()
 
     def before_compiled_call(self, own_frames: int) -> None:
-        if (module := _compiled_in_place(own_frames)[0]) is not None:
+        module, _ = _compiled_in_place(own_frames)
+        if module is not None:
             _before_module(module, ())
         if _dynamo()._stance.stance != "force_eager":
             self._blockers.add(threading.get_ident())

@@ -1,6 +1,7 @@
 """The graphs that dynamo hands to a backend."""
 
 import functools
+import importlib
 import inspect
 import math
 import re
@@ -74,11 +75,19 @@ def never_compile(*functions: Any) -> None:
     from torch._dynamo import eval_frame
 
     for function in functions:
-        if function.__name__ == "__del__" and hasattr(eval_frame, "FrameExecStrategy"):
-            skip = eval_frame.FrameAction.SKIP  # type: ignore[attr-defined]
-            eval_frame.set_code_exec_strategy(function.__code__, eval_frame.FrameExecStrategy(skip, skip))  # type: ignore[attr-defined]
-        else:
-            eval_frame.skip_code(function.__code__)
+        eval_frame.skip_code(function.__code__)
+        if function.__name__ == "__del__":
+            skip_with_callees(function)
+
+
+def skip_with_callees(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+    """Like `torch.compiler.disable`, for a function that only C++ calls. It adds no frame, and so costs nothing."""
+    if torch.__version__ < "2.13":
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    eval_frame: Any = importlib.import_module("torch._dynamo.eval_frame")
+    skip = eval_frame.FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame.FrameExecStrategy(skip, skip))
+    return function
 
 
 def outside_dynamo(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
@@ -126,7 +135,8 @@ def module_calls(node: fx.Node) -> list[tuple[str, str]]:
 
 def find_module(path: str, frame: FrameType) -> nn.Module | None:
     """For a path such as `L['self'].layers.0`. It runs none of the user's code."""
-    if not (root := re.search(r"([LG])\['([^']+)'\]", path)):
+    root = re.search(r"([LG])\['([^']+)'\]", path)
+    if root is None:
         return None
     found = (local_values(frame) if root[1] == "L" else frame.f_globals).get(root[2])
     for part in re.findall(r"[^.\[\]()', ]+", path[root.end() :]):

@@ -10,12 +10,14 @@ calls never meet them, and no Python function is replaced, so dynamo and TorchSc
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .compiler import skip_with_callees
 from .distributed import is_distributed_tensor
 from .patching import Lifetime, Shared
 from .wrappers import WrapperTensor
@@ -96,12 +98,12 @@ def autocast_keys() -> tuple[Any, ...]:
 def is_autocast_on(*, for_caller: bool) -> bool:
     """On any device: now, or, from a mode's handler, where the op was called."""
     excluded = callers_excluded_keys() if for_caller else _core._dispatch_tls_local_exclude_set()
-    return bool(_autocast_bits() & ~excluded.raw_repr())
+    return bool((_autocast_key_set() - excluded).highestPriorityTypeId() != _core.DispatchKey.Undefined)
 
 
 @functools.cache
-def _autocast_bits() -> int:
-    return sum(_core.DispatchKeySet(key).raw_repr() for key in autocast_keys())
+def _autocast_key_set() -> Any:
+    return functools.reduce(operator.or_, map(_core.DispatchKeySet, autocast_keys()))
 
 
 def has_kernel(name: str, key: Any) -> bool:
@@ -140,7 +142,7 @@ def _make_hook(qualified: str) -> Callable[..., Any]:
                 return func.redispatch(keys & onwards, *args, **kwargs)
         return func.redispatch(keys & onwards, *args, **kwargs)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @skip_with_callees
     def hook(keys: Any, *args: Any, **kwargs: Any) -> Any:
         before = _calls.excluded, _calls.whole
         _calls.excluded, _calls.whole = _core._dispatch_tls_local_exclude_set(), None
@@ -149,7 +151,7 @@ def _make_hook(qualified: str) -> Callable[..., Any]:
         finally:
             _calls.excluded, _calls.whole = before
 
-    return hook  # type: ignore[no-any-return]
+    return hook
 
 
 def _only_our_mode_is_on() -> bool:

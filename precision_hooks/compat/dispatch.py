@@ -89,9 +89,9 @@ def _call_excluding(keys: Any, func: Any, args: tuple[Any, ...], kwargs: dict[st
 @functools.cache
 def _spent_keys(func: Any, in_inference_mode: bool) -> Any:
     """The dispatch keys that have done their work on an op when a mode sees it. None if it calls no further ops."""
-    if not hasattr(func, "_schema") or not _core._dispatch_has_kernel(name := func.name()):
+    if not hasattr(func, "_schema") or not _core._dispatch_has_kernel(func.name()):
         return None
-    key = _core.DispatchKey
+    key, name = _core.DispatchKey, func.name()
     is_elementwise = torch.Tag.pointwise in func.tags and has_kernel(name, key.CPU)
     if (func.is_view or is_elementwise) and not is_composite(name):
         return None

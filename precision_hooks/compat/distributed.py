@@ -143,7 +143,8 @@ def compute_device(modules: list[nn.Module]) -> torch.device | None:
 
 def own_part(parameter: Any) -> torch.Tensor:
     """This rank's values of a parameter: under ZeRO-3 its partition, without the padding, which may hold anything."""
-    if (part := getattr(parameter, "ds_tensor", None)) is None:
+    part = getattr(parameter, "ds_tensor", None)
+    if part is None:
         return parameter  # type: ignore[no-any-return]
     before = torch.distributed.get_rank(getattr(parameter, "ds_process_group", None)) * part.numel()
     return part.view(-1)[: max(0, parameter.ds_numel - before)]  # type: ignore[no-any-return]

@@ -23,7 +23,8 @@ def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
 
 def local_values(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, `f_locals` leaves a copy on the frame, which would keep deleted tensors alive."""
-    values = dict(kept := frame.f_locals)
+    kept = frame.f_locals
+    values = dict(kept)
     is_ours_alone = type(kept) is dict and sys.getrefcount(kept) <= 3  # and nobody's `locals()`
     if is_ours_alone and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
         for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):

@@ -23,8 +23,10 @@ def nodes(outputs: Iterable[Any]) -> Iterator[Any]:
     depths = {root: 0 for root in roots if root is not None}
     waiting = sorted((-node_number(root), id(root), root) for root in depths)
     while waiting:
-        yield (node := heapq.heappop(waiting)[2])
-        if (depth := depths[node] + 1) > _MAX_DEPTH:
+        *_, node = heapq.heappop(waiting)
+        yield node
+        depth = depths[node] + 1
+        if depth > _MAX_DEPTH:
             raise TooDeep(f"autograd's graph is over {_MAX_DEPTH:,} nodes deep, which is not safe to walk")
         for child, _ in node.next_functions:
             if child is not None and depths.get(child, 0) < depth:

@@ -42,7 +42,8 @@ class Lifetime(ExitStack):
 
     def child(self) -> "Lifetime":
         """One that may end earlier, and be used again."""
-        self.on_close((child := Lifetime()).close)
+        child = Lifetime()
+        self.on_close(child.close)
         return child
 
     def intercept(self, owner: object, name: str, around: Callable[..., Any], *, only: object = None) -> None:

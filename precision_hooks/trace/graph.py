@@ -91,7 +91,7 @@ class OpGraph:
         since: int | None = None,
     ) -> None:
         """For code that ran out of the tracer's sight. It may have read the unread nodes from `since` on, too."""
-        parents = [node for tensor in _dense(tensors_in(inputs)) if (node := self.writer(tensor))]
+        parents = [self.nodes[at] for at in self.writers(_dense(tensors_in(inputs)))]
         parents += [node for node in self.nodes[since:] if not node.is_read] if since is not None else []
         for output in _dense(tensors_in(outputs)):
             made = self._add(name, Kind.UNSEEN, site, phase, [output], parents)
@@ -112,8 +112,11 @@ class OpGraph:
 
     def makers_of(self, results: Iterable[torch.Tensor]) -> tuple[int, ...]:
         """What came out of code that cannot be seen is put down to the ops just before it."""
-        found = ([node] if (node := self.maker(tensor)) else self._unread(tensor) for tensor in results)
-        return tuple(dict.fromkeys(node.index for nodes in found for node in nodes))
+        found: list[Node] = []
+        for tensor in results:
+            node = self.maker(tensor)
+            found += self._unread(tensor) if node is None else [node]
+        return tuple(dict.fromkeys(node.index for node in found))
 
     def survivors(self) -> list[int]:
         """The ops whose results somebody still holds."""
@@ -121,13 +124,15 @@ class OpGraph:
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         """Whether it shares its storage with a parameter that an op has read, as a detached one does."""
-        if is_parameter(tensor):
+        is_own_result = type(tensor) is torch.Tensor and base_of(tensor) is tensor  # most are, and this is quicker
+        if not is_own_result and is_parameter(tensor):
             self._weights.add(tensor.untyped_storage())
             return True
         return tensor.untyped_storage() in self._weights
 
     def is_activation(self, tensor: torch.Tensor) -> bool:
-        return (node := self.writer(tensor)) is not None and node.is_activation
+        node = self.writer(tensor)
+        return node is not None and node.is_activation
 
     def extremes(self, node: Node) -> list[float]:
         """Its lowest and highest value, both NaN if any value is, or nothing if they were not noted. This waits."""
@@ -137,7 +142,8 @@ class OpGraph:
         """All numbers. This waits, and then knows which tensors of zeros were left as they were."""
         numbers = self.numbers.wait()
         while self._maybe_zeros:
-            if not any(numbers[(node := self._maybe_zeros.pop()).extremes or slice(0)]):
+            node = self._maybe_zeros.pop()
+            if not any(numbers[node.extremes or slice(0)]):
                 node.name, node.kind, node.parents = "zeros", Kind.OTHER, ()
         return numbers
 

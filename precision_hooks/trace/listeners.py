@@ -74,7 +74,7 @@ class Listener:
         return False
 
     def close(self) -> None:
-        """It is dropped, for whatever reason."""
+        """The listener is being dropped, for whatever reason."""
 
 
 _Listener = TypeVar("_Listener", bound=Listener)
@@ -98,7 +98,8 @@ class Listeners(Generic[_Listener]):
                 self._on_error([listener], error)
 
     def of(self, event: str, op: str = "") -> list[_Listener]:
-        if (found := self._by_event.get((event, op))) is None:
+        found = self._by_event.get((event, op))
+        if found is None:
             found = [each for each in self.all if getattr(type(each), event) is not getattr(self._base, event)]
             found = self._by_event[event, op] = [each for each in found if not op or each.ops is None or op in each.ops]
         return found

@@ -197,4 +197,9 @@ def _hold(value: Any, strongly: bool) -> Callable[[], Any]:
         return lambda: kept
     storage, blank = weakref.ref(value.untyped_storage()), value.new_empty(0).detach()
     layout = value.storage_offset(), value.shape, value.stride()
-    return lambda: _GONE if (alive := storage()) is None else blank.new_empty(0).set_(alive, *layout)
+
+    def rebuild() -> Any:
+        alive = storage()
+        return _GONE if alive is None else blank.new_empty(0).set_(alive, *layout)
+
+    return rebuild

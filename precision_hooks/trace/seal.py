@@ -47,7 +47,7 @@ class Seal:
 
     @classmethod
     def of(cls, copy: GraphCopy) -> "Seal":
-        """It drops the graph's fake tensors, which have served their purpose."""
+        """Drops the graph's fake tensors, which have served their purpose."""
         seal = cls(copy)
         seal._rule_on_graph(copy)
         inputs = map(example_tensors, copy.graph.find_nodes(op="placeholder"))

@@ -20,7 +20,7 @@ from ..compat.events import BACKWARD, READ_BACKS, STEPS, BackwardCall
 from ..compat.frames import compiled_calls, is_recomputing, module_calls_under_way, outermost_module, records_gradients
 from ..compat.graph import compiles_autograd
 from ..compat.patching import Lifetime
-from ..compat.tensors import plain, same_rows, untracked, without_function_modes
+from ..compat.tensors import is_parameter, plain, same_rows, untracked, without_function_modes
 from ..compat.walk import is_replica
 from ..facts import Site
 from ..util.memory import is_out_of_memory
@@ -176,10 +176,12 @@ class TraceSession:
 
     def op_ended(self, op: Op, result: Any) -> None:
         with self._lock, without_function_modes():
-            if (current := self.current) is None:
+            current = self.current
+            if current is None:
                 return
             try:
-                op.result, op.outputs = result, tensors_in(result if isinstance(result, tuple) else (result,))
+                op.result = result
+                op.outputs = tensors_in(result if isinstance(result, tuple) else (result,))
                 if op.info.written:
                     op.outputs = list({id(tensor): tensor for tensor in (*op.outputs, *op.written)}.values())
                 op.node = current.graph.add(op)
@@ -194,7 +196,7 @@ class TraceSession:
 
     def tensor_aliased(self, tensor: torch.Tensor) -> None:
         current = self.current
-        if current is not None and type(tensor) in (torch.Tensor, nn.Parameter) and plain(tensor) is not None:
+        if current is not None and is_parameter(tensor) and plain(tensor) is tensor:
             current.graph.is_weight(tensor)  # which notes its storage, if it is one
 
     def op_failed(self, error: Exception) -> bool:
@@ -249,7 +251,8 @@ class TraceSession:
             self.current.compiled[number] = CompiledCall(backward, self.current.graph.nodes[self._graph_began :])
 
     def link(self, replayed: torch.Tensor, real: torch.Tensor, *, is_other_draw: bool = False) -> None:
-        if op := self.op_begins(COMPILED_OUTPUT, None, (replayed,), {"is_other_draw": is_other_draw}):
+        op = self.op_begins(COMPILED_OUTPUT, None, (replayed,), {"is_other_draw": is_other_draw})
+        if op is not None:
             self.op_ended(op, real)
 
     def _link(self, current: Pass, inputs: Sequence[Any], outputs: list[Any], replayed: list[Any]) -> None:

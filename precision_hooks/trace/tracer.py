@@ -11,7 +11,7 @@ import torch
 from ..compat.between_ops import is_between_ops, when_between_ops
 from ..compat.calls import COMPILED_CALLS
 from ..compat.capture import RECORDINGS, is_capturing
-from ..compat.compiler import higher_order_name
+from ..compat.compiler import higher_order_name, skip_with_callees
 from ..compat.composites import AUTOCAST_HOOKS, COMPOSITE_HOOKS, arrived_whole, is_autocast_on
 from ..compat.dispatch import (
     DispatchMode,
@@ -173,7 +173,7 @@ class Tracer(DispatchMode):
         self._after_op.clear()
         self.update()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @skip_with_callees
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if types and not higher_order_name(func):
             if self.fence is not None:
@@ -198,12 +198,12 @@ class Tracer(DispatchMode):
         run = _call if self._may_be_in_subclass else redispatch  # a subclass runs its ops outside autocast
         if self.fence is not None:
             self.fence.before_op(func, info, args, kwargs)
-        if info is None or is_capturing():
-            return run(func, args, kwargs)
-        if info.is_view and not may_copy(func):
+        if info is not None and info.is_view and not may_copy(func):
             if info.name == "_unsafe_view":  # its result does not know what it is a view of
                 for session in self.sessions:
                     session.tensor_aliased(args[0])
+            return func(*args, **kwargs)  # it calls no further op, so the caller's state does not matter
+        if info is None or is_capturing():
             return run(func, args, kwargs)
         ops = [(session, session.op_begins(info, func, args, kwargs)) for session in self.sessions]
         try:
@@ -277,7 +277,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _hook_what_no_mode_may_see(lifetime: Lifetime) -> None:
     def run_hidden(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (tracer := Tracer.on_stack()) is None:
+        tracer = None if torch.compiler.is_compiling() else Tracer.on_stack()
+        if tracer is None:
             return proceed(*args, **kwargs)
         return tracer.run_hidden(functools.partial(proceed, *args, **kwargs))
 
