@@ -160,7 +160,7 @@ class OpGraph:
                 continue
             elif node is not None:
                 found.append(self._add_unseen_kernel(node, tensor))
-            elif op.phase is Phase.FORWARD and tensor.requires_grad and is_inside_a_parameter(tensor):
+            elif op.phase is Phase.FORWARD and tensor.requires_grad and is_inside_a_parameter(base_of(tensor)):
                 self._weights.add(tensor.untyped_storage())
             elif op.phase is Phase.FORWARD:
                 found.append(self._add("", Kind.INPUT, op.site, op.phase, [tensor], self._unread(tensor)))
