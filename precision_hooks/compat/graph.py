@@ -62,7 +62,7 @@ def is_inside_a_parameter(tensor: torch.Tensor) -> bool:
     for leaf in nearest_leaves([tensor]):
         if isinstance(leaf, torch.nn.Parameter) and hasattr(leaf, "__tensor_flatten__"):
             parts = (getattr(leaf, name) for name in leaf.__tensor_flatten__()[0])
-            if any(type(part) is torch.Tensor and torch._C._is_alias_of(part, tensor) for part in parts):
+            if tensor.untyped_storage() in [part.untyped_storage() for part in parts if type(part) is torch.Tensor]:
                 return True
     return False
 

@@ -20,5 +20,5 @@ class WrapperTensor(torch.Tensor):
             cls, tuple(shape), dtype=like.dtype, device=like.device, requires_grad=requires_grad
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *args: Any, **kwargs: Any) -> str:
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype})"

@@ -51,7 +51,7 @@ def random_state(device: torch.device) -> torch.Tensor:
 
 
 def restore_random_state(states: dict[torch.device, torch.Tensor]) -> None:
-    """Only of the generators that have been drawn from. To set a card's state reseeds cuDNN's dropout, even to itself."""
+    """Only of generators that were drawn from. To set a card's state reseeds cuDNN's dropout, even to itself."""
     for device, state in states.items():
         if torch.equal(random_state(device), state):
             continue
