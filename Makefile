@@ -22,6 +22,7 @@ sweep: .venv/test
 
 test-sizes: .venv/test
 	REAL_SIZE=1 $(BIN)/python -m pytest integration_tests/test_sizes.py $(ARGS)
+	$(BIN)/python -m integration_tests.cut_sweep
 
 fuzz: .venv/test
 	$(BIN)/python -m integration_tests.fuzz $(ARGS)
