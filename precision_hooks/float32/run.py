@@ -71,13 +71,15 @@ def run_compiled_in_float32(
     *,
     models: Iterable[nn.Module],
     leaves: Iterable[torch.Tensor] = (),
+    written: Iterable[torch.Tensor] = (),
     values: Mapping[torch.Tensor, torch.Tensor] | None = None,
     draws: Draws | None = None,
 ) -> Float32Run[_Result]:
     """Like `run_in_float32`, but compiled code is compiled again, for float32 weights and without autocast.
 
     Nothing is seen or found inside that code. So an eager float32 run must have shown that `compiled_code_rounds` is
-    false, `models` must be all that it uses, and `leaves` all other tensors that get a gradient.
+    false, `models` must be all that it uses, `leaves` all other tensors that get a gradient, and `written` all
+    tensors from before that it writes to.
     """
     models = list(models)
     with Lifetime() as during:
@@ -86,6 +88,7 @@ def run_compiled_in_float32(
             for key, tensor, is_buffer in list(registered(module)):
                 if is_buffer:
                     ops.sandbox.replace(module, key, tensor, is_buffer)
+        ops.sandbox.save_only(written)
         for leaf in leaves:
             ops.sandbox.watch_leaf(leaf)
         during.enter_context(ops)

@@ -49,6 +49,8 @@ class Sandbox:
         self._adopted: set[int] = set()
         self._registered: dict[int, torch.Tensor] = {}  # the adopted modules' parameters and buffers
         self._safe_to_write: set[int | None] = {None}  # storages that the run has made, or that are saved
+        self.saved: dict[int | None, torch.Tensor] = {}  # by storage: the tensors whose values will be put back
+        self._saves_as_it_goes = True
         self._leaves: dict[int, torch.Tensor] = {}  # whose `.grad` is put aside
         self._older_results: dict[int, torch.Tensor] = {}  # that lead into a graph of the user's
         self._taken: dict[torch.Tensor, torch.Tensor] = {}  # gradients that went to no `.grad`
@@ -114,6 +116,13 @@ class Sandbox:
             with reruns.without_dispatch_modes(), reruns.outside_transforms():
                 self._during.on_close(_write_back, tensor.untyped_storage(), tensor.untyped_storage().clone())
             self._safe_to_write.add(key)
+            self.saved[key] = tensor
+
+    def save_only(self, written: Iterable[torch.Tensor]) -> None:
+        """For compiled code, which makes and writes tensors unseen. An eager run has shown what it writes to."""
+        for tensor in written:
+            self.save_values(tensor)
+        self._saves_as_it_goes = False
 
     def watch_leaf(self, tensor: torch.Tensor) -> None:
         """For a tensor that the code holds itself. Its `.grad` starts empty, and is put back."""
@@ -154,7 +163,9 @@ class Sandbox:
         for tensor in tensors_in(args):
             if tensor.requires_grad:
                 self.watch_leaf(tensor)
-        for tensor in written_tensors(func, args, kwargs):
+        if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():  # not NumPy's memory
+            self._safe_to_write.add(reruns.storage_key(args[0]))  # `torch.tensor` has just made it
+        for tensor in written_tensors(func, args, kwargs) if self._saves_as_it_goes else ():
             self.save_values(tensor)
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):  # each op is given a new wrapper; the earliest state is set last
@@ -172,7 +183,9 @@ class Sandbox:
         for tensor, stand_in in self.stand_ins.values():
             if stand_in.is_leaf and stand_in.grad is not None:
                 found[tensor] = stand_in.grad + found[tensor] if tensor in found else stand_in.grad
-        return found | self._taken
+        found |= self._taken
+        # A foreign kernel makes its result unseen, so a later write to that looks like one to an older tensor.
+        return {leaf: each.clone() if reruns.storage_key(each) in self.saved else each for leaf, each in found.items()}
 
 
 class SandboxMode(reruns.RerunMode):

@@ -59,6 +59,7 @@ class Implementation:
         self._args, self._kwargs = args, kwargs
         self._like: RunRecord | None = None  # the reference's real run, whose outputs and padding all others go by
         self._draws, self._has_run = Draws(), False
+        self._written: list[torch.Tensor] = []  # the tensors from before that it writes to
         self._holders: list[nn.Module] = []  # modules that its code names, and whose parts it calls
         self._outside_compiled_code: dict[nn.Module, bool] = {}
 
@@ -112,7 +113,9 @@ class Implementation:
 
         leaves = [tensor for tensor in self.loose_tensors if tensor.requires_grad]
         return self._finish_float32(
-            run_compiled_in_float32(record, models=self.roots, leaves=leaves, values=self.values, draws=self._draws)
+            run_compiled_in_float32(
+                record, models=self.roots, leaves=leaves, written=self._written, values=self.values, draws=self._draws
+            )
         )
 
     def _run_eagerly(self, backward: bool) -> RunRecord | None:
@@ -155,6 +158,7 @@ class Implementation:
     def _run_compiled(self, backward: bool) -> RunRecord:
         with Lifetime() as during:
             sandbox, ops = self._enter_sandbox(during)
+            sandbox.save_only(self._written)
             for tensor in self.loose_tensors:
                 if tensor.requires_grad:
                     sandbox.watch_leaf(tensor)
@@ -197,6 +201,7 @@ class Implementation:
         self.roots = find_roots(lasting, self._holders)
         owned = [tensor for model in self.roots for tensor in (*model.parameters(), *model.buffers())]
         taken = {None, *map(reruns.storage_key, owned), *arguments.storages}
+        self._written = [each.detach() for key, each in ops.sandbox.saved.items() if key not in arguments.storages]
         originals = {id(stand_in): tensor for tensor, stand_in in ops.sandbox.stand_ins.values()}
         self.loose_tensors = [originals.get(id(each), each) for key, each in ops.older.items() if key not in taken]
 

@@ -227,3 +227,7 @@ def test_what_cannot_be_proved_is_told():
     model = mlp()
     with pytest.raises(NoFloat32Run, match="another thread"):
         run_in_float32(on_a_thread, models=[model])
+
+
+def test_a_tensor_made_from_python_numbers_is_the_runs_own():
+    close(run_in_float32(lambda: torch.tensor([1.0, 2.0]).add_(1)).output, torch.tensor([2.0, 3.0]))

@@ -492,3 +492,26 @@ def test_a_card_against_the_cpu():
     parity = compare_implementations(reference, lambda x: candidate(x.cuda()), (x,))
     assert found(parity) == ("different", "backward", "blocks.1.act")
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_compiled_code_makes_and_writes_tensors_unseen():
+    """As Inductor's does: it allocates in C++, and hands its buffers to matmuls as `out`."""
+
+    def backend(graph, inputs):
+        def run(*args):
+            with torch.utils._python_dispatch._disable_current_modes():
+                (result,) = graph(*args)
+                buffer = torch.zeros_like(result)
+            buffers.append(buffer.add_(1))
+            return [result]
+
+        return run
+
+    def function(x):
+        cache.add_(1)
+        return x * cache
+
+    cache, buffers = torch.ones(8), []
+    torch.compiler.reset()
+    assert compare_implementations(function, torch.compile(function, backend=backend), torch.randn(8)).float32_gap == 0
+    assert cache.eq(1).all() and len(buffers) == 2 and all(each.eq(1).all() for each in buffers)
