@@ -1,7 +1,7 @@
 """A base for tensor subclasses of our own."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -20,5 +20,5 @@ class WrapperTensor(torch.Tensor):
             cls, tuple(shape), dtype=like.dtype, device=like.device, requires_grad=requires_grad
         )
 
-    def __repr__(self, *args: Any, **kwargs: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype})"
