@@ -23,6 +23,10 @@ def as_new_tensors(copies, name, weight, step):
     copies[name] = 0.999 * copies[name] + 1e-3 * weight
 
 
+def through_out(copies, name, weight, step):
+    torch.lerp(weight, copies[name], 0.999, out=copies[name])
+
+
 def every_tenth_step(copies, name, weight, step):
     if step % 10 == 0:
         copies[name].lerp_(weight, 1e-3)
@@ -84,7 +88,9 @@ def follow(framework, write, dtype=BF16):
     return train_under(framework, net, points(60), optimizer=adamw(2e-3), each_step=write_all, options=options)
 
 
-@pytest.mark.parametrize("write", [in_place, through_data, as_new_tensors, every_tenth_step, on_the_cpu_in_float32])
+@pytest.mark.parametrize(
+    "write", [in_place, through_data, as_new_tensors, through_out, every_tenth_step, on_the_cpu_in_float32]
+)
 @pytest.mark.also_on_cuda(write=[in_place])
 def test_an_average_in_a_plain_dict(write):
     assert "up.weight" in finding(follow("accelerate", write), "stalled-average").names

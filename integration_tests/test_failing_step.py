@@ -50,6 +50,11 @@ def test_a_single_late_nan_gets_its_op_and_its_line(op, autocast):
     assert ("overflows" in found.fix, "divisor" in found.fix) == (op == "exp", op == "div")
 
 
+def test_an_entropy_with_a_probability_of_zero_names_the_log():
+    found = train(Net(), once(lambda out, scale: -(p := out.sigmoid() * scale) * p.log(), 0.0, 1.0))
+    assert "the first op that made inf or NaN is log" in found.evidence
+
+
 def test_a_float16_layer_that_overflows_once():
     net = Net()
     net.up.weight.data *= 100

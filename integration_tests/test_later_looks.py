@@ -14,6 +14,7 @@ from torch import nn
 
 from integration_tests.support import Task, fit, fp16_plugin, hf_trainer, loop, plain_loop
 from precision_hooks import PrecisionGuard, Report, guard_accelerator, guard_model
+from precision_hooks.observe.passes import StepTrace
 from precision_hooks.observe.probes.shadow import ShadowProbe
 from tests.support import BF16, FP16, Net, adamw, device, finding, llama, points, rules, sgd, squared_error, weights
 
@@ -163,6 +164,22 @@ def test_there_is_no_look_after_the_first_steps_have_failed(monkeypatch):
     monkeypatch.setattr(ShadowProbe, "after_op", lambda probe, op: tries.append(probe.context.step) or 1 / 0)
     report, _ = guarded(Net(), points(12), watch_every=5)
     assert tries == [1] and any(entry.startswith("later looks: ") for entry in report.not_checked)
+
+
+def test_a_window_that_cannot_open_does_not_reach_the_run(monkeypatch):
+    batches = while_changing(
+        25, lambda step: step == 7 and monkeypatch.setattr(StepTrace, "__enter__", lambda _: 1 / 0)
+    )
+    report, losses = guarded(Net(), batches, watch_every=5)
+    assert len(losses) == 25 and steps_of(report) == [1, 5]
+    assert len(report.not_checked) == 1 and report.not_checked[0].startswith("later looks")
+
+
+def test_an_evaluation_just_before_a_look_is_still_checked():
+    net = Net()
+    batches = while_changing(12, lambda step: step == 10 and net(torch.full((4, 8), torch.nan)))
+    report, _ = guarded(net, batches, watch_every=5)
+    assert "evaluation pass 1" in finding(report, "non-finite").message and steps_of(report) == [1, 5, 10]
 
 
 # Trends

@@ -32,6 +32,10 @@ def saved_exponent(node: Any) -> float | None:
     return None if hasattr(node, f"{_RAW}exponent") else getattr(node, "_saved_exponent", None)
 
 
+def output_count(node: Any) -> int:
+    return len(getattr(node, "_input_metadata", ()))
+
+
 def output_dtype(node: Any) -> torch.dtype | None:
     """Of the op's first result."""
     outputs = getattr(node, "_input_metadata", ())

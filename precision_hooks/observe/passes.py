@@ -20,7 +20,7 @@ from .reasons import Reason
 _MOST_OPS = 16_384  # in a step, from each pass's first training call on
 _MOST_OPS_AHEAD = 8192  # in a pass, from each other line's call on: encoders, rollouts, loading, evaluation
 _MOST_OPS_AFTER_A_CALL = 2048  # in evaluation. Metrics and decoding take fewer; what comes later is other work
-_MOST_OPS_BETWEEN_STEPS = 1 << 18  # several for each weight of a large model, beside those of its forward pass
+_MOST_OPS_AFTER_AN_UPDATE = 1 << 15  # several for each weight of a large model. The loop may have ended by then
 _OPS_FOR_REPEATS = 4096  # once a step has had this many, a line's third call of the model is left out
 _TOO_MANY = "a pass had more ops than are watched"
 _COMPILED_LATER = "the run began to call compiled code after its first steps, and later looks do not go into it"
@@ -161,12 +161,20 @@ class UpdateTrace(TraceSession):
 
     @property
     def is_tracing(self) -> bool:
-        is_wanted = bool(self.listeners.all) and self._ops < _MOST_OPS_BETWEEN_STEPS
+        is_wanted = bool(self.listeners.all) and self._ops < _MOST_OPS_AFTER_AN_UPDATE
         return is_wanted and not (self._in_backward or self.blind_spots)
 
     @property
     def wants_replay(self) -> bool:
         return False
+
+    def before_update(self, optimizer: Any) -> None:
+        self._ops = 0
+        super().before_update(optimizer)
+
+    def after_update(self, optimizer: Any) -> None:
+        self._ops = 0
+        super().after_update(optimizer)
 
     def op_begins(self, info: OpInfo, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None:
         if not self.is_tracing or in_cuda_graph():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compat.graph import function_of, node_number, nodes
-from ..compat.saved import output_dtype, saved_exponent, saved_tensors
+from ..compat.saved import output_count, output_dtype, saved_exponent, saved_tensors
 from ..compat.tensors import plain
 from ..facts import Key, Origin, Site
 from ..trace.graph import OpGraph, extremes
@@ -72,12 +72,12 @@ class PassLayout:
         return ops
 
 
-def saved_origin(loss: torch.Tensor, layout: PassLayout, inventory: Inventory) -> Origin | None:
+def saved_origin(loss: torch.Tensor, value: float, layout: PassLayout, inventory: Inventory) -> Origin | None:
     """For a loss that is not finite. This waits for the device."""
     names = inventory.modules.names
     by_key = {named.key: named for named in names.values()}
     owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(recurse=False)}
-    search = _Search(loss)
+    search = _Search(loss, value)
     known = layout.ops_in(loss)
 
     def site_of(node: Any) -> Site:
@@ -100,11 +100,11 @@ def saved_origin(loss: torch.Tensor, layout: PassLayout, inventory: Inventory) -
 class _Search:
     """Goes upstream from the loss, and stops wherever a saved value shows that a node's result was finite."""
 
-    def __init__(self, loss: torch.Tensor) -> None:
+    def __init__(self, loss: torch.Tensor, value: float) -> None:
         self.first_bad: Any = loss.grad_fn  # the earliest node whose result is known to be bad
         self.given_bad_values: set[Any] = set()  # by a tensor without a gradient, such as the batch
         self.regions: dict[Any, str] = {}  # nodes that cannot be seen into
-        self._results: dict[Any, _Ends] = {loss.grad_fn: (loss.item(), loss.item())}
+        self._results: dict[Any, _Ends] = {loss.grad_fn: (value, abs(value))}
         self._outside_domain: dict[Any, bool] = {}
         reached = {loss.grad_fn}
         for node in _operations(loss):
@@ -140,8 +140,11 @@ class _Search:
         return node in self.regions or is_risky or is_float16_arithmetic
 
     def _is_finite(self, node: Any) -> bool:
-        """Minus infinity passes, as masks hold it. The loss is bad whatever it holds."""
-        return node in self._results and self._results[node][1] < math.inf and node is not self.first_bad
+        """Minus infinity passes, as masks hold it, unless a logarithm or a division has made it."""
+        if node not in self._results:
+            return False
+        lowest, highest = self._results[node]
+        return highest < math.inf and (lowest > -math.inf or _op_name(node) not in (*_OUTSIDE_DOMAIN, "div"))
 
     def _read(self, node: Any) -> None:
         function, saved = function_of(node), saved_tensors(node)
@@ -154,27 +157,27 @@ class _Search:
                 self._read_saved(node, name, tensor)
 
     def _read_saved(self, node: Any, name: str, tensor: torch.Tensor) -> None:
-        if name not in (*_RESULTS, *_INPUTS) or (ends := _ends(tensor)) is None:
+        values = plain(tensor)  # this rank's part: an op on a DTensor could make a collective call
+        if name not in (*_RESULTS, *_INPUTS) or values is None or (ends := _ends(values)) is None:
             return
         if name in _RESULTS:
             self._results.setdefault(node, ends)
             return
         if tensor.grad_fn is not None:
-            if not self._results.get(tensor.grad_fn, (0, 0))[1] < math.inf:  # a node may have several results
-                return
-            self._results[tensor.grad_fn] = ends
+            is_only_result = output_count(tensor.grad_fn) == 1  # or else another may be bad, as after a split
+            if is_only_result or not ends[1] < math.inf:
+                self._results[tensor.grad_fn] = ends
         elif not ends[1] < math.inf:
             self.given_bad_values.add(node)
         op = _op_name(node)
         if name == "self" and op in _OUTSIDE_DOMAIN:
             self._outside_domain[node] = _OUTSIDE_DOMAIN[op](*ends)
         elif name == "other" and op == "div":
-            self._outside_domain[node] = bool(tensor.count_nonzero() < tensor.numel())
+            self._outside_domain[node] = not values.all()
 
 
-def _ends(tensor: torch.Tensor) -> _Ends | None:
-    values = plain(tensor)
-    if values is None or values.is_complex() or values.itemsize == 1 or not values.untyped_storage().size():
+def _ends(values: torch.Tensor) -> _Ends | None:
+    if values.is_complex() or values.itemsize == 1 or not values.untyped_storage().size():
         return None  # FSDP frees the storage under a saved weight
     low, high = extremes(values.detach())
     return float(low), float(high)

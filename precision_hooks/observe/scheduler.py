@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ..compat.capture import in_cuda_graph
@@ -48,6 +49,7 @@ class Scheduler:
         self._averages_step = 0  # the latest at which that window opened, counted from the start of this process
         self._kinds_unchecked: set[object] = set()
         self._is_shadow_safe = True  # it has neither failed nor run short of memory in this run
+        self._has_given_up = False  # on later looks, and said so
         self._saw_compiled_code = False  # in the first steps
 
     @property
@@ -61,7 +63,8 @@ class Scheduler:
 
     @property
     def is_in_pass(self) -> bool:
-        return self.trace is not None and self.trace.current is not None
+        """Of the first steps. Later, a call without gradients is an evaluation whether or not a window is open."""
+        return self.in_first_steps and self.trace is not None and self.trace.current is not None
 
     def unmet_needs(self) -> dict[Need, str]:
         return self._missing | unmet_needs(self.context.run)
@@ -94,7 +97,10 @@ class Scheduler:
 
     def resume_tracing(self) -> None:
         if self.window and self.in_first_steps and not self.window.trace and self._can_trace():
-            self._trace_in(self.window)
+            try:
+                self.window.resume_tracing()
+            except (AttributeError, ImportError) as error:
+                self.note_missing(error, Need.OPS)
 
     def end_first_steps(self) -> None:
         if not (self.window and self.in_first_steps):
@@ -114,7 +120,8 @@ class Scheduler:
             self._plan_averages(has_average=False)
             if options.watch_every and (self.context.run.uses_16_bits or PassFigures in self.latest):
                 self._next_look = next_look(self.context.step - 1, options.watch_every)
-        self._open_what_is_due()
+        with self._contained():
+            self._open_what_is_due()
 
     # Later in the run
 
@@ -135,8 +142,9 @@ class Scheduler:
             self.send("check", False)
         coming = progress.steps_before + progress.steps + 1
         if window or self._averages or progress.wanted or coming >= self._next_look or coming >= self._next_averages:
-            self._close_what_is_over()
-            self._open_what_is_due()
+            with self._contained():
+                self._close_what_is_over()
+                self._open_what_is_due()
 
     def end_pass(self) -> None:
         """The training pass under way, if any, has led to nothing."""
@@ -148,16 +156,18 @@ class Scheduler:
             return
         trace.end_pass(results)
         if self.window.reason is Reason.LATER_LOOK and not self.context.progress.wanted:
-            self.window.suspend_tracing()  # a look is at one pass, however many a step adds up
+            with self._contained():
+                self.window.suspend_tracing()  # a look is at one pass, however many a step adds up
 
     def model_called(self, inputs: Any) -> None:
         """In training. This runs at every call."""
-        is_watched = self.window is not None and self.window.reason is not Reason.NON_FINITE
-        is_longer = self.lengths.is_longer(inputs, is_watched=is_watched)
+        has_shadow = self.window is not None and self.window.reason is not Reason.NON_FINITE
+        is_longer = self.lengths.is_longer(inputs, is_watched=self.in_first_steps or (has_shadow and bool(self.trace)))
         if is_longer and self.context.steps and self.context.run.uses_16_bits and not in_cuda_graph():
-            self._close_window()
-            if window := self._open(Reason.LONGER_INPUT):
-                window.last_step += bool(compiled_calls())  # inside one, no trace can begin
+            with self._contained():
+                self._close_window()
+                if window := self._open_with_shadow(Reason.LONGER_INPUT):
+                    window.last_step += bool(compiled_calls())  # inside one, no trace can begin
 
     def interrupt(self, *, may_wait: bool) -> None:
         """The run is dying, or is about to be stopped. Only the monitors can tell what they know without waiting."""
@@ -200,6 +210,20 @@ class Scheduler:
 
     # Opening and closing
 
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """Later windows open and close inside the user's step. A fault of ours there ends them, and nothing else."""
+        try:
+            yield
+        except Exception as error:
+            self._missing[Need.OPS] = "tracing has failed in this run"
+            self._next_look = self._next_averages = math.inf
+            self.window = self._averages = None
+            self._training_slot.hooks.close()
+            self._averages_slot.clear()
+            self.listeners.keep(self._monitors())
+            self._sink.failed([LATER_LOOKS, Average], error)
+
     def _close_what_is_over(self) -> None:
         step = self.context.step
         if self.window and step > self.window.last_step:
@@ -217,7 +241,7 @@ class Scheduler:
         if context.step >= self._next_look:
             self._next_look = next_look(context.step, context.run.options.watch_every)
             if self.window is None:
-                self._open_later_look()
+                self._open_with_shadow(Reason.LATER_LOOK)
         if self.window is None and context.progress.wanted:
             self._open(next(iter(context.progress.wanted)))
         if context.step >= self._next_averages:
@@ -227,12 +251,15 @@ class Scheduler:
                 self._averages.last_step += _STEPS_FOR_AVERAGES - 1
         context.inventory.clear_cache()
 
-    def _open_later_look(self) -> None:
-        """A look does only what the first steps have shown to be safe in this run."""
+    def _open_with_shadow(self, reason: Reason) -> Window | None:
+        """A later pass gets only what the first steps have shown to be safe in this run."""
         if not self._is_shadow_safe:
             self._give_up_looks("the shadow of an earlier pass failed or ran short of memory")
-        elif self._open(Reason.LATER_LOOK) and self.trace:
+            return None
+        window = self._open(reason)
+        if self.trace:
             self.trace.allows_compiled_code = self._saw_compiled_code
+        return window
 
     def _open(self, reason: Reason) -> Window | None:
         self.window = self._new_window(reason, self._training_slot)
@@ -245,7 +272,7 @@ class Scheduler:
         window = Window(reason, context, self._sink, slot)
         window.build_probes(self.unmet_needs())
         if window.probes or reason in self.context.progress.wanted:
-            self._trace_in(window)
+            window.resume_tracing()
         return window
 
     def _close_window(self) -> None:
@@ -274,12 +301,6 @@ class Scheduler:
     def _can_trace(self) -> bool:
         return not self.unmet_needs().keys() & {Need.VALUES, Need.WATCH, Need.OPS}
 
-    def _trace_in(self, window: Window) -> None:
-        try:
-            window.resume_tracing()
-        except (AttributeError, ImportError) as error:
-            self.note_missing(error, Need.OPS)
-
     def _monitors(self) -> list[Monitor]:
         return [each for each in self.listeners.all if isinstance(each, Monitor)]
 
@@ -304,7 +325,7 @@ class Scheduler:
         """A finding of a later window gives its step. What looks cannot check is told once."""
         if window.reason is Reason.LATER_LOOK and isinstance(fact, PassFigures) and fact.ran_short_of_memory:
             self._give_up_looks(f"memory ran short in step {window.last_step:,}")
-        is_given_up = window.reason is Reason.LATER_LOOK and self._next_look == math.inf
+        is_given_up = window.reason is Reason.LATER_LOOK and self._has_given_up
         if not isinstance(fact, Unchecked) or not (is_given_up or _kind_of(fact) in self._kinds_unchecked):
             self._tell(fact, step=None if window.reason is Reason.AVERAGES else window.last_step)
 
@@ -317,13 +338,13 @@ class Scheduler:
         elif is_out_of_memory(error) or isinstance(error, CannotCheck):
             cause = "memory ran short" if is_out_of_memory(error) else str(error)
             self._give_up_looks(f"{cause} in step {window.last_step:,}")
-        elif self._next_look < math.inf:
-            self._next_look = math.inf
+        elif not self._has_given_up:
+            self._next_look, self._has_given_up = math.inf, True
             self._sink.failed([LATER_LOOKS], error)
 
     def _give_up_looks(self, reason: str) -> None:
-        if self._next_look < math.inf:
-            self._next_look = math.inf
+        if not self._has_given_up:
+            self._next_look, self._has_given_up = math.inf, True
             self._tell(Unchecked((LATER_LOOKS,), f"{reason}, so no more are taken"))
 
 

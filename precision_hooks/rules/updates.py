@@ -48,7 +48,7 @@ STALLED_AVERAGE = Rule(
     fix="Keep the average in float32.",
     limits="""The ops of three steps are traced from step 20, 1,000, 4,000, 16,000 and so on, and at each doubling once
         a 16-bit average has been seen. One that is not updated in any of those steps is missed, and so is one in a flat
-        tensor, in compiled code or on another thread.""",
+        tensor, in compiled code, on another thread, or over 32,768 ops after the optimizer's step.""",
     applies=lambda run: run.uses_16_bits,
 )
 

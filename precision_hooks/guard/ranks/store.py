@@ -115,7 +115,8 @@ class SyncPoints:
             store.compare_set(key, "", outcome)
         elif not self._wait(lambda: store.check([key]), patience):
             came = store.add(f"{key}/arrived", 0)
-            reason = f"only {came:,} of {self.world_size:,} ranks came to a sync point within {self._timeout:g} s"
+            waited = patience or self._timeout  # with none, it was spent on an earlier point
+            reason = f"only {came:,} of {self.world_size:,} ranks came to a sync point within {waited:g} s"
             is_last_wait = self._missed is not None and patience > 0
             store.compare_set(key, "", (_CALLED_OFF if is_last_wait else _MISSED) + reason.encode())
         outcome = bytes(store.get(key))

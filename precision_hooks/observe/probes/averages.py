@@ -143,7 +143,7 @@ class AverageProbe(Probe):
         if is_switched_off or _is_zero(op.kwargs.get("alpha")) or not all(map(self._may_follow, tensors)):
             return _MIXED
         is_part_of_model = op.trains and any(tensor.requires_grad for tensor in tensors)
-        is_optimizers = bool(op.info.written) and bool(tensors) and self._trained(tensors[0]) is not None
+        is_optimizers = op.info.written == op.info.arguments[:1] and bool(tensors) and bool(self._trained(tensors[0]))
         if is_part_of_model or is_optimizers:
             return _MIXED
         if op.name.endswith("copy") and op.info.written:

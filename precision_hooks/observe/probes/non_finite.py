@@ -92,9 +92,10 @@ class NonFiniteProbe(Monitor):
             or loss.grad_fn is None
         ):
             return None
-        with suppress(CannotCheck):
-            return saved_origin(loss, self._layout, inventory)
-        return None
+        try:
+            return saved_origin(loss, float(value), self._layout, inventory)
+        except Exception:  # a graph that is too deep, or a lack of memory. The finding then goes without its op
+            return None
 
     def gradients(self) -> None:
         if self._backward is not None:
