@@ -40,7 +40,7 @@ def test_names_stay_text():
 
 def test_the_stored_format_in_the_manual_opens_whole():
     stored = json.loads((ROOT / "docs/report.md").read_text().split("```json")[1].split("```")[0])
-    assert Report.from_dict(stored).to_dict() == stored and stored["version"] == 1
+    assert Report.from_dict(stored).to_dict() == stored and stored["version"] == 4
     with pytest.raises(ValueError, match="format version 2"):
         Report.from_dict({**stored, "version": 2})
 
