@@ -138,7 +138,7 @@ def scenario_a_compiled_llama_under_fsdp2():
 def scenario_a_replay_that_fails_on_one_rank_hangs_nothing():
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank():
-            patch.setattr(SealedRun, "run_node", lambda run, node: 1 / 0)
+            patch.setattr(SealedRun, "run_node", lambda *args: 1 / 0)
         losses, report = planted("fsdp2+compile")
     assert losses == planted("fsdp2+compile", guarded=False)[0] and "ZeroDivisionError" in str(report.not_checked)
 
