@@ -17,8 +17,8 @@ test-quick: .venv/test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/shadow/test_cases.py -m "not gpu" $(QUICK) $(ARGS)
 
 SWEEP_TESTS = $(wildcard integration_tests/test_sweep*.py) $(addprefix integration_tests/test_,choosers.py trl.py recommend_pretrained.py)
-sweep: .venv/test
-	SWEEP=1 $(BIN)/python -m pytest $(SWEEP_TESTS) $(ARGS)
+sweep: .venv/kernels
+	SWEEP=1 PYTHONPATH=$(CURDIR)/.venv/kernels-only $(BIN)/python -m pytest $(SWEEP_TESTS) $(ARGS)
 
 test-sizes: .venv/test
 	REAL_SIZE=1 $(BIN)/python -m pytest integration_tests/test_sizes.py $(ARGS)
@@ -64,6 +64,10 @@ test-gpu:
 .venv/test: .venv/base requirements/test.txt requirements/low-bit.txt
 	$(INSTALL) --requirement requirements/test.txt --requirement requirements/low-bit.txt
 	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
+	touch $@
+
+.venv/kernels: .venv/test requirements/kernels.txt
+	$(INSTALL) --no-deps --target .venv/kernels-only --upgrade --requirement requirements/kernels.txt
 	touch $@
 
 .venv/lint: .venv/base requirements/lint.txt
