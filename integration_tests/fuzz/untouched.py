@@ -47,7 +47,7 @@ def fair_findings(program):
     if program.precision == "16-true":
         fair |= {"missing-loss-scale"}
     if program.has("lossy"):
-        fair |= {"amplified-rounding", "gradient-rounded"}
+        fair |= {"amplified-rounding", "gradient-rounded", "result-rounded", "decision-rounded"}
     return fair
 
 
