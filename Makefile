@@ -18,7 +18,8 @@ test-quick: .venv/test
 
 SWEEP_TESTS = $(wildcard integration_tests/test_sweep*.py) $(addprefix integration_tests/test_,choosers.py trl.py recommend_pretrained.py)
 sweep: .venv/kernels
-	SWEEP=1 PYTHONPATH=$(CURDIR)/.venv/kernels-only $(BIN)/python -m pytest $(SWEEP_TESTS) $(ARGS)
+	SWEEP=1 $(BIN)/python -m pytest $(SWEEP_TESTS) $(ARGS)
+	SWEEP=1 PYTHONPATH=$(CURDIR)/.venv/kernels-only $(BIN)/python -m pytest integration_tests/test_sweep_parity.py -k ligers
 
 test-sizes: .venv/test
 	REAL_SIZE=1 $(BIN)/python -m pytest integration_tests/test_sizes.py $(ARGS)
