@@ -1,6 +1,7 @@
 """`stop_on_non_finite`, which waits for the device at each step, so that no bad gradient reaches the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,10 +59,9 @@ class Stopper:
         """The answer is read at the next update, unless it is there already and no other rank could differ."""
         if not self._counts(optimizer):
             return
-        run, self._updated = (
-            self._context.run,
-            untracked(maximum_flag, (p for p in parameters_of(optimizer) if p.grad is not None)),
-        )
+        run, self._updated = self._context.run, Readback()
+        with self._contained():
+            self._updated = untracked(maximum_flag, (p for p in parameters_of(optimizer) if p.grad is not None))
         is_alike = run.settings.world_size == 1 or (run.settings.device.type == "cpu" and not run.is_sharded)
         if is_alike and all_finite(self._updated, wait=False) is False:
             self._stop(Halt(self._step, "update"))
@@ -69,13 +69,24 @@ class Stopper:
     def _vote(self, optimizer: Any) -> list[bool]:
         context = self._context
         gradients = [] if context.scaler else gradients_of(optimizer)
-        is_bad = [not all_finite(flag, wait=True) for flag in (self._updated, norm_flag(gradients))]
-        is_bad[1] = is_bad[1] and bool(non_finite(enumerate(gradients)))  # huge values overflow a norm too
+        is_bad = [False, False]
+        with self._contained():
+            is_bad[0] = not all_finite(self._updated, wait=True)
+            if not all_finite(norm_flag(gradients), wait=True):
+                is_bad[1] = bool(non_finite(enumerate(gradients)))  # huge values overflow a norm too
         if not context.run.is_sharded:
             return is_bad
         votes = torch.tensor(is_bad, dtype=torch.int32, device=str(context.run.settings.device))
         dist.all_reduce(votes)
         return list(map(bool, votes.tolist()))
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A check of ours that fails stops nothing, and this rank still votes."""
+        try:
+            yield
+        except Exception as error:
+            self._context.tell(Unchecked(_OPTION, f"the check of a step failed with {type(error).__name__}"))
 
     def _counts(self, optimizer: Any) -> bool:
         return not in_cuda_graph() and self._context.ownership.owns_optimizer(optimizer)
