@@ -145,3 +145,28 @@ def test_the_table_says_where_the_error_comes_in(how):
     assert (first.op, first.is_backward) == ("add", how == "by autograd") and first.part > 0.8
     assert "test_gradient_figures.py" in first.line and "calls of add" in str(comparison)
     assert math.fsum(source.part for source in comparison.table.gradient_sources) <= 1.001
+
+
+@torch.compiler.allow_in_graph
+def cube(x):
+    return x**3
+
+
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return cube(self.layer(x)).float().square().mean()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are replayed from torch 2.13 on")
+def test_a_compiled_backward_pass_that_is_not_replayed_is_never_called_exact():
+    net, x = WithLoss(), torch.randn(32, 16)
+    compiled = torch.compile(net, backend="aot_eager")
+    with compare_to_float32(net) as comparison:
+        with torch.autocast("cpu", BF16):
+            loss = compiled(x)
+        loss.backward()
+    assert comparison.gradient_error is None and comparison.not_checked

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -294,3 +295,22 @@ def test_a_kernel_that_may_round_between_float32_and_float32_is_not_called_exact
     assert "nothing was lost" not in str(comparison)
     with pytest.raises(PrecisionError, match="the output's error is not measured"):
         comparison.check(1e-6)
+
+
+class OnAnotherThread(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.autocast("cpu", BF16)(self.layer), x).result().float() * 2
+
+
+def test_a_module_whose_child_ran_on_another_thread_is_never_called_exact():
+    net, x = nn.Sequential(OnAnotherThread(), nn.Tanh()), torch.randn(32, 16)
+    with compare_to_float32(net) as comparison:
+        result = net(x)
+    assert relative(result, (2 * net[0].layer(x)).tanh()) > 1e-3
+    assert comparison.output_error is None and comparison.not_checked
+    assert not any(told.error == 0 for told in comparison.modules.values())

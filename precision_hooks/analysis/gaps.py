@@ -71,6 +71,8 @@ class Gaps:
         return [(self._nodes[at], each) for at, each in sorted(self._own.items()) if at in ops]
 
     def _has_error(self, node: Node) -> bool:
+        if node.name.startswith("CompiledFunctionBackward") and self._measured:
+            return True  # it also reads what the forward pass saved, which its parents do not show
         return is_low_precision(node.dtype) or any(at in self._measured for at in node.parents)
 
     def _may_round_unseen(self, node: Node) -> bool:

@@ -16,6 +16,7 @@ from ..errors import CannotCheck
 from ..facts import Site
 from ..policy.formats import is_8_bit, is_low_precision
 from ..trace.graph import OpGraph
+from ..trace.modules import NOWHERE
 from ..trace.op import Node, Op, Phase, tensors_in
 from ..trace.op_table import AMPLIFYING, GROUPED_PRODUCTS, LAYERS, REPLAY_PART, STATISTICS, Kind, only_moves
 from ..util.memory import is_out_of_memory
@@ -116,7 +117,11 @@ class Shadow:
         if node is not None:
             self._note(op, node, call)
         elif isinstance(call, Measured) and call.gap is Gap.KERNEL:  # its result cannot be followed
-            self.unknown_from = self.unknown_from or (len(self.graph.nodes), op.site, f"{op.name} {call.reason}")
+            self.lose_track(op.site, f"{op.name} {call.reason}")
+
+    def lose_track(self, site: Site = NOWHERE, reason: str = "") -> None:
+        """Any later op may read a value whose error is not known. Without a reason, the caller tells of it."""
+        self.unknown_from = self.unknown_from or (len(self.graph.nodes), site, reason)
 
     def after_module(self, module: nn.Module) -> None:
         """FSDP may round the weights before it gathers them, and each rank knows only its own part of that."""

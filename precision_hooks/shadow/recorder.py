@@ -20,7 +20,6 @@ from ..facts import Named
 from ..trace.flops import FlopCount
 from ..trace.graph import walk
 from ..trace.listeners import Listener, Pass
-from ..trace.modules import NOWHERE
 from ..trace.op import Op, Phase
 from ..trace.op_table import Kind
 from ..util.memory import Headroom, is_out_of_memory
@@ -151,7 +150,7 @@ class Recorder(Listener):
             self._post_layer.store.clear()
             self._limits[_ONLY_SAMPLED if self.shadow.budget is FULL else _DROPPED] = None
             self._set_budget(LIGHT)
-            self.shadow.unknown_from = self.shadow.unknown_from or (len(self.current.graph.nodes), NOWHERE, "")
+            self.shadow.lose_track()
             return had_shadows
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
@@ -260,6 +259,10 @@ class FullRecorder(Recorder):
         with hidden_from_modes():
             self._safely(untracked, self._measure_module, module, result)
         super().after_module(module, result)
+
+    def after_threaded_module(self, module: nn.Module, result: Any) -> None:
+        """Its error is not known, and any op from here on may read its result."""
+        self.shadow.lose_track()
 
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         super().before_backward(call, during)
