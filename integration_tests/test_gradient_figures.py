@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from integration_tests.fuzz.parts import halve
 from precision_hooks import PrecisionError, Report, compare_to_float32
 from tests.support import BF16, FP16, Net, points, squared_error
 
@@ -147,26 +148,15 @@ def test_the_table_says_where_the_error_comes_in(how):
     assert math.fsum(source.part for source in comparison.table.gradient_sources) <= 1.001
 
 
-@torch.compiler.allow_in_graph
-def cube(x):
-    return x**3
-
-
-class WithLoss(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(16, 16)
-
-    def forward(self, x):
-        return cube(self.layer(x)).float().square().mean()
-
-
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are replayed from torch 2.13 on")
 def test_a_compiled_backward_pass_that_is_not_replayed_is_never_called_exact():
-    net, x = WithLoss(), torch.randn(32, 16)
-    compiled = torch.compile(net, backend="aot_eager")
-    with compare_to_float32(net) as comparison:
+    net = nn.Linear(16, 16)
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
         with torch.autocast("cpu", BF16):
-            loss = compiled(x)
-        loss.backward()
+            return halve(net(x)).float().square().mean()
+
+    with compare_to_float32(net) as comparison:
+        step(torch.randn(32, 16)).backward()
     assert comparison.gradient_error is None and comparison.not_checked
