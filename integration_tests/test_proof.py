@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from integration_tests.support import Task, fit, fp16_plugin, loader, loop, trainer_with
-from precision_hooks import PrecisionError, PrecisionGuard, PrecisionWarning, guard_accelerator
+from precision_hooks import PrecisionError, PrecisionGuard, PrecisionWarning, guard_accelerator, guard_model
 from tests.support import BF16, FP16, FP32, Net, adamw, finding, points, rules, sgd, squared_error, unmoved, weights
 
 MIXED = {"precision": "bf16-mixed"}
@@ -124,6 +124,21 @@ def test_a_float16_loss_that_is_scaled_by_hand_may_overflow():
             else:
                 scale /= 2
     assert scale < 2**15 and rules(guard.report) == []
+
+
+def test_a_scaled_loss_may_go_to_a_gradient_penalty_first():
+    net, scaler = Net(), torch.amp.GradScaler("cpu", 256.0)
+    optimizer = sgd(0.01)(net.parameters())
+    with guard_model(net, optimizer) as guard:
+        for x, _ in points(4):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", FP16):
+                scaled = scaler.scale(net(x).float().square().mean())
+            (slope,) = torch.autograd.grad(scaled, net.up.weight, create_graph=True)
+            (scaled + slope.square().mean() / scaler.get_scale()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert guard.report.precision == "16-mixed" and rules(guard.report) == []
 
 
 def test_the_tensor_given_to_backward_need_not_be_a_loss():

@@ -163,10 +163,12 @@ class TrainingEvents:
         self._scheduler.send(event, *args)
 
     def _before_backward(self, call: BackwardCall, during: Lifetime) -> Callable[[], None] | None:
-        if call.is_nested or not call.trains or self._in_cuda_graph() or not self._owns_backward(call.outputs):
+        is_of_interest = (call.trains or call.scaler is not None) and not call.is_nested
+        if not is_of_interest or self._in_cuda_graph() or not self._owns_backward(call.outputs):
             return None
-        if call.scaler is not None:
-            self._follow_scaler(call.scaler)
+        self._follow_scaler(call.scaler)  # `autograd.grad` may be first to get the scaled loss, as for a penalty
+        if not call.trains:
+            return None
         if call.loss is not None:
             self._scheduler.send("backward", call.loss, self._batch)
         return lambda: self._after_backward(call)
