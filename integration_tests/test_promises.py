@@ -8,7 +8,7 @@ import sys
 import tracemalloc
 import warnings
 import weakref
-from types import SimpleNamespace
+from types import ModuleType
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from torch import nn
 from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
 from precision_hooks import PrecisionGuard, PrecisionWarning, guard_accelerator
 from precision_hooks.compat import calls
+from precision_hooks.compat.patch_list import When, patches_in_place
 from precision_hooks.facts import Named
 from precision_hooks.guard.resolver import Resolver
 from precision_hooks.guard.startup import StartupChecks
@@ -68,11 +69,18 @@ def test_nothing_is_left_behind(framework, where, error):
 
 
 def test_after_the_watched_steps_no_mode_and_no_module_hook_remains():
-    before, states = global_state(), []
-    loop(Net(), points(5), each_step=lambda run: states.append(global_state()))
+    before, states, patched = global_state(), [], []
+
+    def note(run):
+        states.append(global_state())
+        patched.append({patch.when for patch, _ in patches_in_place()})
+
+    loop(Net(), points(5), each_step=note)
+    assert When.TRACING in patched[0] and When.TRACING not in patched[3]
     assert states[0]["module hooks"] > before["module hooks"]
     changed = {name for name in before if states[3][name] != before[name]}
-    assert changed - {"compiler"} == {"optimizer hooks", "backward", "scaler"}  # an earlier `run` may hold that one
+    changed.discard("compiler")  # an earlier `run` may hold that one
+    assert changed == {"optimizer hooks", "backward", "scaler", "patches"}
 
 
 def test_a_model_that_is_copied_in_a_watched_step_carries_nothing_of_ours():
@@ -288,12 +296,11 @@ def test_a_check_on_a_rarer_fact_that_throws_is_listed_too(fact, monkeypatch):
 def test_a_missing_name_of_torchs_costs_only_the_rules_that_need_it(name, monkeypatch):
     if torch.__version__ < "2.13":
         pytest.skip("not used on this torch")
+    without_it = ModuleType("torch._dynamo.eval_frame")
+    vars(without_it).update(vars(torch._dynamo.eval_frame))
+    delattr(without_it, name)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            calls,
-            "_dynamo",
-            lambda: SimpleNamespace(**{k: v for k, v in vars(torch._dynamo.eval_frame).items() if k != name}),
-        )
+        patch.setattr(calls, "_dynamo", lambda: without_it)
         report = loop(Net().to(BF16), points(4, BF16), optimizer=adamw(1e-6)).report
     (entry,) = report.not_checked
     assert rules(report) == ["lost-updates"] and name in entry and "integers-rounded" in entry
