@@ -18,7 +18,7 @@ class ShadowedPasses(NamedTuple):
     """What has been compared with float32 so far."""
 
     steps: tuple[int, ...]  # the first few, and the last. Empty in a run that only evaluates
-    count: int
+    total: int
     least_share: float  # of the ops that lead to the loss
     is_sampled: bool
 

@@ -23,8 +23,8 @@ def describe_shadowed(passes: ShadowedPasses) -> str:
     if passes.is_sampled:
         text += " on sampled rows"
     steps = [f"{step:,}" for step in passes.steps]
-    if passes.count > len(steps) > 0:
-        return f"{text} in {passes.count:,} steps from {steps[0]} to {steps[-1]}"
+    if passes.total > len(steps) > 0:
+        return f"{text} in {passes.total:,} steps from {steps[0]} to {steps[-1]}"
     if len(steps) > 1:
         return f"{text} in steps {', '.join(steps[:-1])} and {steps[-1]}"
     return f"{text} in step {steps[0]}" if steps else text

@@ -15,6 +15,7 @@ from ..compat.saved import output_count, output_dtype, saved_exponent, saved_ten
 from ..compat.tensors import plain
 from ..facts import Key, Origin, Site
 from ..trace.graph import OpGraph, extremes
+from ..trace.op import Node
 from ..trace.op_table import users_name
 from .model.inventory import Inventory
 
@@ -46,6 +47,11 @@ class _TracedOp(NamedTuple):
     module: Key | None
     line: str
 
+    @classmethod
+    def of(cls, op: Node) -> "_TracedOp":
+        module = op.site.module
+        return cls(users_name(op.name), None if module is None else module.key, op.site.line)
+
 
 class PassLayout:
     """The op behind each node of a traced pass, by its distance from the loss. Later passes mostly have the same."""
@@ -57,8 +63,7 @@ class PassLayout:
         self._nodes, last = {}, node_number(loss.grad_fn)
         for node in _operations(loss):
             op = graph.by_autograd_node.get(node_number(node))
-            traced = op and _TracedOp(users_name(op.name), op.site.module and op.site.module.key, op.site.line)
-            self._nodes[last - node_number(node)] = node.name(), traced
+            self._nodes[last - node_number(node)] = node.name(), None if op is None else _TracedOp.of(op)
 
     def ops_in(self, loss: torch.Tensor) -> dict[Any, _TracedOp]:
         """By node, from the loss back for as long as the two graphs agree."""
@@ -91,10 +96,10 @@ def saved_origin(loss: torch.Tensor, value: float, layout: PassLayout, inventory
     suspects = search.suspects()
     if regions := [node for node in suspects if node in search.regions]:
         return Origin(f"one in {search.regions[regions[0]]}", site_of(regions[0]), is_certain=False)
-    names = list(dict.fromkeys(known[node].name if node in known else _op_name(node) for node in suspects))
-    if not 0 < len(names) <= _MOST_SUSPECTS:
+    ops = list(dict.fromkeys(known[node].name if node in known else _op_name(node) for node in suspects))
+    if not 0 < len(ops) <= _MOST_SUSPECTS:
         return None
-    return Origin(" or ".join(names), site_of(suspects[0]), is_certain=len(suspects) == 1)
+    return Origin(" or ".join(ops), site_of(suspects[0]), is_certain=len(suspects) == 1)
 
 
 class _Search:
@@ -121,15 +126,16 @@ class _Search:
         """The earliest bad node and those before it, back to finite values, less all that cannot have done it."""
         if self._outside_domain.get(self.first_bad):
             return [self.first_bad]
-        stretch, waiting = {}, [self.first_bad]
+        stretch: set[Any] = set()
+        waiting = [self.first_bad]
         while waiting:
             node = waiting.pop()
             if node not in stretch and not self._is_finite(node) and not hasattr(node, "variable"):
-                stretch[node] = None
+                stretch.add(node)
                 waiting += _children(node)
         if len(stretch) == 1 and self.first_bad in self._results and not _ONLY_MOVE.search(_op_name(self.first_bad)):
             return [self.first_bad]
-        return sorted(filter(self._may_have_done_it, stretch), key=node_number, reverse=True)
+        return sorted((node for node in stretch if self._may_have_done_it(node)), key=node_number, reverse=True)
 
     def _may_have_done_it(self, node: Any) -> bool:
         name = _op_name(node)

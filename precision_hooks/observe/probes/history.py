@@ -46,10 +46,10 @@ class HistoryProbe(Monitor):
 
     def _note_coverage(self, figures: PassFigures) -> None:
         if figures.shadowed is not None:
-            steps, count, least_share, is_sampled = self._shadowed
+            steps, total, least_share, is_sampled = self._shadowed
             steps = (*steps[: _MOST_STEPS_NAMED - 1], figures.step)
             least_share = min(least_share, figures.shadowed)
-            self._shadowed = ShadowedPasses(steps, count + 1, least_share, is_sampled or figures.is_sampled)
+            self._shadowed = ShadowedPasses(steps, total + 1, least_share, is_sampled or figures.is_sampled)
             self.context.tell(self._shadowed)
 
     def _follow_float16(self, figures: PassFigures) -> None:

@@ -129,7 +129,7 @@ class NonFiniteProbe(Monitor):
         Bad values flow back to the first layers, and clipping by the norm spreads them to all.
         """
         sentinel = self._sentinels.get(id(optimizer))
-        parameter = sentinel and sentinel()
+        parameter = None if sentinel is None else sentinel()
         gradient = None if parameter is None else parameter.grad
         if gradient is not None and self._watched is None and not self._steps_left:
             return [gradient]
