@@ -100,7 +100,7 @@ def test_the_figures_are_true(way, autocast):
         with torch.autocast("cpu", BF16, enabled=autocast):
             output = net(x)
         (output * seed).sum().backward()
-    assert comparison.findings == [] and all("choices" in entry for entry in comparison.not_checked)
+    assert comparison.findings == [] and [entry for entry in comparison.not_checked if "choices" not in entry] == []
     assert (
         comparison.output_error == pytest.approx(distance(output, exact), rel=0.02) and comparison.output_error > 0.02
     )

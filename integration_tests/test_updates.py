@@ -262,6 +262,7 @@ def test_memory_grows_neither_with_the_steps_nor_with_the_tensors():
         def measure(run):
             if run.step == steps - 1:
                 tensors = [t for t in gc.get_referrers(torch.Tensor) if type(t) is torch.Tensor]
+                tensors = filter(torch._C._has_storage, tensors)  # other tests leave some without
                 state = {id(value) for value in run.optimizer.state[net[0]].values()}
                 sizes.append(sum(t.untyped_storage().nbytes() for t in tensors if id(t) not in state))
 
