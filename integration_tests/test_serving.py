@@ -10,6 +10,7 @@ from torch import nn
 
 from integration_tests.planted import FAULTS, Planted, words
 from precision_hooks import guard_model
+from precision_hooks.observe.evaluation import Evaluation
 from tests.support import BF16, Net, llama, points, rules, sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,6 +51,24 @@ def test_inference_on_worker_threads_is_watched(serve, fault):
     with guard_model(net) as guard:
         torch.testing.assert_close(serve(answer, words(12)), expected, rtol=0, atol=0)
     assert (rules(guard.report), guard.report.not_checked) == ([FAULTS[fault].rule] if fault else [], [])
+
+
+def test_requests_that_overtake_the_watched_one_do_not_end_its_pass(monkeypatch):
+    net, requests, call_begins = Planted("moments"), words(4), Evaluation.call_begins
+
+    def answer(batch):
+        with torch.inference_mode(), torch.autocast("cpu", BF16):
+            return net(batch)
+
+    def let_others_overtake(*args):
+        call_begins(*args)
+        if threading.current_thread() is threading.main_thread():
+            a_thread_each(answer, requests[1:])
+
+    monkeypatch.setattr(Evaluation, "call_begins", let_others_overtake)
+    with guard_model(net) as guard:
+        answer(requests[0])
+    assert rules(guard.report) == [FAULTS["moments"].rule]
 
 
 def test_a_streaming_generate_is_watched_and_told_before_the_guard_closes():

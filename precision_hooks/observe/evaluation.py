@@ -158,6 +158,8 @@ class Evaluation:
         """Asked as a call begins. The thread of the pass may have ended, or wait in a pool."""
         if self._trace is None or not self._trace.thread.is_alive():
             return True
+        if not self._trace.has_seen_a_call and not self._is_on_this_thread():
+            return False  # its thread has opened it, and others have overtaken that one
         return self._calls[key] >= _CALLS_IN_A_PASS and not self._is_busy_elsewhere()
 
     def _watch(self, key: object, *, saw_start: bool) -> None:

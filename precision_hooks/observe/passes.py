@@ -123,6 +123,10 @@ class EvaluationTrace(TraceSession):
     def is_in_call(self) -> bool:
         return self._outermost is not None and self.thread.is_alive()
 
+    @property
+    def has_seen_a_call(self) -> bool:
+        return bool(self._calls)
+
     def op_ended(self, op: Op, result: Any) -> None:
         super().op_ended(op, result)
         self._ops += 1
