@@ -223,7 +223,7 @@ def wide_llama(**config):
 
 
 def test_each_fp8_plan_is_what_torchao_and_its_printed_filter_give():
-    from torchao.float8 import convert_to_float8_training
+    convert_to_float8_training = pytest.importorskip("torchao.float8").convert_to_float8_training
 
     net, ids = wide_llama(num_hidden_layers=3), sentences(1)[0]
     exact, classes = net(ids).logits, list(map(type, net.modules()))

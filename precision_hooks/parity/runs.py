@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..compat import reruns
+from ..compat.calls import SUITS_COMPILE
 from ..compat.frames import frames, local_values
 from ..compat.patching import Lifetime
 from ..compat.walk import unwrap
@@ -156,6 +157,8 @@ class Implementation:
             return None if self.is_compiled else self._finish(run, arguments, sandbox.gradients())
 
     def _run_compiled(self, backward: bool) -> RunRecord:
+        if not SUITS_COMPILE:  # dynamo would run it eagerly, now and for the rest of the process
+            raise PrecisionRuntimeError(f"{self.label} runs compiled code, and comparing that needs torch 2.13")
         with Lifetime() as during:
             sandbox, ops = self._enter_sandbox(during)
             sandbox.save_only(self._written)

@@ -11,8 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from precision_hooks import PrecisionError, compare_implementations
+from precision_hooks.compat.calls import SUITS_COMPILE
 
 BF16 = torch.bfloat16
+
+needs_compile = pytest.mark.skipif(not SUITS_COMPILE, reason="compiled code is compared from torch 2.13 on")
 
 
 class Block(nn.Module):
@@ -339,6 +342,7 @@ def counting(graphs, change=lambda result, inputs: result):
     return backend
 
 
+@needs_compile
 def test_compiled_code_runs_as_it_is_compiled_and_also_in_float32():
     reference, candidate, args = twins()
     compiled = torch.compile(candidate, backend=counting(graphs := []), fullgraph=True)
@@ -350,6 +354,7 @@ def test_compiled_code_runs_as_it_is_compiled_and_also_in_float32():
     assert found(compare_implementations(reference, compiled, args)) == ("different", "forward", "blocks.1.norm")
 
 
+@needs_compile
 def test_a_compilers_bug_is_found_in_its_block():
     reference, candidate, args = twins(torch.float32)
     candidate.blocks[1].compile(backend=counting([], lambda result, _: result * 1.001))
@@ -357,6 +362,7 @@ def test_a_compilers_bug_is_found_in_its_block():
     assert found(parity) == ("different", "forward", "blocks.1") and "made by compiling" in str(parity)
 
 
+@needs_compile
 def test_compiled_code_that_casts_is_not_called_the_same_in_float32():
     def function(x):
         return x.bfloat16().tanh() * 3
@@ -365,6 +371,7 @@ def test_compiled_code_that_casts_is_not_called_the_same_in_float32():
     assert parity.float32_gap is None and "not as it is compiled" in parity.not_checked[0]
 
 
+@needs_compile
 def test_a_compiled_function_leaves_its_model_as_it_was():
     net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
     compiled = torch.compile(lambda x: net(x), backend="aot_eager")
@@ -494,6 +501,7 @@ def test_a_card_against_the_cpu():
     assert torch.equal(state, torch.cuda.get_rng_state())
 
 
+@needs_compile
 def test_compiled_code_makes_and_writes_tensors_unseen():
     """As Inductor's does: it allocates in C++, and hands its buffers to matmuls as `out`."""
 
@@ -515,3 +523,13 @@ def test_compiled_code_makes_and_writes_tensors_unseen():
     torch.compiler.reset()
     assert compare_implementations(function, torch.compile(function, backend=backend), torch.randn(8)).float32_gap == 0
     assert cache.eq(1).all() and len(buffers) == 2 and all(each.eq(1).all() for each in buffers)
+
+
+def test_an_older_torch_refuses_compiled_code_and_leaves_it_compiled(monkeypatch):
+    monkeypatch.setattr("precision_hooks.parity.runs.SUITS_COMPILE", False)
+    reference, candidate, args = twins()
+    compiled = torch.compile(candidate, backend=counting(graphs := []), fullgraph=True)
+    with pytest.raises(PrecisionError, match=r"needs torch 2\.13"):
+        compare_implementations(reference, compiled, args)
+    compiled(*args)
+    assert graphs == [{BF16}]

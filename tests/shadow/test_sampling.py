@@ -142,6 +142,8 @@ OPS = {
 def test_the_sample_is_the_whole_shadow_at_its_places(name, mode):
     if name == "grouped matmul" and torch.__version__ < "2.9":
         pytest.skip("it has no CPU kernel")
+    if name == "causal attention with shared keys" and torch.__version__ < "2.9":
+        pytest.skip("it has no fused CPU kernel")
     function, *shapes = OPS[name]
     with mode():
         result, shadows = shadowed(function, *random_tensors(shapes))
