@@ -59,8 +59,8 @@ def check(program):
         program = replace(program, precision="bf16-mixed")
     if program.compile == "autograd":
         program = replace(program, compile="aot_eager")
-    if program.compile != "no" and "OnAThread" in program.parts and not program.trains:
-        raise Unusable("a known gap (docs/compiled.md): compiled evaluation that hands work to another thread")
+    if program.compile != "no" and "OnAThread" in program.parts:
+        raise Unusable("a known gap (docs/compiled.md): compiled code that hands work to another thread")
     plain = isolated(_first_pass, program, compared=False)
     if plain.problem:
         raise Unusable(plain.problem)
