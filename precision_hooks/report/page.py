@@ -1,5 +1,6 @@
 """A comparison or a report as HTML, with no script and nothing to fetch. Every name is escaped."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from ..util.names import summarize
@@ -60,6 +61,20 @@ _STYLE = """
 .precision-hooks svg .jump { fill: var(--bad); font-weight: 600; stroke: var(--paper); stroke-width: 3;
   paint-order: stroke }
 """
+
+
+class HasPage(ABC):
+    """A result that can be saved as a page, and that shows itself in a notebook."""
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        return self._page(as_fragment=False)
+
+    def _repr_html_(self) -> str:
+        return self._page(as_fragment=True)
+
+    @abstractmethod
+    def _page(self, *, as_fragment: bool) -> str: ...
 
 
 def render_page(

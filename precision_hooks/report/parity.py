@@ -9,7 +9,7 @@ from typing import Final, Literal
 
 from ..errors import PrecisionRuntimeError, PrecisionValueError
 from ..util.names import printable, summarize
-from .page import render_verdict
+from .page import HasPage, render_verdict
 from .parity_chart import gap_chart
 from .table import NATS, NOT_MEASURED, RELATIVE, Grid, aligned, percent
 
@@ -50,7 +50,7 @@ class Gaps:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Parity(Gaps):
+class Parity(Gaps, HasPage):
     """Whether two implementations agree. Its own four figures are the output's, in `unit`; all others are relative."""
 
     verdict: Verdict
@@ -84,13 +84,6 @@ class Parity(Gaps):
         return fit([*head, *table, *(["", *rest] if rest else [])])
 
     __repr__ = __str__
-
-    def to_html(self) -> str:
-        """One self-contained page."""
-        return self._page(as_fragment=False)
-
-    def _repr_html_(self) -> str:
-        return self._page(as_fragment=True)
 
     def _page(self, *, as_fragment: bool) -> str:
         curves = {name: (each.gap, each.float32_gap) for name, each in self.modules.items()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..policy.formats import FLOAT16
 from ..util.names import printable
 from ..util.patterns import Patterns
-from .page import render_plans
+from .page import HasPage, render_plans
 from .table import amount, number, percent
 
 _WIDTH = 48  # of the modules' column. Longer patterns get a line of their own
@@ -104,7 +104,7 @@ class _Column(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Recommendation:
+class Recommendation(HasPage):
     plans: list[Plan]  # from cheap to exact
     best: Plan
     unit: str
@@ -120,13 +120,6 @@ class Recommendation:
         return "\n".join(map(printable, lines))
 
     __repr__ = __str__
-
-    def to_html(self) -> str:
-        """One self-contained page."""
-        return self._page(as_fragment=False)
-
-    def _repr_html_(self) -> str:
-        return self._page(as_fragment=True)
 
     def _page(self, *, as_fragment: bool) -> str:
         best, code = self.plans.index(self.best), self.best.fp8_code

@@ -6,7 +6,7 @@ from typing import Final, Literal
 
 from ..errors import PrecisionRuntimeError
 from ..util.names import count
-from .page import render_verdict
+from .page import HasPage, render_verdict
 from .parity import DIFFERENT, figure, fit, labelled
 from .table import NATS, Grid, aligned, signed
 
@@ -30,7 +30,7 @@ _LEGEND = {
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Rollout:
+class Rollout(HasPage):
     """Whether rounding explains the gap between a sampler and a trainer. Figures are root mean squares, in nats."""
 
     verdict: Literal["rounding", "different"]
@@ -66,13 +66,6 @@ class Rollout:
         return fit(lines)
 
     __repr__ = __str__
-
-    def to_html(self) -> str:
-        """One self-contained page."""
-        return self._page(as_fragment=False)
-
-    def _repr_html_(self) -> str:
-        return self._page(as_fragment=True)
 
     def _page(self, *, as_fragment: bool) -> str:
         parts = self._headline(), self._summary(), "", self._grid(), _LEGEND, self.not_checked
