@@ -220,3 +220,25 @@ def test_a_script_that_calls_deepspeed_itself():
     done = python(*RUN, "train.py", env=one_rank)
     assert done.returncode == 0 and "DeepSpeed stores bfloat16" in done.stderr, done.stderr
     assert "inf or NaN appeared in step 6" in done.stderr and "precision_hooks: 7 steps" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["compare", "recommend"])
+def test_a_command_that_ends_the_script_lets_gloo_free_its_tensors(command):
+    """The script keeps the GIL from gloo's thread, as a busy machine may. Without a pause at exit, Python aborts."""
+    script(
+        """
+        import time, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        net = Net()
+        try:
+            train(net, torch.optim.AdamW(net.parameters()))
+        finally:
+            sys.setswitchinterval(60)
+            dist.all_reduce_coalesced([torch.ones(1) for _ in range(2000)], async_op=True)
+            until = time.monotonic() + 0.2
+            while time.monotonic() < until:
+                pass
+        """
+    )
+    result = python("-m", "precision_hooks", command, "train.py")
+    assert result.returncode == 0 and "bf" in result.stdout, result.stderr

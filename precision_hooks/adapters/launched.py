@@ -3,14 +3,15 @@
 Lightning imports this module for every Trainer, so it imports nothing heavy.
 """
 
+import atexit
 import json
 import multiprocessing
 import os
-import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..compat.patching import PROCESS, Lifetime
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ..options import Options
 
 _VARIABLE = "PRECISION_HOOKS_RUN"
+_PAUSE_AT_EXIT = 0.5  # seconds: many time slices, even on a busy machine
 handles: list[Any] = []  # for `run` to close when the script ends
 until_claimed = Lifetime()  # what looks for a plain PyTorch loop
 
@@ -51,6 +53,24 @@ def note_guarded() -> None:
         _follow_comparison()
 
 
+def end_script() -> NoReturn:
+    """Leave the script in the middle of a step, since the command has what it needs."""
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized():
+        atexit.unregister(_let_collectives_end)  # the script may catch this, and be ended again
+        atexit.register(_let_collectives_end)
+    raise SystemExit(0)
+
+
+def _let_collectives_end() -> None:
+    """After a collective, gloo's thread needs the GIL to free its tensors. If Python exits first, the process aborts.
+
+    The thread cannot be joined: it outlives `destroy_process_group` for as long as a model holds the group.
+    """
+    time.sleep(_PAUSE_AT_EXIT)
+
+
 def _follow_comparison() -> None:
     """This is a rank that the script has started under `precision-hooks compare`. It must end when rank 0 does."""
     from ..compat.events import after_first_pass
@@ -58,7 +78,7 @@ def _follow_comparison() -> None:
 
     if multiprocessing.parent_process():
         raise PrecisionValueError("`precision-hooks compare` cannot follow spawned processes; run it on one device")
-    after_first_pass(PROCESS, sys.exit)
+    after_first_pass(PROCESS, end_script)
 
 
 def _announced() -> dict[str, Any]:

@@ -37,17 +37,17 @@ def compare_script(
     options, comparison = parse_options(*layers, rules=RULES), Comparison()
     ended = False
 
-    def end_script() -> None:
+    def after_pass() -> None:
         """Again at every later pass, should the script catch it."""
         nonlocal ended
         if not ended:
             ended = True
             comparison.finish(options, _WITH_FLAGS)
-        raise SystemExit(0)
+        launched.end_script()
 
     with Lifetime() as stack:
         announce_to_guards(layers, stack, compares=True)
-        after_first_pass(stack, end_script)
+        after_first_pass(stack, after_pass)
         comparison.start()
         stack.callback(comparison.cancel)
         try:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..adapters.launched import end_script
 from ..api.planning.gradients import NoGradient
 from ..api.planning.reference import check_measurable
 from ..api.planning.setups import Usage
@@ -111,13 +112,13 @@ class Recommender:
             check_measurable(model)
         except PrecisionValueError as error:
             self._end(2, error)
-            raise SystemExit(0) from None
+            end_script()
         self._subject = subject = _Subject(
             model, _usage_of(run, trains=trains), first_call(model, module, args, kwargs)
         )
         if not trains:
             self._conclude(subject, lambda: _no_step("the script trains nothing"))
-            raise SystemExit(0)
+            end_script()
         if torch.is_grad_enabled():
             _abort_guards()
             wraps_forward = not (run.settings.is_by_hand or run.settings.casts_model)
@@ -134,7 +135,7 @@ class Recommender:
             self._hooks.close()
             subject.model.zero_grad()
             self._conclude(subject, lambda: tape.replay_of(call.loss))
-            raise SystemExit(0)
+            end_script()
 
         return afterwards if tape.leads_to(call.loss) else None
 
