@@ -175,8 +175,8 @@ RANKS = """
 """
 
 
-def torchrun(*arguments):
-    script(RANKS)
+def torchrun(*arguments, body=RANKS):
+    script(body)
     ranks = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
     return python("-m", "torch.distributed.run", *ranks, *arguments)
 
@@ -190,6 +190,24 @@ def test_under_torchrun(wrapper):
     assert stopped.returncode == 1 and stopped.stderr.count("error[param-dtype]") == 1, stopped.stderr
     compared = torchrun("-m", "precision_hooks", "compare", "train.py", wrapper, "float32")
     assert compared.returncode == 0 and compared.stdout.count("loss") >= 1, compared.stderr
+
+
+def test_compare_tells_a_failure_of_another_rank_and_waits_for_rank_0():
+    body = """
+        import time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        net = Net()
+        try:
+            train(net, torch.optim.AdamW(net.parameters()), autocast=dist.get_rank() == 1)
+        finally:
+            time.sleep(5 if dist.get_rank() == 0 else 0)
+            dist.destroy_process_group()
+    """
+    flags = ["--tolerance", "1e-5", "--html", "page.html"]
+    result = torchrun("-m", "precision_hooks", "compare", *flags, "train.py", body=body)
+    assert result.returncode == 1 and Path("page.html").exists(), result.stderr
+    assert result.stderr.count("precision_hooks: failed") == 1, result.stderr
+    assert "failed on rank 1: the output's error is" in result.stderr
 
 
 def test_keep_fp32_comes_before_ddp():

@@ -19,6 +19,7 @@ from ..rules import RULES
 from ..util.files import PAGE, REPORT
 from ..util.names import coloured
 from .output import write_file
+from .ranks import LastMeeting
 
 # The script's guards still apply the options that change the run, and tell what they find before the first step.
 _FOR_GUARDS = {"compare": "off", "watch_steps": 0, "fail_on": "never"}
@@ -35,14 +36,20 @@ def compare_script(
 ) -> int:
     """Returns the exit status: 1 for what `Comparison.check` would raise for, and 2 for bad usage."""
     options, comparison = parse_options(*layers, rules=RULES), Comparison()
-    ended = False
+    rank = os.environ.get("RANK")  # unset if the script starts the ranks, which then do not run this command
+    meeting, ended = LastMeeting(int(rank or 0)), False
+
+    def finish() -> None:
+        comparison.finish(options, _WITH_FLAGS)
+        if rank:
+            meeting.connect()
 
     def after_pass() -> None:
         """Again at every later pass, should the script catch it."""
         nonlocal ended
         if not ended:
             ended = True
-            comparison.finish(options, _WITH_FLAGS)
+            finish()
         launched.end_script()
 
     with Lifetime() as stack:
@@ -62,18 +69,25 @@ def compare_script(
             comparison.explain(error, options, _WITH_FLAGS)
             raise
         if not ended:
-            comparison.finish(options, _WITH_FLAGS)
+            finish()
             say("precision_hooks: the script ran no backward pass, so the models' outputs stand for the loss")
     problems = comparison.problems(tolerance, gradient_tolerance)
-    if os.environ.get("RANK", "0") == "0":
-        print(coloured(str(comparison), sys.stdout), flush=True)
-        for problem in problems:
-            say(f"precision_hooks: failed: {problem}")
-        wrote_page = write_file(html, comparison.to_html(), PAGE)
-        report = json.dumps(comparison.report.to_dict(), indent=2) + "\n"
-        if not (write_file(options.report_path, report, REPORT) and wrote_page):
-            return 2
-    return 1 if problems or comparison.findings else 0
+    failure = "\n".join([*problems, *map(str, comparison.findings)])
+    is_written = rank not in (None, "0") or _tell(comparison, problems, html, options.report_path)
+    meeting.leave(failure)
+    if not is_written:
+        return 2
+    return 1 if failure else 0
+
+
+def _tell(comparison: Comparison, problems: list[str], html: Path | None, report_path: Path | None) -> bool:
+    """False if a file could not be written."""
+    print(coloured(str(comparison), sys.stdout), flush=True)
+    for problem in problems:
+        say(f"precision_hooks: failed: {problem}")
+    wrote_page = write_file(html, comparison.to_html(), PAGE)
+    report = json.dumps(comparison.report.to_dict(), indent=2) + "\n"
+    return write_file(report_path, report, REPORT) and wrote_page
 
 
 def announce_to_guards(layers: list[dict[str, Any]], during: Lifetime, *, compares: bool) -> None:
