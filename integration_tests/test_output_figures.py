@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from integration_tests.support import Task, fit, loop
+from integration_tests.support import Task, fit, loop, plain_loop
 from precision_hooks import PrecisionError, PrecisionWarning, compare_to_float32, guard_model
 from precision_hooks.compat.calls import SUITS_COMPILE
 from precision_hooks.shadow import output_meter
@@ -314,3 +314,13 @@ def test_a_module_whose_child_ran_on_another_thread_is_never_called_exact():
     assert relative(result, (2 * net[0].layer(x)).tanh()) > 1e-3
     assert comparison.output_error is None and comparison.not_checked
     assert not any(told.error == 0 for told in comparison.modules.values())
+
+
+@pytest.mark.parametrize("compare", ["light", "full"])
+def test_a_guards_curve_leaves_out_an_error_that_began_on_another_thread(compare):
+    net = nn.Sequential(OnAnotherThread().requires_grad_(False), nn.Linear(16, 16))
+    optimizer = torch.optim.SGD(net[1].parameters(), 0.01)
+    with guard_model(net, optimizer, compare=compare, fail_on="never") as guard:
+        plain_loop(net, optimizer, [torch.randn(32, 16)] * 4, autocast=BF16, loss=lambda net, x: net(x).float().std())
+    assert guard.report.history and not any("output_error" in row for row in guard.report.history)
+    assert any("other threads" in entry for entry in guard.report.not_checked)

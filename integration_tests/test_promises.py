@@ -213,7 +213,8 @@ PLANTS = {f"{probe.__name__}.{event}": (probe, event) for probe in PROBES for ev
 PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] not in ("after_unseen_graph", "engine_step")}
 PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] != "interrupted"}  # it takes a run that dies
 PLANTS = {name: plant for name, plant in PLANTS.items() if Reason.FIRST_STEPS in plant[0].watches}
-del PLANTS["MatmulProbe.after_threaded_module"], PLANTS["ShadowProbe.free_memory"]  # they take threads, or no memory
+PLANTS = {name: plant for name, plant in PLANTS.items() if plant[1] != "after_threaded_module"}  # it takes threads
+del PLANTS["ShadowProbe.free_memory"]  # it takes a lack of memory
 PLANTS = {name: plant for name, plant in PLANTS.items() if not name.startswith("KeptProbe")}  # it takes fp32_modules
 del PLANTS["BackwardProbe.verdict"]  # its first `step` ends it
 PLANTS |= {f"Resolver.{name}": (Resolver, name) for name in ("from_models", "from_ops")}

@@ -130,6 +130,10 @@ class Recorder(Listener):
         self._safely(self.shadow.after_module, module)
         self._safely(self._note_module, module, result)
 
+    def after_threaded_module(self, module: nn.Module, result: Any) -> None:
+        """Its error is not known, and any op from here on may read its result."""
+        self.shadow.lose_track()
+
     def read_back(self, tensor: torch.Tensor) -> None:
         if (dense := plain(tensor)) is not None:
             self._read_back += self.current.graph.writers([dense])
@@ -259,10 +263,6 @@ class FullRecorder(Recorder):
         with hidden_from_modes():
             self._safely(untracked, self._measure_module, module, result)
         super().after_module(module, result)
-
-    def after_threaded_module(self, module: nn.Module, result: Any) -> None:
-        """Its error is not known, and any op from here on may read its result."""
-        self.shadow.lose_track()
 
     def before_backward(self, call: BackwardCall, during: Lifetime) -> None:
         super().before_backward(call, during)

@@ -64,6 +64,10 @@ class ShadowProbe(Probe):
         if self._recorder:
             self._recorder.after_module(module, result)
 
+    def after_threaded_module(self, module: nn.Module, result: Any) -> None:
+        if self._recorder:
+            self._recorder.after_threaded_module(module, result)
+
     def read_back(self, tensor: torch.Tensor) -> None:
         if self._recorder:
             self._recorder.read_back(tensor)
