@@ -334,19 +334,40 @@ def test_accelerates_silent_fallback_on_a_device_without_fp8(monkeypatch):
         loop(mlp(), BATCHES, "fp8", loss=squares, options={"fail_on": "error"})
 
 
-def test_transformers_trainer_with_fp8_from_the_launcher(monkeypatch):
+def under_trainer(net):
+    """Unlike `hf_trainer`, it keeps the launcher's variable."""
     from transformers import Trainer, TrainingArguments
 
-    def run():
-        reset_accelerate()
-        guard, rows = PrecisionGuard(fail_on="never"), [{"input_ids": ids, "labels": ids} for ids in sentences(1)[0]]
-        Trainer(llama(), TrainingArguments(**training_settings()), train_dataset=rows * 4, callbacks=[guard]).train()
-        return guard.report
+    reset_accelerate()
+    guard, rows = PrecisionGuard(fail_on="never"), [{"input_ids": ids, "labels": ids} for ids in sentences(1)[0]]
+    Trainer(net, TrainingArguments(**training_settings()), train_dataset=rows * 4, callbacks=[guard]).train()
+    return guard.report
+
+
+def test_transformers_trainer_with_fp8_from_the_launcher(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
+    fix = finding(under_trainer(llama()), "stale-optimizer").fix
+    assert "AORecipeKwargs" not in fix  # a Trainer builds its own Accelerator
+    monkeypatch.setenv(*re.match(r"set (\w+)=(\w+)", fix).groups())
+    report = under_trainer(llama())
+    assert rules(report) == [] and report.flops["float8"] == pytest.approx(llama_share(13), rel=0.01)
+
+
+def test_a_trainer_is_told_to_convert_what_accelerate_leaves_out(monkeypatch):
+    class TwoLayers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.layers = nn.Embedding(48, 32), mlp(32, 64, 48)
+
+        def forward(self, input_ids, labels):
+            return {"loss": F.cross_entropy(self.layers(self.embedding(input_ids)).mT, labels)}
 
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
-    monkeypatch.setenv(*re.match(r"set (\w+)=(\w+)", finding(run(), "stale-optimizer").fix).groups())
-    report = run()
-    assert rules(report) == [] and report.flops["float8"] == pytest.approx(llama_share(13), rel=0.01)
+    fix = finding(under_trainer(TwoLayers()), "precision-ignored").fix
+    assert "convert_to_float8_training before the trainer is built" in fix and "AORecipeKwargs" not in fix
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    report = under_trainer(convert(TwoLayers()))
+    assert (report.precision, rules(report)) == ("fp8", [])
 
 
 def test_emulated_mxfp8():

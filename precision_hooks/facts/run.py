@@ -37,6 +37,7 @@ class Wording(NamedTuple):
     compensate: str = "use an optimizer with Kahan summation or stochastic rounding"
     cast_when: str = "before the optimizer is built"  # so that nothing casts the weights back
     cast_by: tuple[str, torch.dtype] | None = None  # a setting of the framework's that has cast the model, and to what
+    builds_accelerator: bool = True  # the script does, and so can give it a recipe for fp8
     has_flags: bool = False  # the guard's options come from the command line
 
 

@@ -53,6 +53,11 @@ def how_to_convert(layers: Sequence[LayerWork], run: Run, *, has_some: bool = Fa
 
 def _convert(run: Run, *, has_some: bool) -> str:
     """For layers that nothing keeps out of fp8."""
+    if is_converted_by_accelerate(run) and not run.settings.wording.builds_accelerator:
+        return (
+            "ask for bf16, and call torchao.float8.convert_to_float8_training before the trainer is built, "
+            "with a module_filter_fn that returns True for these layers"
+        )
     if is_converted_by_accelerate(run):
         return "give Accelerator an AORecipeKwargs(module_filter_func=...) that returns True for these layers"
     if has_some:

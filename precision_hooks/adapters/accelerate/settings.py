@@ -70,9 +70,10 @@ def _ask_for(precision: Precision, *, has_trainer: bool, mode: str, launcher: st
     """At the place that sets the present `mode`, so that the two do not contradict each other."""
     if (wanted := precision.accelerate) is None:
         return None
-    if mode == launcher != "no" and "ACCELERATE_DYNAMO_BACKEND" in os.environ:  # transformers 4 sets the first too
+    is_launchers = mode == launcher != "no" and "ACCELERATE_DYNAMO_BACKEND" in os.environ  # transformers 4 sets one too
+    if is_launchers or (has_trainer and wanted == "fp8"):
         return f"accelerate launch --mixed_precision {wanted}"
-    if has_trainer and wanted in ("bf16", "fp16", "no"):
+    if has_trainer:
         flags = {name: name == wanted for name in ("bf16", "fp16") if name in (wanted, mode)} or {"bf16": False}
         return f"TrainingArguments({', '.join(f'{name}={value}' for name, value in flags.items())})"
     return f'Accelerator(mixed_precision="{wanted}")'
@@ -80,7 +81,7 @@ def _ask_for(precision: Precision, *, has_trainer: bool, mode: str, launcher: st
 
 def _for_trainer(wording: Wording, trainer: Any) -> Wording:
     """TRL's trainers cast adapters when they are built. An evaluation outside `train` may cast the whole model."""
-    wording = wording._replace(compensate=_KAHAN, cast_when="after the trainer is built")
+    wording = wording._replace(compensate=_KAHAN, cast_when="after the trainer is built", builds_accelerator=False)
     for flag, dtype in (("fp16_full_eval", torch.float16), ("bf16_full_eval", torch.bfloat16)):
         if getattr(trainer.args, flag, False) and trainer.callback_handler.eval_dataloader is not None:
             return wording._replace(cast_by=(f"{flag}=True from TrainingArguments", dtype))
