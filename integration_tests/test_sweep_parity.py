@@ -85,6 +85,17 @@ def in_int8():
     return reference, torch.no_grad()(candidate), args
 
 
+def in_nf4():
+    bnb = pytest.importorskip("bitsandbytes")
+    reference = pairs.model_of("llama")
+    attention = (candidate := copy.deepcopy(reference)).model.layers[0].self_attn
+    weight = attention.q_proj.weight
+    packed = bnb.nn.Linear4bit(*weight.T.shape, bias=False, compute_dtype=weight.dtype, quant_type="nf4")
+    packed.load_state_dict(attention.q_proj.state_dict())
+    attention.q_proj = packed.to("cpu")
+    return pairs.logits(reference), pairs.logits(candidate), (pairs.IDS,)
+
+
 def with_a_chunked_loss():
     model = pairs.model_of("llama")
 
@@ -136,6 +147,7 @@ OTHERS = {
         QUERY,
     ),
     "int8 weights": (in_int8, "less-exact", f"{QUERY}.weight"),
+    "nf4 weights": (in_nf4, "less-exact", f"{QUERY}.weight"),
     "a router's bias": (with_a_rounded_router_bias, "less-exact", "model.layers.1.mlp.gate.e_score_correction_bias"),
     "left padding without positions": (left_padded_without_positions, "different", "transformer.wpe"),
 }

@@ -15,6 +15,7 @@ _WRAPPED = frozenset(
     {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "_original_module"}
 )
 _WRAPPERS_OF_MODULE = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+_PACKED_DTYPES = (torch.int8, torch.uint8, torch.int32)
 _SHARED_HOOK = -1  # torch counts its own from 0
 _MAX_PATHS = 128  # to one module: nested sharing has exponentially many
 
@@ -152,6 +153,16 @@ def is_quantized(tensor: torch.Tensor) -> bool:
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return any(isinstance(p, torch.Tensor) and (not p.is_floating_point() or is_quantized(p)) for p in parts)
     return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
+
+
+def holds_integer_weights(module: nn.Module) -> bool:
+    """Whether it is a quantized layer, of any library. A plain 8-bit float is a cast, and does not count."""
+    if "_packed_params" in module._modules or "_packed_params" in vars(module):  # torch.ao's
+        return True
+    return any(
+        tensor.dim() > 1 and (tensor.dtype in _PACKED_DTYPES or (is_quantized(tensor) and tensor.dtype.itemsize > 1))
+        for _, tensor, _ in registered(module)
+    )
 
 
 def weight_hooks(module: nn.Module) -> Iterator[Any]:

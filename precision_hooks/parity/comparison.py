@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
+from ..compat.walk import holds_integer_weights
 from ..errors import PrecisionValueError
 from ..float32 import NoFloat32Run
 from ..report.parity import BACKWARD, DIFFERENT, IDENTICAL, LESS_EXACT, ROUNDING, WEIGHTS, Verdict
+from ..report.table import percent
 from ..util.names import count
 from .differences import Start, find_difference, is_within
 from .exactness import Errors
@@ -19,6 +21,7 @@ from .limits import MOST_LIMIT, SAME, Limits
 from .modes import Nudges
 from .names import ModuleNames, Renames
 from .pairs import NamedRun, RunPair
+from .relations import WORST_QUANTIZATION
 from .rows import RowMatcher
 from .runs import Implementation, RunRecord
 from .ties import SettledTies, SoftReluGradients
@@ -69,19 +72,39 @@ class ImplementationRuns:
 
     def judge(self) -> Judgement:
         start = self._difference_in_float32()
+        if start is not None and (judgement := self._judge_quantized(start)):
+            return judgement
         if start is not None and self._may_be_a_cast(start):
-            self.unproved.append(
-                f"the weights in {start.pair.name if start.pair and start.pair.name else 'the model'} are stored in "
-                "another form and in 16 bits, so the float32 runs do not have the same weights"
-            )
-            self.float32, start = None, None
-            self.errors = self.errors and (self.errors[0], self._pair(self.errors[0].reference, self.real.other))
+            self._give_up_float32(start, "stored in another form and in 16 bits")
+            start = None
         judgement = Judgement(DIFFERENT, start) if start else self._judge_by_errors()
         if judgement.start is not None:
             self._check_draws(judgement.start)
             if start is None and self.float32 is None:
                 self._check_repeatable(self.real, (0, 1), lambda side: side.run_for_real(backward=False))
         return judgement
+
+    def _judge_quantized(self, start: Start) -> Judgement | None:
+        """A layer that rounds to integers does so in float32 too. That is no bug, within what four bits explain."""
+        pair = start.pair
+        if pair is None or not pair.other or start.where == BACKWARD or (pair.gap or 0) > WORST_QUANTIZATION:
+            return None
+        in_reference, in_candidate = (holds_integer_weights(calls[0].module) for calls in (pair.reference, pair.other))
+        if in_reference == in_candidate or (in_reference and _output_gap(self.real) > WORST_QUANTIZATION):
+            return None
+        if in_reference:
+            self.unproved.append(_other_weights(start, "quantized in the reference"))
+            self.float32 = None
+            return Judgement(ROUNDING)
+        self._give_up_float32(start, "quantized")
+        evidence = f"it is quantized, which moves the layer's output by {percent(pair.gap or 0)}"
+        return Judgement(LESS_EXACT, Start(WEIGHTS, f"{pair.name}.weight".lstrip("."), evidence))
+
+    def _give_up_float32(self, start: Start, how_stored: str) -> None:
+        """The candidate's error is then from the reference's float32 run."""
+        self.unproved.append(_other_weights(start, how_stored))
+        self.float32 = None
+        self.errors = self.errors and (self.errors[0], self._pair(self.errors[0].reference, self.real.other))
 
     def _difference_in_float32(self) -> Start | None:
         is_compiled = any(side.is_compiled for side in self.sides)
@@ -277,6 +300,11 @@ class ImplementationRuns:
 
     def _pair(self, reference: NamedRun, other: NamedRun) -> RunPair:
         return RunPair(reference, other, self._matcher, self.logits)
+
+
+def _other_weights(start: Start, how_stored: str) -> str:
+    place = start.pair.name if start.pair and start.pair.name else "the model"
+    return f"the weights in {place} are {how_stored}, so the float32 runs do not have the same weights"
 
 
 def _settle_ties() -> list[AbstractContextManager[Any]]:

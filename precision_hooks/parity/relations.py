@@ -8,12 +8,12 @@ import torch
 
 from ..compat.reruns import is_wrapper
 from ..compat.walk import is_quantized, quantized_as
-from ..policy.formats import FLOAT32, format_of, is_16_bit
+from ..policy.formats import FLOAT32, format_of, is_8_bit, is_16_bit
 from ..report.table import percent
 
 _PASSED_THROUGH = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
 _GLANCE = 256  # values, which rule out most relations
-_WORST_QUANTIZATION = 0.25  # relative; four bits stay within half of it
+WORST_QUANTIZATION = 0.25  # relative; four bits stay within half of it
 
 
 class Kinship(Enum):
@@ -55,6 +55,9 @@ def dense(tensor: torch.Tensor) -> torch.Tensor | None:
 def relate(reference: torch.Tensor, candidate: torch.Tensor) -> Relation:
     if reference is candidate:
         return Relation(Kinship.EQUAL)
+    if _is_packed(reference) != _is_packed(candidate):
+        packed, whose = (reference, " in the reference") if _is_packed(reference) else (candidate, "")
+        return Relation(Kinship.UNREADABLE, f"is quantized to {quantized_as(packed)}{whose}")
     ours, theirs = dense(reference), dense(candidate)
     if ours is None or theirs is None:
         return Relation(Kinship.UNREADABLE, "cannot be read")
@@ -71,9 +74,14 @@ def relate(reference: torch.Tensor, candidate: torch.Tensor) -> Relation:
     if ours.shape != theirs.shape:
         return Relation(Kinship.OTHER_SHAPE, f"has the shape {tuple(theirs.shape)}, not {tuple(ours.shape)}")
     found = _other_values(ours, theirs)
-    if is_quantized_here and found.gap < _WORST_QUANTIZATION:
+    if is_quantized_here and found.gap < WORST_QUANTIZATION:
         return Relation(Kinship.ROUNDED, f"rounded to {quantized_as(candidate)}")
     return found
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """As bitsandbytes does it: the tensor shows its integers, and only its layer knows what they stand for."""
+    return is_quantized(tensor) and not is_wrapper(tensor) and not is_8_bit(tensor.dtype)
 
 
 def _equal_or_cast(ours: torch.Tensor, theirs: torch.Tensor) -> Relation | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..compat.walk import registered
-from ..report.parity import DIFFERENT, Gaps, Parity
+from ..report.parity import DIFFERENT, WEIGHTS, Gaps, Parity
 from ..report.table import NATS, RELATIVE
 from ..util.names import count, summarize
 from .comparison import ImplementationRuns, Judgement
@@ -12,8 +12,10 @@ from .names import Renames
 from .pairs import RunPair
 from .relations import Kinship
 from .rows import RowDistances
+from .settings import other_settings
 
 _KERNEL_ROUNDING = 0.01  # the most that a cast inside a kernel makes of a gap
+_MOST_SETTINGS = 3
 _BLUNT = 10  # times the usual limit, from which the user is told that it was raised
 
 
@@ -44,9 +46,30 @@ def summarize_runs(runs: ImplementationRuns, judgement: Judgement, renames: Rena
         gradient=Gaps(*(each.relative if each else None for each in totals)) if runs.has_backward else None,
         gradients={name: gaps(leaves, name) for name in leaves[0] | leaves[1]},
         weights={each.name: each.relation.words.removeprefix("is ") for each in weights},
-        remarks=tuple(runs.remarks),
+        remarks=(*runs.remarks, *_settings_at_the_start(runs, judgement)),
         not_checked=list(_not_checked(runs, judgement, renames)),
     )
+
+
+def _settings_at_the_start(runs: ImplementationRuns, judgement: Judgement) -> list[str]:
+    start = judgement.start
+    if start is None or start.where == WEIGHTS:
+        return []
+    return [f"{each}." for each in other_settings(runs.names) if each.module == start.name][:_MOST_SETTINGS]
+
+
+def _idle_settings(runs: ImplementationRuns) -> Iterator[str]:
+    """A wrong epsilon, say, may be too small to show beside this input's activations."""
+    numbers = [each for each in other_settings(runs.names) if isinstance(each.reference, float)]
+    if numbers:
+        more = f" (and {count(len(numbers) - 1, 'more such setting')})" if len(numbers) > 1 else ""
+        yield _whether_it_matters(f"{numbers[0]}{more}", runs)
+
+
+def _whether_it_matters(difference: str, runs: ImplementationRuns) -> str:
+    if runs.float32 is None:
+        return f"whether it matters that {difference}"
+    return f"other inputs: on this one it makes no difference that {difference}"
 
 
 def _not_checked(runs: ImplementationRuns, judgement: Judgement, renames: Renames) -> Iterator[str]:
@@ -63,6 +86,8 @@ def _not_checked(runs: ImplementationRuns, judgement: Judgement, renames: Rename
         yield "the output, which is not finite in the reference"
     yield from _unmatched(runs, renames)
     yield from _about_weights(runs, judgement)
+    if judgement.verdict != DIFFERENT:
+        yield from _idle_settings(runs)
     limit = max((runs.limits.of_output(path) for path in runs.real.reference.run.outputs), default=SAME)
     if judgement.verdict != DIFFERENT and limit > _BLUNT * SAME:
         yield f"gaps below {limit:.0e}, since the reference amplifies float32's own rounding to near that"
@@ -112,6 +137,6 @@ def _about_weights(runs: ImplementationRuns, judgement: Judgement) -> Iterator[s
         yield f"{count(len(unreadable), 'weight')} whose values cannot be read: {summarize(unreadable, 110)}"
     changed = [each.name for each in weights.changed if not each.relation.is_cast_at_most]
     if changed and judgement.verdict != DIFFERENT:
-        yield f"other inputs: on this one it makes no difference that {summarize(changed, 110)} differs"
+        yield _whether_it_matters(f"{summarize(changed, 110)} {'differs' if len(changed) == 1 else 'differ'}", runs)
     if weights.frozen_on_one_side and runs.has_backward:
         yield f"the gradients of {summarize(weights.frozen_on_one_side, 110)}, which only one side trains"

@@ -54,11 +54,14 @@ class Weights:
         self._sides, self._names = (reference, candidate), names
         ours, theirs = list(_weights(names.reference, reference)), list(_weights(names.candidates_own, candidate))
         self._paired: tuple[set[torch.Tensor], set[torch.Tensor]] = set(), set()
+        self._paired_by_value: list[tuple[Weight, Weight]] = []
         self._pair_by_name(ours, theirs, renames)
         self._pair_by_value(ours, theirs)
         self._pair_by_place(ours, theirs)
+        self._leave_out_reparametrized(ours, theirs)
         for side, weights in enumerate((ours, theirs)):
-            self.alone[side].extend(self._alone(each, side) for each in self._left(weights, side) if each.module)
+            left = (each for each in self._left(weights, side) if each.module is not None)
+            self.alone[side].extend(self._alone(each, side) for each in left)
         for weight in ours:
             if weight.tensor in self.leaf_names[0] and weight.module is not None:
                 self.owners.setdefault(self.leaf_names[0][weight.tensor], []).append(names.reference[weight.module])
@@ -101,6 +104,7 @@ class Weights:
                     relation = relate(weight.tensor, other.tensor)
                     if relation.is_cast_at_most:
                         self._add(weight, other, relation, compares_gradients=_is_distinctive(whole.tensor))
+                        self._paired_by_value.append((weight, other))
                         continue
                 if found:
                     self._add_fused(whole, found, side)
@@ -117,6 +121,15 @@ class Weights:
         for (module, *_), (one, other) in left.items():
             if module is not None and len(one) == len(other) == 1:
                 self._add(one[0], other[0], relate(one[0].tensor, other[0].tensor))
+
+    def _leave_out_reparametrized(self, ours: Sequence[Weight], theirs: Sequence[Weight]) -> None:
+        """The direction of `weight_norm` starts with the plain weight's values, but has another gradient."""
+        for side, weights in enumerate((ours, theirs)):
+            has_more = {each.module for each in self._left(weights, side) if each.tensor.requires_grad} - {None}
+            for weight, other in self._paired_by_value:
+                if (weight, other)[side].module in has_more:
+                    self.leaf_names[0].pop(weight.tensor, None)
+                    self.leaf_names[1].pop(other.tensor, None)
 
     def _left(self, weights: Sequence[Weight], side: int) -> list[Weight]:
         return list({each.tensor: each for each in weights if each.tensor not in self._paired[side]}.values())

@@ -231,6 +231,54 @@ def test_fused_weights_are_found_by_their_values(order):
     assert found(compare(Fused(split, with_gradient(lambda gradient: 2 * gradient))))[:2] == ("different", "backward")
 
 
+def test_a_setting_that_differs_is_told_whether_or_not_it_shows():
+    reference, candidate, args = twins()
+    candidate.blocks[1].norm.eps = 1e-3
+    assert "blocks.1.norm.eps is 0.001 in the candidate and 1e-05 in the reference" in str(
+        compare_implementations(reference, candidate, args).remarks
+    )
+    parity = compare_implementations(reference, candidate, (args[0] * 1e6,))
+    assert parity.verdict == "identical" and "no difference that blocks.1.norm.eps is 0.001" in parity.not_checked[0]
+
+
+class Int8Linear(nn.Module):
+    def __init__(self, linear, factor=1):
+        super().__init__()
+        scales = linear.weight.detach().float().abs().amax(1, keepdim=True) / 15
+        self.register_buffer("qweight", (linear.weight.detach() / scales).round().to(torch.int8))
+        self.register_buffer("scales", scales * factor)
+        self.bias = linear.bias
+
+    def forward(self, x):
+        return F.linear(x, (self.qweight * self.scales).to(x.dtype), self.bias)
+
+
+def test_a_quantized_layer_is_less_exact_and_no_bug():
+    reference, candidate, args = twins()
+    candidate.head = Int8Linear(candidate.head)
+    parity = compare_implementations(reference, candidate, args)
+    assert found(parity) == ("less-exact", "weights", "head.weight")
+    exact = copy.deepcopy(reference).float()(args[0].float())
+    assert parity.candidate_error == pytest.approx(relative(candidate(*args), exact), rel=0.01)
+    assert parity.float32_gap is None and "could hide" in parity.not_checked[0]
+    assert compare_implementations(candidate, reference, args).verdict == "rounding"
+
+
+def test_a_quantized_layer_with_a_wrong_scale_is_a_bug():
+    reference, candidate, args = twins()
+    candidate.head = Int8Linear(candidate.head, factor=2)
+    assert compare_implementations(reference, candidate, args).verdict == "different"
+    assert compare_implementations(candidate, reference, args).verdict == "different"
+
+
+def test_a_weight_norm_has_other_gradients_and_is_no_bug():
+    reference, candidate, args = twins(torch.float32)
+    nn.utils.parametrizations.weight_norm(candidate.blocks[1].up)
+    for pair in ((reference, candidate), (candidate, reference)):
+        parity = compare_implementations(*pair, args)
+        assert parity.verdict == "rounding" and "blocks.1.up.bias" in parity.gradients
+
+
 def test_a_renamed_tree_and_a_wrapper():
     reference, inner, args = twins()
     inner.blocks[1].norm.eps = 1e-2
