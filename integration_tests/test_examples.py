@@ -90,6 +90,8 @@ def test_python_blocks_run(page, monkeypatch):
     """The pages take a `model`, a LightningModule `module` and a `loader` for granted."""
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
     for block in blocks(page, "python"):
+        if "torchao" in block:
+            pytest.importorskip("torchao")
         scope = {"torch": torch, "model": Net(), "module": Task(Net()), "loader": loader(points(4))}
         exec(compile(block, str(page), "exec"), scope)
         for test in [value for name, value in scope.items() if name.startswith("test_")]:
