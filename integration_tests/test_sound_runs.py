@@ -14,8 +14,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from integration_tests.support import Task, fp16_plugin, loader, loop, trainer_with
-from precision_hooks import PrecisionGuard, guard_accelerator
+from integration_tests.support import Task, fp16_plugin, loader, loop, plain_loop, trainer_with
+from precision_hooks import PrecisionGuard, guard_accelerator, guard_model
 from tests.support import (
     BF16,
     Net,
@@ -383,6 +383,24 @@ def test_a_compiled_lightning_module_with_inductor():
     guarded = run(guard)
     assert guarded == run(None) and guarded[1] > 0
     assert (rules(guard.report), own_faults(guard.report)) == ([], [])
+
+
+def ctc(net, batch):
+    frames = net(batch)
+    return F.ctc_loss(frames.float().log_softmax(-1), torch.ones(2, 3, dtype=torch.long), [8, 8], [3, 2])
+
+
+def with_tangents(net, batch):
+    return sum(each.float().square().mean() for each in torch.func.jvp(net, (batch,), (torch.ones_like(batch),)))
+
+
+@pytest.mark.parametrize("loss", [ctc, with_tangents])
+def test_tensors_that_torch_makes_without_an_op_leave_nothing_unchecked(loss):
+    net = nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 5))
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    with guard_model(net, optimizer) as guard:
+        plain_loop(net, optimizer, [torch.randn(8, 2, 4)] * 4, autocast=BF16, loss=loss)
+    assert (rules(guard.report), guard.report.not_checked) == ([], [])
 
 
 def test_the_users_own_autocast_names_a_default_run():

@@ -15,7 +15,7 @@ from ..trace.op_table import Kind, OpInfo, only_moves
 from .counterparts import counterpart_of
 from .store import wide
 
-_NOTHING_TO_ROUND = frozenset({"zero", "ones", "ones_like", "new_ones", "eye"})
+_NOTHING_TO_ROUND = frozenset({"zero", "ones", "ones_like", "new_ones", "eye", "_efficientzerotensor"})
 _DRAWS = ("bernoulli", "poisson", "binomial")  # from their input, by a comparison
 # These hold one kernel's private state, laid out for the dtype that it ran in.
 _OPAQUE_ARGUMENTS = frozenset({"reserve", "reserveSpace", "weight_buf", "dropout_state"})

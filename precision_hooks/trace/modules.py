@@ -141,8 +141,14 @@ def users_line() -> str:
 
 
 def users_locals() -> tuple[str, list[object]]:
-    """The name of the user's function that is running, and the values of its variables."""
-    for frame in filter(is_users, frames()):
-        name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
-        return name.rpartition("<locals>.")[2], list(local_values(frame).values())
+    """The name of the user's function that is running, and the values of its variables.
+
+    Inside torch.nn.functional it has none: `ctc_loss`, for one, fills a tensor of lengths without an op.
+    """
+    for frame in frames():
+        if frame.f_globals is vars(nn.functional):
+            return frame.f_code.co_name, []
+        if is_users(frame):
+            name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+            return name.rpartition("<locals>.")[2], list(local_values(frame).values())
     return "", []
