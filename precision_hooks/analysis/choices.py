@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from ..facts import ChangedChoice
 from ..policy.formats import is_8_bit, is_low_precision
 from ..policy.precision import dtype_name
-from ..report.table import Choice, percent
+from ..report.table import Choice
+from ..report.text import percent
 from ..shadow.choices import CLIPS, WHOLE_NUMBERS, ChoiceNote
 from ..trace.graph import walk
 from ..trace.op import Node, Phase

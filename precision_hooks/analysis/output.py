@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..facts import Amplification, Fault, Key
-from ..report.table import NATS, percent
+from ..report.text import NATS, percent
 from ..shadow.distance import Distance
 from ..shadow.output import final_outputs
 from ..shadow.output_meter import OutputNote

@@ -25,7 +25,8 @@ from ..policy.formats import is_16_bit
 from ..policy.precision import precision_of
 from ..report import Finding, Report
 from ..report.page import render_page
-from ..report.table import NOT_MEASURED, Table, amount, percent, signed
+from ..report.table import Table
+from ..report.text import NOT_MEASURED, amount, percent, signed
 from ..trace.listeners import Listener
 from ..trace.op import Op, Phase
 from ..trace.session import OLD_TORCH

@@ -13,7 +13,7 @@ from ..compat.walk import holds_integer_weights
 from ..errors import PrecisionValueError
 from ..float32 import NoFloat32Run
 from ..report.parity import BACKWARD, DIFFERENT, IDENTICAL, LESS_EXACT, ROUNDING, WEIGHTS, Verdict
-from ..report.table import percent
+from ..report.text import percent
 from ..util.names import count
 from .differences import Start, find_difference, is_within
 from .exactness import Errors

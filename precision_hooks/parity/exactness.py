@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..policy.formats import FLOAT32, Format, format_of
 from ..report.parity import BACKWARD, FORWARD
-from ..report.table import percent
+from ..report.text import percent
 from .backward import backward_order, leaves_by_pair
 from .calls import MAIN
 from .differences import Start

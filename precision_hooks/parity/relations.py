@@ -9,7 +9,7 @@ import torch
 from ..compat.reruns import is_wrapper
 from ..compat.walk import is_quantized, quantized_as
 from ..policy.formats import FLOAT32, format_of, is_8_bit, is_16_bit
-from ..report.table import percent
+from ..report.text import percent
 
 _PASSED_THROUGH = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
 _GLANCE = 256  # values, which rule out most relations

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..compat.walk import registered
 from ..report.parity import DIFFERENT, WEIGHTS, Gaps, Parity
-from ..report.table import NATS, RELATIVE
+from ..report.text import NATS, RELATIVE
 from ..util.names import count, summarize
 from .comparison import ImplementationRuns, Judgement
 from .limits import SAME

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .markup import label, text
-from .table import Row, Table, percent
+from .table import Row, Table
+from .text import percent
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 280, 56, 16, 16, 28
 _MOST_POINTS = 1200

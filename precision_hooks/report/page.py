@@ -7,7 +7,8 @@ from ..util.names import summarize
 from .chart import error_chart
 from .finding import CODE, Finding
 from .markup import text
-from .table import Grid, Table, figures
+from .table import Table, figures
+from .text import Grid
 
 _SHOWN = 10
 _MODULE_LEGEND = {

@@ -11,7 +11,7 @@ from ..errors import PrecisionRuntimeError, PrecisionValueError
 from ..util.names import printable, summarize
 from .page import HasPage, render_verdict
 from .parity_chart import gap_chart
-from .table import NATS, NOT_MEASURED, RELATIVE, Grid, aligned, percent
+from .text import NATS, NOT_MEASURED, RELATIVE, Grid, aligned, percent
 
 Verdict = Literal["identical", "rounding", "less-exact", "different"]
 Where = Literal["weights", "forward", "backward"]

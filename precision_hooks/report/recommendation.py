@@ -9,7 +9,7 @@ from ..policy.formats import FLOAT16
 from ..util.names import printable
 from ..util.patterns import Patterns
 from .page import HasPage, render_plans
-from .table import amount, number, percent
+from .text import amount, number, percent
 
 _WIDTH = 48  # of the modules' column. Longer patterns get a line of their own
 _NAME_COLUMNS = 2  # the first columns are set flush left

@@ -8,7 +8,7 @@ from ..errors import PrecisionRuntimeError
 from ..util.names import count
 from .page import HasPage, render_verdict
 from .parity import DIFFERENT, figure, fit, labelled
-from .table import NATS, Grid, aligned, signed
+from .text import NATS, Grid, aligned, signed
 
 Cause = Literal["temperature", "truncation", "shift"]
 TEMPERATURE: Final = "temperature"

@@ -1,4 +1,4 @@
-"""What a full comparison with float32 measured, as values, as plain data and as one screen of text."""
+"""What a full comparison with float32 measured, as values and as one screen of text."""
 
 import math
 import os
@@ -8,32 +8,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from ..util.names import count, printable, summarize
+from .table_format import from_plain, lowest_version, to_plain
+from .text import NOT_MEASURED, Grid, aligned, amount, number, percent, signed
 
 FLOAT16_LIMIT = 65504.0
-NOT_MEASURED = "not measured"
-NATS, RELATIVE = "nats", "relative"
 _LARGE_ERROR = 0.1  # in a module's output: the verdict mentions it
 _WORTH_TELLING = 0.05  # of a squared error: an unexplained rest, or one parameter's part
 _MAIN_SOURCE = 0.15  # of the gradient's squared error
 _REPEATED = 4  # calls of one op in one module, from which their number may be the cause
 _SHOWN = 8  # modules, or choices
 _SHOWN_OF_GRADIENTS = 3  # parameters, or places
-_NAME_WIDTH = 64  # a longer one gets a line of its own
-# Keys are left out where they are empty, so that a report is written in the lowest version that holds it.
-_ADDED_IN = {
-    3: frozenset(
-        {"is_lower_bound", "is_replayed", "share", "had_backward", "shadowed", "choices"}
-        | {"output_error", "output_unit", "kl_divergence", "worst_likely_token", "top_picks_differ"}
-    ),
-    4: frozenset(
-        {"is_sampled", "output_is_sampled", "output_leaves_out_choices", "output_of", "flops", "fp8_casts"}
-        | {"gradient_error", "parameters", "gradient_sources", "output_error_at_least", "gradient_error_at_least"}
-    ),
-}
-_MAY_BE_TEXT = frozenset(  # JSON has no inf and no NaN
-    {"error", "added", "largest", "loss", "float32_loss", "gradient_cosine", "gradient_error", "output_error", "part"}
-    | {"output_error_at_least", "gradient_error_at_least"}
-)
 
 
 @dataclass(frozen=True)
@@ -112,14 +96,6 @@ class EqualLayers(NamedTuple):
     share: float | None
 
 
-class Grid(NamedTuple):
-    """A small table below the modules'. Its first column holds names."""
-
-    columns: tuple[str, ...]
-    rows: Sequence[tuple[str, ...]]
-    shown: int  # on a terminal
-
-
 @dataclass(frozen=True)
 class Table:
     """`rows` are in the order in which the modules returned. What was not measured is None."""
@@ -190,9 +166,7 @@ class Table:
 
     @property
     def format_version(self) -> int:
-        plain = self.to_dict()
-        keys = {key for each in (plain, *plain["rows"]) for key in each}
-        return max((version for version, added in _ADDED_IN.items() if keys & added), default=2)
+        return lowest_version(self.to_dict())
 
     def summary(self) -> list[tuple[str, str]]:
         """Labelled lines. One without a label goes on from the line before."""
@@ -261,11 +235,11 @@ class Table:
         return "\n".join(map(printable, lines))
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(asdict(self))  # type: ignore[no-any-return]
+        return to_plain(asdict(self))  # type: ignore[no-any-return]
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Table":
-        values = _restored(data)
+        values = from_plain(data)
         lists = {
             "rows": Row,
             "choices": Choice,
@@ -274,7 +248,7 @@ class Table:
             "fp8_casts": Fp8Cast,
         }
         for key, kind in lists.items():
-            values[key] = tuple(kind(**_restored(each)) for each in values.get(key, ()))
+            values[key] = tuple(kind(**from_plain(each)) for each in values.get(key, ()))
         return cls(**values)
 
     def _output_lines(self) -> Iterator[tuple[str, str]]:
@@ -393,38 +367,10 @@ def figures(each: EqualLayers) -> tuple[str, str, str, str]:
     return each.dtype, signed(each.added if each.share is None else each.share), error_of(each), number(each.largest)
 
 
-def amount(error: float, unit: str | None) -> str:
-    """An output's error."""
-    if not math.isfinite(error):
-        return "inf or NaN"
-    return f"{error:.2g} nats" if unit == NATS else percent(error)
-
-
-def signed(share: float) -> str:
-    return f"-{percent(-share)}" if share <= -1e-4 else percent(abs(share))
-
-
 def error_of(each: Row | EqualLayers) -> str:
     if each.is_lower_bound:
         return f"at least {percent(each.error)}" if each.error else NOT_MEASURED
     return percent(each.error)
-
-
-def percent(share: float) -> str:
-    """Two digits: `0.39%`, `4.1%`, `28%`."""
-    if not math.isfinite(share):
-        return "nan" if math.isnan(share) else "inf"
-    if share >= 100:
-        return ">9999%"
-    if 0 < share < 1e-4:
-        return "<0.01%"
-    if share >= 0.0995 or not share:
-        return f"{share:.0%}"
-    return f"{share:.1%}" if share >= 0.00995 else f"{share:.2%}"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
 
 
 def _describe_source(source: GradientSource) -> str:
@@ -435,20 +381,6 @@ def _describe_source(source: GradientSource) -> str:
     if source.line:
         places.append(f"at {os.path.basename(source.line)}")
     return " ".join([f"about {percent(source.part)} comes from {op}", *places])
-
-
-def aligned(grid: Grid) -> Iterator[str]:
-    """Words go to the left of their columns, and figures to the right."""
-    cells = [tuple(map(printable, row)) for row in (grid.columns, *grid.rows[: grid.shown])]
-    name_width = max(len(row[0]) for row in cells if len(row[0]) <= _NAME_WIDTH)
-    widths = [max(len(row[at]) for row in cells) for at in range(1, len(grid.columns))]
-    for name, *values in cells:
-        if len(name) > name_width:
-            yield f"  {name}"
-            name = ""
-        columns = zip(values, widths, grid.columns[1:], strict=True)
-        padded = [text.ljust(width) if title == "dtype" else text.rjust(width) for text, width, title in columns]
-        yield "  " + "   ".join([name.ljust(name_width), *padded])
 
 
 def _part_of(parameters: Sequence[ParameterRow]) -> float:
@@ -465,26 +397,3 @@ def _quoted(name: str) -> str:
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if not _is_left_out(key, item)}
-    if isinstance(value, tuple):
-        return list(map(_plain, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _is_left_out(key: str, value: Any) -> bool:
-    is_empty = value is False or value in (None, (), {}, "")
-    return is_empty and any(key in added for added in _ADDED_IN.values())
-
-
-def _restored(data: Mapping[str, Any]) -> dict[str, Any]:
-    values = dict(data)
-    for key, value in values.items():
-        if isinstance(value, list):
-            values[key] = tuple(value)
-        elif key in _MAY_BE_TEXT and isinstance(value, str):
-            values[key] = float(value)
-    return values

@@ -6,7 +6,7 @@ from ..facts import Amplification, HiddenOverflow, Named, NonFiniteLoss, OpCall,
 from ..policy.formats import is_16_bit, is_low_precision
 from ..policy.precision import BF16_MIXED, dtype_name
 from ..report import Finding
-from ..report.table import percent
+from ..report.text import percent
 from ..util.patterns import suggest_modules
 from .base import Findings, Rule
 from .non_finite import NON_FINITE

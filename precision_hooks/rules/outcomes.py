@@ -6,7 +6,7 @@ import torch
 
 from ..facts import ChangedChoice, FrozenChange, LostMerge, OpCall, RoundedResult, Run, RunningSum
 from ..policy.precision import dtype_name
-from ..report.table import number, percent
+from ..report.text import number, percent
 from ..util.names import count
 from .base import Findings, Rule, by_model
 from .updates import LOST_UPDATES

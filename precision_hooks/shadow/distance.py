@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..report.table import NATS, RELATIVE
+from ..report.text import NATS, RELATIVE
 
 _LIKELY = 0.1  # the probability from which a token's own error is worth telling
 _PIECE = 1 << 21  # values that are widened at a time

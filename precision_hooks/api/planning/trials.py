@@ -22,7 +22,8 @@ from ...float32.sandbox import Sandbox, SandboxMode
 from ...policy.formats import is_16_bit, is_low_precision
 from ...policy.precision import FP8, FP32, dtype_name
 from ...report.recommendation import Plan
-from ...report.table import RELATIVE, Table
+from ...report.table import Table
+from ...report.text import RELATIVE
 from ...rules.ignored import IGNORED
 from ...shadow.distance import Distance
 from ...shadow.output import Outputs, outputs_of
