@@ -171,6 +171,19 @@ def offset_keys_in_attention_that_is_written_out_in_float32(size, is_faulty):
 
 
 @case()
+def alibi_from_absolute_positions(size, is_faulty):
+    def attend(layer, x):
+        query = heads(layer(x), size)
+        places = 4096.0 + torch.arange(x.size(1))
+        slopes = 2 ** -torch.linspace(1, 8, query.size(1))[:, None, None]
+        bias = (slopes * (places if is_faulty else places - places[:, None])).to(BF16)
+        causal = torch.full((x.size(1), x.size(1)), -math.inf, dtype=BF16).triu(1)
+        return F.scaled_dot_product_attention(query / 4, query.flip(-1), query, attn_mask=(bias + causal)[None])
+
+    return Model(attend, linear(size.width, size.width)), text(size)
+
+
+@case()
 def offset_scores_in_pooling_over_time(size, is_faulty):
     def pool(score, x):
         return score(x).float().softmax(1).mT @ x
@@ -291,6 +304,17 @@ def fourier_features_of_pixels(size, is_faulty):
     layers = nn.Conv2d(3, size.channels, 1), nn.Conv2d(size.channels, 3, 3)
     nn.init.normal_(layers[0].weight, std=60.0)
     return Model(features, *layers), image(size)
+
+
+@case()
+def small_angles_from_a_rounded_cosine(size, is_faulty):
+    def angles(layer, x):
+        one = F.normalize(layer(x).float(), dim=-1)
+        other = F.normalize(one + 0.04 * one.flip(-1), dim=-1)
+        cosines = torch.einsum("...d,...d", one, other) if is_faulty else (one * other).sum(-1)
+        return cosines.float().clamp(-1 + 1e-6, 1 - 1e-6).acos()
+
+    return Model(angles, linear(size.width, size.width)), text(size)
 
 
 # Overflows

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from integration_tests import sizes
 from integration_tests.support import Task, fit, fp16_plugin, loop
 from precision_hooks import Report, compare_to_float32, guard_model
 from precision_hooks.observe import passes as budget
@@ -155,6 +156,17 @@ class Rotary(nn.Module):
     def forward(self, x):
         angles = (torch.arange(1024.0)[:, None] @ torch.logspace(0, -2, 4)[None]).float()
         return x * torch.cat([angles.cos(), angles.sin()], 1)[-len(x) :].to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [("alibi_from_absolute_positions", "the cast to bfloat16"), ("offset_keys_in_attention_with_padding", "linear")],
+)
+def test_attentions_error_is_traced_to_its_bias_or_to_its_keys(name, source):
+    net, x = sizes.CASES[name].make(sizes.TOY, True)
+    with compare_to_float32(net) as comparison, torch.autocast("cpu"):
+        net(x)
+    assert f"the rounding came in with {source}" in str(finding(comparison, "amplified-rounding"))
 
 
 def test_rounded_positions_are_told_once():

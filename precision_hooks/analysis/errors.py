@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..facts import OpCall
+from ..policy.formats import is_low_precision
 from ..shadow.engine import Measured
 from ..shadow.measure import Reading
 from ..shadow.recording import Recording
 from ..trace.fusion import occurs_in_compiled_code
 from ..trace.graph import walk
 from ..trace.op import Node, Phase
-from ..trace.op_table import ANGLES, LOGARITHMS, Kind, users_name
+from ..trace.op_table import ANGLES, LAYERS, LOGARITHMS, Kind, users_name
 from .gaps import Gaps
 
 _DISCARDED = 0.02  # an error that ordinary rounding explains
@@ -105,12 +106,20 @@ class ErrorGraph:
     def _floor(self, node: Node) -> float:
         if node.name in LOGARITHMS:
             return _LOGARITHM_FLOOR
-        if node.name in ANGLES:
+        if node.name in ANGLES and not (node.name == "acos" and self._reads_rounded_value(node)):
             return _ANGLE_FLOOR
         if node.kind is Kind.ATTENTION and (inputs := self.measured[node.index].inputs):
             averaged = self.reading(inputs[-1])
             return _ATTENTION_FLOOR * averaged.size / math.sqrt(averaged.values)
         return 0.0
+
+    def _reads_rounded_value(self, node: Node) -> bool:
+        """Whether its input is a function of one 16-bit tensor. In bfloat16, no cosine lies between 0 and 5 degrees."""
+        while len(node.parents) == 1 and node.kind not in LAYERS:
+            node = self.nodes[node.parents[0]]
+            if is_low_precision(node.dtype):
+                return True
+        return False
 
     def _has_gone_bad(self, at: int) -> bool:
         """An output with a mask's -inf in it has not."""

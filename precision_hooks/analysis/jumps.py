@@ -18,6 +18,7 @@ _WIDESPREAD = 0.3  # of what is far off, for the error in L1, which a few flippe
 _FEWEST_OFF = 4  # values, or a quarter of a small result
 _NEEDED = 0.25  # an input with less than this part of an op's error is not its cause
 _MOST_HOPS = 6  # back from a difference, to the value that both its sides come from
+_UNSCALED = 12  # the root of a head's width: scores that are not divided by it have this much more error
 _FACTORIES = frozenset({"arange", "linspace", "logspace", "full", "full_like", "scalar_tensor"})
 _AUTOCAST_OPS = frozenset({"mm", "bmm", "matmul"})  # beside the layers: these may be outer products
 
@@ -111,7 +112,7 @@ def _is_damaged(graph: ErrorGraph, at: int, *, by_log: bool = False) -> bool:
 def _sources(graph: ErrorGraph, at: int) -> list[int]:
     """Where the rounding came in: the first low-precision ops on the way here that the error cannot do without."""
     node = graph.nodes[at]
-    starts = [parent for parent in node.sensitive or node.parents if graph.errors[parent]]
+    starts = _rounded_bias(graph, at) or [parent for parent in node.sensitive or node.parents if graph.errors[parent]]
     above = [set(walk([start], graph.parents, _MOST_HOPS)) for start in starts]
     cancelled = set.intersection(*above) - set(starts) if len(starts) > 1 and not node.sensitive else set()
 
@@ -127,6 +128,19 @@ def _sources(graph: ErrorGraph, at: int) -> list[int]:
     rounded = {each for each in path if is_low_precision(graph.nodes[each].dtype)}
     firsts = [each for each in rounded if rounded.isdisjoint(walk(onward(each), onward))]
     return sorted(firsts) or [at]
+
+
+def _rounded_bias(graph: ErrorGraph, at: int) -> list[int]:
+    """What attention adds to its scores, if the errors of its queries and keys are too small to explain its own."""
+    node, inputs = graph.nodes[at], graph.measured[at].inputs
+    if node.kind is not Kind.ATTENTION or len(inputs) < 2:
+        return []
+    query, key = map(graph.reading, inputs[:2])
+    of_scores = math.hypot(query.gap * key.size, query.size * key.gap) / math.sqrt(query.values * key.values)
+    if _UNSCALED * of_scores > graph.errors[at]:
+        return []
+    others = (parent for parent in node.parents if parent not in node.sensitive and graph.errors[parent])
+    return [parent for parent in others if not graph.nodes[parent].is_activation]
 
 
 def _worst(graph: ErrorGraph, candidates: list[int]) -> list[int]:

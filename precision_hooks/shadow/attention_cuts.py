@@ -57,7 +57,7 @@ class Attention(Cut):
             scores = (*leading, picks[self._queries], keys)[-mask.dim() :]
             varies = (size > 1 and step > 0 for size, step in zip(mask.shape, mask.stride(), strict=True))
             places = (index if does else range(1) for index, does in zip(scores, varies, strict=True))
-            mask = reader.read(mask, tuple(places))
+            mask = reader.read_bias(mask, tuple(places), max(0, mask.dim() - 2))
         return attention.attend(
             query, key, value, mask, self._pattern._replace(queries=picks[self._queries], keys=keys)
         )

@@ -136,6 +136,19 @@ class Reader:
         values.addcmul_(errors.index_select(dim, turns), shares.clamp_(max=1), value=-1)
         return self._with_shadows(values, sample, picks)
 
+    def read_bias(self, tensor: torch.Tensor, picks: Picks, dim: int) -> torch.Tensor:
+        """Like `read`, but a row along `dim` takes the last sampled row's shadow where their real values are equal.
+
+        A bias such as ALiBi is the same for each query, but for a causal mask, and has a sample of its own.
+        """
+        values, sample = self.read(tensor, picks), self.sample(tensor)
+        if sample is None or len(sample.picks[dim]) == tensor.size(dim):
+            return values
+        last = sample.picks[dim][-1]
+        lender = replaced(picks, dim, range(last, last + 1))
+        is_equal = values == take(tensor.detach(), lender).to(values.dtype)
+        return self.read(tensor, lender).where(is_equal, values)
+
     def _lenders(self, tensor: torch.Tensor, picks: Picks, dims: Collection[int]) -> tuple[Sample | None, Picks]:
         """The sample, if it lacks some of these places along `dims` alone, and where in it the others are."""
         sample = self.sample(tensor)
