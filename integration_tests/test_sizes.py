@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.matmuls import speed_up_emulated
-from integration_tests.sizes import CASES, MEDIUM, REAL, TOY
+from integration_tests.sizes import CASES, MEDIUM, REAL, TOY, Model, linear
 from precision_hooks import guard_model
 from tests.support import rules
 
@@ -45,6 +45,22 @@ def test_the_verdict_is_that_at_toy_size(name, is_faulty):
     expected = [CASES[name].rule] if is_faulty else []
     large = REAL if IS_REAL or name in REAL_IN_CI else MEDIUM
     assert [verdict(name, size, is_faulty) for size in (TOY, large)] == [(expected, [])] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fault_that_a_sample_cannot_prove_is_not_passed_in_silence():
+    def regress(layer, x):
+        features = layer(x).float()[:128, :16] / 10 + 1
+        return torch.linalg.solve((features @ features.T).float() + torch.eye(128) / 20, x[:128, :1])
+
+    net = Model(regress, linear(512, 512))
+    optimizer = torch.optim.SGD([net.gain], 1e-3)
+    with guard_model(net, optimizer, watch_steps=1) as guard:
+        with torch.autocast("cpu"):
+            result = net(torch.randn(1024, 512))
+        (net.gain * result.mean()).backward()
+        optimizer.step()
+    assert any("solve" in entry and "too little to tell" in entry for entry in guard.report.not_checked)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="graphs are replayed from torch 2.13 on")

@@ -54,6 +54,15 @@ def amplifications(graph: ErrorGraph) -> Iterator[Amplification]:
         )
 
 
+def possible_jumps(graph: ErrorGraph) -> Iterator[int]:
+    """Amplifiers that are far off, but read beyond a sample. That breaks up errors which would have cancelled."""
+    for at in sorted(graph.leads_to_loss):
+        measured = graph.measured[at]
+        is_unsure = graph.nodes[at].kind in AMPLIFYING and measured.mixes_lost_shadows and measured.is_sampled
+        if is_unsure and _has_grown(graph, at) and _is_damaged(graph, at):
+            yield at
+
+
 def _is_far_off(graph: ErrorGraph, at: int) -> bool:
     return graph.errors[at] > far_off(graph, at)
 
@@ -61,8 +70,11 @@ def _is_far_off(graph: ErrorGraph, at: int) -> bool:
 def _jumps(graph: ErrorGraph, at: int) -> bool:
     if not _is_far_off(graph, at) or graph.measured[at].mixes_lost_shadows:
         return False
-    has_grown = graph.errors[at] > GROWTH * graph.error_before(at)
-    return has_grown and not any(graph.readings[each].overflowed for each in (at, *graph.parents(at)))
+    return _has_grown(graph, at) and not any(graph.readings[each].overflowed for each in (at, *graph.parents(at)))
+
+
+def _has_grown(graph: ErrorGraph, at: int) -> bool:
+    return graph.errors[at] > GROWTH * graph.error_before(at)
 
 
 def _sensitive_consumer(graph: ErrorGraph, at: int) -> int | None:

@@ -1,5 +1,6 @@
 """All that is concluded from one recorded pass."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from ..util.source import short_paths
 from .choices import changed_choices, left_out
 from .errors import ErrorGraph
 from .gradients import GradientError, gradient_error, gradient_makers, gradient_sources, main_source
-from .jumps import amplifications
+from .jumps import amplifications, possible_jumps
 from .largest import largest_activation
 from .output import OutputError, output_error
 from .overflows import hidden_overflows, non_finite_loss
@@ -99,6 +100,9 @@ def _limits(graph: ErrorGraph, output: OutputError) -> Iterator[str]:
     for node in (graph.nodes[at] for at in graph.unsure[:1]):
         where = f"{users_name(node.name)} at {node.site.line}"
         yield f"{where} loses its digits in eager code; whether it does compiled is not known"
+    for node in (graph.nodes[at] for at in itertools.islice(possible_jumps(graph), 1)):
+        where = f"{users_name(node.name)} at {node.site.line}"
+        yield f"{where} may lose its digits, but a sample is too little to tell; `precision-hooks compare` can"
 
 
 def _has_samples(graph: ErrorGraph) -> bool:
