@@ -25,6 +25,11 @@ FAULTS = {
     "sqrt": once(lambda out, shift: (out.square() + shift).sqrt() * 2, -100.0, 1.0),
     "acos": once(lambda out, scale: (out.tanh() * 0.1 + scale).acos(), 2.0, 0.0),
     "softmax": once(lambda out, fill: (out.view(8, 4) + fill).softmax(-1).square(), -torch.inf, 0.0),
+    "nll_loss": once(
+        lambda out, label: F.cross_entropy(out.view(8, 4), torch.full((8,), label).to(out.device)), -100, 1
+    ),
+    "mean": once(lambda out, least: out[out > least].mean() * 2, 1e9, -1e9),
+    "var": once(lambda out, rows: out[:rows].var(0), 1, 4),
 }
 
 
@@ -66,6 +71,11 @@ def test_a_bad_target_blames_no_op():
     loss = once(lambda out, target: F.mse_loss(out.exp(), torch.full_like(out, target)), torch.nan, 1.0)
     found = train(Net(), loss)
     assert not any("first op" in text for text in found.evidence) and "batch" in str(found)
+
+
+def test_nan_that_is_added_to_a_loss_is_not_put_on_a_layer():
+    found = train(Net(), once(lambda out, shift: out + torch.full_like(out, shift), torch.nan, 0.0))
+    assert not any("first op" in text for text in found.evidence)
 
 
 def test_nan_that_comes_in_unsaved_is_not_put_on_the_next_exp():

@@ -36,6 +36,10 @@ def output_count(node: Any) -> int:
     return len(getattr(node, "_input_metadata", ()))
 
 
+def has_empty_output(node: Any) -> bool:
+    return any(0 in output.shape for output in getattr(node, "_input_metadata", ())[:1])
+
+
 def output_dtype(node: Any) -> torch.dtype | None:
     """Of the op's first result."""
     outputs = getattr(node, "_input_metadata", ())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compat.graph import function_of, node_number, nodes
-from ..compat.saved import output_count, output_dtype, saved_exponent, saved_tensors
+from ..compat.saved import has_empty_output, output_count, output_dtype, saved_exponent, saved_tensors
 from ..compat.tensors import plain
 from ..facts import Key, Origin, Site
 from ..trace.graph import OpGraph, extremes
@@ -35,6 +35,7 @@ _OUTSIDE_DOMAIN: dict[str, Callable[[float, float], bool]] = {
 _ONLY_OVERFLOW = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})  # from finite values they make inf, and never NaN
 # They can make inf or NaN of ordinary values, in any dtype. In float16, so can all other arithmetic.
 _RISKY = _ONLY_OVERFLOW | {"pow", "sqrt", "rsqrt", "reciprocal", "softmax", "log_softmax", "prod", "cumprod", "acosh"}
+_ONLY_ADD = frozenset({"add", "sub", "sum", "mean", "cast"})  # of finite values, they need 1e38 to overflow
 _HARMLESS_POWERS = (1, 2, 3, 4)
 _ONLY_MOVE = re.compile(
     "view|reshape|expand|squeeze|^t$|transpose|permute|slice|select|split|unbind|cat|stack|clone|alias|index|gather|"
@@ -111,6 +112,7 @@ class _Search:
         self.regions: dict[Any, str] = {}  # nodes that cannot be seen into
         self._results: dict[Any, _Ends] = {loss.grad_fn: (value, abs(value))}
         self._outside_domain: dict[Any, bool] = {}
+        self._inputs_seen: set[Any] = set()  # the nodes of which a saved input could be read
         reached = {loss.grad_fn}
         for node in _operations(loss):
             if node not in reached or self._is_finite(node):
@@ -135,7 +137,15 @@ class _Search:
                 waiting += _children(node)
         if len(stretch) == 1 and self.first_bad in self._results and not _ONLY_MOVE.search(_op_name(self.first_bad)):
             return [self.first_bad]
-        return sorted((node for node in stretch if self._may_have_done_it(node)), key=node_number, reverse=True)
+        risky = [node for node in stretch if self._may_have_done_it(node)]
+        return sorted(risky or self._by_elimination(stretch), key=node_number, reverse=True)
+
+    def _by_elimination(self, stretch: set[Any]) -> list[Any]:
+        """Where only finite values came in, an op that computes has done it, such as a loss with no label."""
+        takes_constants = (node for node in stretch if len(_children(node)) < len(node.next_functions))
+        if not self._inputs_seen.issuperset(takes_constants):
+            return []
+        return [node for node in stretch if _op_name(node) not in _ONLY_ADD and not _ONLY_MOVE.search(_op_name(node))]
 
     def _may_have_done_it(self, node: Any) -> bool:
         name = _op_name(node)
@@ -161,6 +171,8 @@ class _Search:
         else:
             for name, tensor in saved.items():
                 self._read_saved(node, name, tensor)
+            if _op_name(node) == "mean" and any(map(has_empty_output, _children(node))):
+                self._outside_domain[node] = not has_empty_output(node)
 
     def _read_saved(self, node: Any, name: str, tensor: torch.Tensor) -> None:
         values = plain(tensor)  # this rank's part: an op on a DTensor could make a collective call
@@ -169,6 +181,7 @@ class _Search:
         if name in _RESULTS:
             self._results.setdefault(node, ends)
             return
+        self._inputs_seen.add(node)
         if tensor.grad_fn is not None:
             is_only_result = output_count(tensor.grad_fn) == 1  # or else another may be bad, as after a split
             if is_only_result or not ends[1] < math.inf:

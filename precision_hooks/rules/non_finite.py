@@ -70,6 +70,8 @@ _FIXES_BY_OP = {
     ("div", "reciprocal", "rsqrt"): "keep the divisor from zero, with a clamp or an epsilon",
     ("sqrt", "pow", "acos", "asin", "atanh"): "clamp its argument to where the function is defined and finite",
     ("softmax", "log_softmax"): "look for a row whose values are all masked out",
+    ("nll_loss", "cross_entropy"): "look for a batch whose labels are all ignored",
+    ("mean", "var", "std"): "look for a selection that is empty, or that has one value where a spread needs two",
 }
 
 

@@ -102,7 +102,16 @@ _ALSO_POINTWISE = _names(
     "polar complex square"
 )
 _SENSITIVE_TO_SECOND = _names("div polar grid_sampler_2d grid_sampler_3d")
-_USERS_NAMES = {"addmm": "linear", "mm": "matmul", "to_copy": "cast", "to": "cast", "rsub": "sub"}
+_USERS_NAMES = {
+    "addmm": "linear",
+    "mm": "matmul",
+    "to_copy": "cast",
+    "to": "cast",
+    "rsub": "sub",
+    "nll_loss_forward": "nll_loss",
+    "nll_loss2d_forward": "nll_loss",
+    "cross_entropy_loss": "cross_entropy",
+}
 
 
 @dataclass(frozen=True, eq=False, slots=True)

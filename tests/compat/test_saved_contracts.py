@@ -2,7 +2,7 @@
 
 import torch
 
-from precision_hooks.compat.saved import output_dtype, saved_exponent, saved_tensors
+from precision_hooks.compat.saved import has_empty_output, output_dtype, saved_exponent, saved_tensors
 
 
 def test_a_node_shows_what_it_has_saved_as_raw_saved_and_saved():
@@ -32,3 +32,4 @@ def test_the_exponent_and_the_dtype():
     node = x.half().pow(3).grad_fn
     assert saved_exponent(node) == node._saved_exponent == 3 and saved_exponent(x.pow(x).grad_fn) is None
     assert output_dtype(node) == node._input_metadata[0].dtype == torch.float16
+    assert has_empty_output(x[:0].grad_fn) and not has_empty_output(node)
