@@ -138,6 +138,12 @@ def test_a_cast_without_a_scale(size, cast, told):
     assert RULE not in rules(train(around(Casts(1.0, cast))))
 
 
+def test_a_batch_that_a_cast_flushes_is_told_once():
+    net = nn.Sequential(Casts(5e-4, lambda x: x.to(E4M3).float()), nn.Linear(64, 64, bias=False))
+    assert rules(train(net)) == [RULE]
+    assert rules(train(net, severity={RULE: "off"})) == ["amplified-rounding"]
+
+
 def test_the_share_that_is_told_is_true():
     net = nn.Sequential(Casts(2e-3, lambda x: x.to(E4M3).float()), nn.Linear(64, 64))
     truth = ((X * 2e-3).to(E4M3).float() == 0).float().mean().item()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..facts import Amplification, HiddenOverflow, Named, NonFiniteLoss, OpCall, Region, Run
-from ..policy.formats import is_16_bit, is_low_precision
+from ..policy.formats import is_8_bit, is_16_bit, is_low_precision
 from ..policy.precision import BF16_MIXED, dtype_name
 from ..report import Finding
 from ..report.text import percent
@@ -60,6 +60,8 @@ def rounding_was_amplified(fact: Amplification, run: Run) -> Findings:
     def is_same_cause(cause: Finding) -> bool:
         if cause.rule == "input-rounded":
             return fact.is_from_batch
+        if cause.rule == "missing-fp8-scale":
+            return op.name == "cast" and is_8_bit(op.dtype)
         if cause.rule == "integers-rounded":
             return not lines.isdisjoint(cause.evidence)
         return False
