@@ -88,6 +88,8 @@ def _overlap(known: Index, wanted: Index) -> tuple[Index, Index]:
 def take(tensor: torch.Tensor, picks: Picks) -> torch.Tensor:
     """A view, if all picks are ranges. Nothing but the picked values is ever copied."""
     view, key = _narrowed(tensor, picks)
+    if key and view.itemsize == 1:  # older torch cannot index 8-bit floats
+        return view.view(torch.uint8)[key].view(view.dtype)
     return view[key] if key else view
 
 
