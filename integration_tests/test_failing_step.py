@@ -8,9 +8,11 @@ from torch.utils.checkpoint import checkpoint
 
 from integration_tests.support import Task, fp16_plugin, hf_trainer, loader, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, guard_model
+from precision_hooks.compat.saved import shows_hooks
 from tests.support import BF16, FP16, Net, device, finding, llama, points
 
 BAD_STEP = 9
+needs_saved_values = pytest.mark.skipif(not shows_hooks(), reason="this torch cannot tell which are safe to read")
 
 
 def once(function, bad, good):
@@ -46,6 +48,7 @@ def train(net, loss, autocast=None, **options):
     return finding(guard.report, "non-finite")
 
 
+@needs_saved_values
 @pytest.mark.parametrize("autocast", [None, BF16])
 @pytest.mark.parametrize("op", FAULTS)
 def test_a_single_late_nan_gets_its_op_and_its_line(op, autocast):
@@ -55,11 +58,13 @@ def test_a_single_late_nan_gets_its_op_and_its_line(op, autocast):
     assert ("overflows" in found.fix, "divisor" in found.fix) == (op == "exp", op == "div")
 
 
+@needs_saved_values
 def test_an_entropy_with_a_probability_of_zero_names_the_log():
     found = train(Net(), once(lambda out, scale: -(p := out.sigmoid() * scale) * p.log(), 0.0, 1.0))
     assert "the first op that made inf or NaN is log" in found.evidence
 
 
+@needs_saved_values
 def test_a_float16_layer_that_overflows_once():
     net = Net()
     net.up.weight.data *= 100
@@ -80,9 +85,10 @@ def test_nan_that_is_added_to_a_loss_is_not_put_on_a_layer():
 
 def test_nan_that_comes_in_unsaved_is_not_put_on_the_next_exp():
     found = train(Net(), once(lambda out, shift: (out + shift).exp(), torch.nan, 0.0))
-    assert "exp" not in str(found) and "division" not in found.fix
+    assert not any("is exp" in text for text in found.evidence) and "division" not in found.fix
 
 
+@needs_saved_values
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_is_named_and_not_run_again(reentrant):
     calls = []
@@ -103,6 +109,7 @@ def test_compiled_code_is_named_as_a_region():
     assert found.evidence[0] == "the first op that made inf or NaN is one in compiled code"
 
 
+@needs_saved_values
 @pytest.mark.also_on_cuda
 def test_stop_on_non_finite_names_the_op_of_that_step():
     with pytest.raises(PrecisionError, match="the first op that made inf or NaN is exp"):

@@ -7,14 +7,21 @@ import torch
 _RAW = "_raw_saved_"
 
 
+def shows_hooks() -> bool:
+    """Whether this torch tells which tensors were saved through hooks. If not, none is safe to unpack."""
+    return hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+
 def saved_tensors(node: Any) -> dict[str, torch.Tensor] | None:
     """By the name of the op's argument or result. None if unpacking one could call a hook.
 
     A tensor that has been written to since it was saved is left out.
     """
     raw = {name.removeprefix(_RAW): getattr(node, name) for name in dir(node) if name.startswith(_RAW)}
-    single = {name: saved for name, saved in raw.items() if isinstance(saved, torch._C._autograd.SavedTensor)}
-    if any(getattr(saved, "unpack_hook", "not known in this torch") is not None for saved in single.values()):
+    single: dict[str, Any] = {
+        name: saved for name, saved in raw.items() if isinstance(saved, torch._C._autograd.SavedTensor)
+    }
+    if any(not shows_hooks() or saved.unpack_hook is not None for saved in single.values()):
         return None
     found = {}
     for name in single:

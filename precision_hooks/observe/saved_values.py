@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compat.graph import function_of, node_number, nodes
-from ..compat.saved import has_empty_output, output_count, output_dtype, saved_exponent, saved_tensors
+from ..compat.saved import has_empty_output, output_count, output_dtype, saved_exponent, saved_tensors, shows_hooks
 from ..compat.tensors import plain
 from ..facts import Key, Origin, Site
 from ..trace.graph import OpGraph, extremes
@@ -80,6 +80,8 @@ class PassLayout:
 
 def saved_origin(loss: torch.Tensor, value: float, layout: PassLayout, inventory: Inventory) -> Origin | None:
     """For a loss that is not finite. This waits for the device."""
+    if not shows_hooks():
+        return None
     names = inventory.modules.names
     by_key = {named.key: named for named in names.values()}
     owners = {id(p): names[id(module)] for module in inventory.all_modules() for p in module.parameters(recurse=False)}
