@@ -68,6 +68,8 @@ FAULTS = {
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_work_that_still_runs_in_fewer_bits_is_told(fault, compiled):
+    if compiled and torch.__version__ < "2.13":
+        pytest.skip("graphs are replayed from torch 2.13 on")
     if compiled and fault == "there and back":
         pytest.skip("in a graph, that looks like the casts between two calls")
     parts, fix = FAULTS[fault]
@@ -234,6 +236,7 @@ def test_a_pickle_of_the_first_release_gets_todays_casts():
     assert b"edges" not in (again := pickle.dumps(net)) and torch.equal(pickle.loads(again)(x), net(x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 keeps float32 modules from torch 2.13 on")
 def test_the_memory_tracker_of_fsdp_counts_the_kept_parameters(one_rank):
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -39,10 +39,14 @@ def assert_quiet(net, loss, device, dtype=BF16, *, autocast=True):
     torch.manual_seed(1)
     with compare_to_float32(net) as comparison:
         cast_loss(net).backward()
-    assert (comparison.findings, comparison.not_checked) == ([], [])
+    has_experts = any("xpert" in type(module).__name__ for module in net.modules())
+    unchecked = [
+        entry for entry in comparison.not_checked if not (has_experts and "follow this run's choices" in entry)
+    ]
+    assert (comparison.findings, unchecked) == ([], [])
     cosine = torch.cosine_similarity(gradients(net), gradients(exact), 0).item()
     print(f"\ngradient cosine {comparison.gradient_cosine:.6f}, and {cosine:.6f} in a true float32 run")
-    if not any("xpert" in type(module).__name__ for module in net.modules()):  # the shadow follows a router's choice
+    if not has_experts:  # the shadow follows a router's choice
         assert 1 - comparison.gradient_cosine == pytest.approx(1 - cosine, rel=0.2, abs=1e-6)
     report = loop(net, [None], loss=cast_loss, optimizer=sgd(0.1)).report
     assert not MEASURED & set(rules(report)) and "amplified-rounding" not in str(report.not_checked)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from precision_hooks.compat.tensors import is_written, makes_new_tensors
-from precision_hooks.compat.walk import weight_hooks
+from precision_hooks.compat.walk import holds_integer_weights, weight_hooks
 
 
 def test_a_write_through_a_view_is_counted_and_a_cast_is_not():
@@ -14,6 +14,14 @@ def test_a_write_through_a_view_is_counted_and_a_cast_is_not():
     with torch.inference_mode():
         cast[0].zero_()
         assert is_written(cast) and not is_written(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_own_quantized_layers_keep_their_weights_in_packed_params():
+    net = nn.Sequential(nn.Linear(4, 4))
+    (quantized,) = torch.ao.quantization.quantize_dynamic(net, {nn.Linear})
+    assert quantized._packed_params is not None and holds_integer_weights(quantized)
+    assert not holds_integer_weights(net[0])
 
 
 def test_schemas_tell_computing_from_viewing_and_writing():
