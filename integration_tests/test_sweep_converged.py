@@ -150,7 +150,7 @@ KINDS = [
     denoiser,
 ]
 
-IN_CI = [regression, binary]
+IN_CI = [regression, binary, autoencoder]
 STEPS = 1500
 
 

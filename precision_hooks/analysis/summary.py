@@ -43,6 +43,7 @@ def summarize_pass(recording: Recording) -> PassSummary:
     error, at_least = output.distance.error if output.distance else None, output.at_least
     if output.leaves_out_choices:  # a curve has no room for a note
         error, at_least = None, error or at_least
+    table = make_table(graph, faults, output, gradients, sources) if recording.is_full else None
     figures = PassFigures(
         output_error=error,
         output_unit=output.unit,
@@ -53,6 +54,7 @@ def summarize_pass(recording: Recording) -> PassSummary:
         gradient_error=gradients.error,
         gradient_norm=gradients.norm,
         gradient_source=main_source(sources),
+        loss=table.loss if table else None,
         shadowed=graph.gaps.share_shadowed(graph.leads_to_loss),
         is_sampled=output.is_sampled or _has_samples(graph),
         ran_short_of_memory=recording.ran_short_of_memory,
@@ -61,7 +63,7 @@ def summarize_pass(recording: Recording) -> PassSummary:
         faults,
         outcomes,
         figures,
-        table=make_table(graph, faults, output, gradients, sources) if recording.is_full else None,
+        table=table,
         limits=tuple(map(short_paths, _limits(graph, output))),
         limits_of_figures=tuple(map(short_paths, _limits_of_figures(graph, output, gradients))),
         is_undecided=has_exact_zeros(graph) or any(map(_is_near_miss, outcomes)),

@@ -27,6 +27,7 @@ class PassFigures(NamedTuple):
     gradient_error_at_least: float | None = None
     gradient_norm: float | None = None  # of float32's gradient, without a loss scaler's factor
     gradient_source: Site | None = None  # where most of that error comes in
+    loss: float | None = None  # of a pass whose backward was compared
     shadowed: float | None = None  # the share of the ops that lead to the loss
     is_sampled: bool = False  # only some rows of the large tensors went through the shadow
     ran_short_of_memory: bool = False

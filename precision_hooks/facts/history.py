@@ -37,6 +37,7 @@ class GradientAtStep(NamedTuple):
     error: float  # relative. Where part of it cannot be measured, as under FSDP, this is the rest
     norm: float  # of float32's gradient
     source: Site | None = None  # where most of the error comes in
+    loss: float | None = None
 
 
 class GradientDrift(NamedTuple):

@@ -28,6 +28,8 @@ _LARGE_GRADIENT_ERROR = 0.5  # sound runs with noisy gradients came to 0.2 as th
 _ERROR_GROWTH = 10  # times. Deep nets with batch norm train well at a large error from their first step
 # As a run converges its gradient vanishes, and the same rounding becomes a larger share of it. That does no harm.
 _ROUNDING_GROWTH = 10  # times, of the error's own size
+# Under an L1 loss it does not vanish: its signs flip, once the residuals are as small as the rounding.
+_CONVERGED = 0.05  # of the first loss
 
 GRADIENT_ROUNDED = Rule(
     "gradient-rounded",
@@ -40,7 +42,7 @@ GRADIENT_ROUNDED = Rule(
     fix="""Lower the learning rate, or bound what has grown, as a norm on queries and keys does. Or compute the named
         module in float32. Then resume from before the growth.""",
     limits="""The default shadow does not follow the backward pass. A gradient that is far off from the first step on
-        gives no finding; `precision-hooks compare` shows it.""",
+        gives no finding; `precision-hooks compare` shows it. Nor does a run whose loss is below 5% of its first.""",
     applies=lambda run: run.options.compare == "full" and run.uses_16_bits,
 )
 
@@ -72,6 +74,8 @@ def is_mostly_rounding(fact: GradientDrift, run: Run) -> Findings:
     error_growth = now.error / first.error
     rounding_growth = error_growth * now.norm / first.norm
     if now.error < _LARGE_GRADIENT_ERROR or error_growth < _ERROR_GROWTH or rounding_growth < _ROUNDING_GROWTH:
+        return
+    if first.loss is not None and now.loss is not None and 0 <= now.loss < _CONVERGED * first.loss:
         return
     source = now.source
     yield GRADIENT_ROUNDED.finding(

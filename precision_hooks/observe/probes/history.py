@@ -65,7 +65,7 @@ class HistoryProbe(Monitor):
         error = figures.gradient_error or figures.gradient_error_at_least
         if not (error and figures.gradient_norm and math.isfinite(error)):
             return
-        now = GradientAtStep(figures.step, error, figures.gradient_norm, figures.gradient_source)
+        now = GradientAtStep(figures.step, error, figures.gradient_norm, figures.gradient_source, figures.loss)
         if self._first_gradient is None:
             self._first_gradient = now
         else:
