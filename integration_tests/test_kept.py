@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from integration_tests.support import plain_loop
-from integration_tests.test_trl import load, saved_model, trainer_for  # noqa: F401
+from integration_tests.test_trl import load, saved_model, trainer_for, trl  # noqa: F401
 from precision_hooks import PrecisionGuard, compare_to_float32, guard_accelerator, guard_model
 from tests.support import BF16, FP32, ROOT, finding, language_loss, llama, points, reset_accelerate, rules, sentences
 
@@ -103,6 +103,17 @@ def test_a_llama_with_tied_weights_is_quiet(pattern, dtype):
     assert "precision-ignored" not in rules(guard.report)
 
 
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_a_reference_model_computes_as_the_trained_one_does(kind):
+    guard = PrecisionGuard(fp32_modules=["*.mlp"])
+    trainer, dtypes = trainer_for(kind, load(), guard), set()
+    inner = trainer.ref_model.model.layers[0].mlp.up_proj
+    inner.register_forward_hook(lambda module, args, result: dtypes.add(result.dtype))
+    trainer.train()
+    assert dtypes == {FP32} and rules(guard.report) == []
+
+
+@pytest.mark.skipif(trl.__version__.startswith("0."), reason="this TRL calls the head")
 def test_grpo_reads_the_heads_weight_and_its_own_setting_cures_that():
     def report_of(**settings):
         guard = PrecisionGuard(fp32_modules=["lm_head"])

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from ...compat.deepspeed import is_deepspeed
+from ...compat.distributed import has_fsdp
 from ...compat.patching import Lifetime, Shared
 from ...compat.walk import unwrap, wrappers
 from ...facts import ENGINES, Settings, Traits
@@ -146,6 +149,7 @@ class AcceleratorRun(Host):
         models += unprepared
         for model in models:
             guard.on_built(model, optimizers, engine=engine)
+        self._cast_side_models()
         if on_all_ranks:
             guard.on_wrapping(models)
         self._is_preparing = True
@@ -160,6 +164,17 @@ class AcceleratorRun(Host):
             [*unprepared, *(result if isinstance(result, tuple | list) else [result])], on_all_ranks=on_all_ranks
         )
         return result
+
+    def _cast_side_models(self) -> None:
+        """A reference model was prepared before the guard came, and must compute as the trained one does.
+
+        One that FSDP or DeepSpeed holds gets its casts once the guard has read that engine.
+        """
+        for model in self._side_models:
+            is_in_ddp = any(isinstance(each, DistributedDataParallel) for each in wrappers(model))
+            if not (is_in_ddp or is_deepspeed(model) or has_fsdp(model.modules())):
+                with self.guard.casting(model):
+                    pass
 
     def _was_prepared(self, results: Any, *, on_all_ranks: bool) -> None:
         models = [item for item in (*results, *self._side_models) if isinstance(item, nn.Module)]
