@@ -17,8 +17,8 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 
 @functools.cache
 def speed_up_emulated() -> bool:
-    """For the rest of the process, they compute in float32 and round their results. Returns whether that was needed."""
-    is_emulated = not verify_bf16_support("cpu")
+    """For the rest of the process, they compute in float32 and round their results. Returns whether they now do."""
+    is_emulated = not verify_bf16_support("cpu") and hasattr(torch.library, "get_kernel")  # older torch stays slow
     for name in _KERNELS if is_emulated else ():
         _LIBRARY.impl(name, _through_float32(name), "CPU")
     return is_emulated

@@ -25,6 +25,8 @@ def train(net, *, steps=4, compiled=False, **options):
 
 
 def scaled_mm(x, weight, scale):
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch has no fp8 matmul for a CPU")
     own = x.detach().abs().amax().float() / 448
     return torch._scaled_mm((x.detach() / own).to(E4M3), weight.t(), own, scale, out_dtype=BF16)
 

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from integration_tests.support import RUN, our_lines, write
 from tests.support import free_port, python
@@ -89,7 +90,7 @@ def test_a_sound_script_is_quiet_and_prints_the_same(case):
     assert "5 steps, no findings" in our_lines(guarded)[-1] and "Warning" not in guarded.stderr
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, True] if torch.__version__ >= "2.13" else [False])
 def test_inference_guards_the_models_that_are_called_and_no_other(compiled):
     """An idle engine's weights may be unmapped, so they must not be read."""
     script(

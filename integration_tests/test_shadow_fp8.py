@@ -90,6 +90,7 @@ def gradients(net):
 @pytest.mark.parametrize(
     ("way", "autocast"), [*((way, False) for way in WAYS), ("tensorwise", True), ("rowwise", True)]
 )
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch has no fp8 matmul for a CPU")
 def test_the_figures_are_true(way, autocast):
     dtype = BF16 if way == "mxfp8" else torch.float32
     net, x, seed = mlp().to(dtype), torch.randn(128, 64).to(dtype), torch.randn(128, 64)

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from integration_tests import parity_pairs as pairs
 from precision_hooks import compare_implementations
@@ -40,6 +41,8 @@ def test_a_sound_pair(make, name):
 @pytest.mark.parametrize("name", list(pairs.BUGS)[:: 1 if IS_SWEEP else 3])
 def test_a_planted_bug(name):
     make, where, first = pairs.BUGS[name]
+    if ".mlp.experts" in first and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 has a module for each expert")
     parity = compare_implementations(*make())
     assert (parity.verdict, parity.where, parity.first) == ("different", where, first), parity
     assert len(str(parity).splitlines()) < 30
