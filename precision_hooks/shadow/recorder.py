@@ -255,7 +255,7 @@ class FullRecorder(Recorder):
 
     def after_op(self, op: Op) -> None:
         is_unbounded = self.shadow.budget is FULL
-        if op.outputs and is_unbounded and self._headroom.is_short(op.outputs[0], self.shadow.store.bytes):
+        if op.outputs and is_unbounded and self._headroom.is_short(op.outputs[0], op.inputs, self.shadow.store.bytes):
             self.free_memory()
         super().after_op(op)
 

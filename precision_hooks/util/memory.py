@@ -1,7 +1,10 @@
 """Whether there is room for more shadows."""
 
+import ctypes
 import math
+import platform
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +12,7 @@ import torch
 
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 _ASK_EVERY = 32 << 20  # bytes
+_GIVE_BACK_EVERY = 512 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -21,15 +25,28 @@ class Headroom:
 
     def __init__(self) -> None:
         self._unasked = 0
+        self._free_at_best = 0.0  # since freed pages were last given back
 
-    def is_short(self, result: torch.Tensor, in_use: int) -> bool:
-        """Shadowing an op takes several float32 tensors of the size of its result."""
-        size = 4 * result.numel() if result.is_cpu else 0
-        self._unasked += size
+    def is_short(self, result: torch.Tensor, inputs: Iterable[torch.Tensor], in_use: int) -> bool:
+        """Shadowing an op widens its inputs, and takes several float32 tensors of the size of its result."""
+        if not result.is_cpu:
+            return False
+        size = 4 * result.numel()
+        self._unasked += size + 4 * sum(tensor.numel() for tensor in inputs)
         if self._unasked < _ASK_EVERY:
             return False
-        self._unasked = 0
-        return free_host_memory() < 8 * size + in_use // 4 + 4 * _ASK_EVERY
+        self._unasked, needed, free = 0, 8 * size + in_use // 4 + 4 * _ASK_EVERY, free_host_memory()
+        if free < max(needed, self._free_at_best - _GIVE_BACK_EVERY):
+            _give_back_freed_pages()
+            self._free_at_best = free = free_host_memory()
+        self._free_at_best = max(self._free_at_best, free)
+        return free < needed
+
+
+def _give_back_freed_pages() -> None:
+    """Our small notes pin the holes that widened weights leave in glibc's heap, so each call of a model takes more."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def allocated_bytes(device: torch.device) -> int:

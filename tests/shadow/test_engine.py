@@ -207,6 +207,24 @@ def test_a_lack_of_memory_ends_in_a_lighter_comparison(who, monkeypatch):
     assert (head.error is None) == (comparison.gradient_cosine is None) == (who != "the real op")  # the shares go first
 
 
+def test_freed_pages_are_given_back_as_they_pile_up_and_before_memory_counts_as_short(monkeypatch):
+    gigabyte, free, given_back = 1 << 30, [], []
+
+    def give_back(really=memory._give_back_freed_pages):
+        really()
+        given_back.append(free[-1])
+        free.append(8 * gigabyte)
+
+    monkeypatch.setattr(memory, "_ASK_EVERY", 1)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: free[-1])
+    monkeypatch.setattr(memory, "_give_back_freed_pages", give_back)
+    headroom = memory.Headroom()
+    for left in (8, 7.9, 7, 0):
+        free.append(left * gigabyte)
+        assert not headroom.is_short(torch.ones(4), [], 0)
+    assert given_back == [7 * gigabyte, 0]
+
+
 def test_the_free_memory_is_a_number_of_bytes():
     assert memory.free_host_memory() > 1 << 20
 
