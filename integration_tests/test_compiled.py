@@ -1,5 +1,6 @@
 """Compiled code gets the op rules and the shadow, and stays as it was."""
 
+import copy
 import gc
 import weakref
 from types import SimpleNamespace
@@ -279,3 +280,37 @@ def test_flex_attention_is_replayed_a_few_rows_at_a_time():
         real = call(x)
     assert comparison.modules[""].error == pytest.approx(((real - exact).norm() / exact.norm()).item(), rel=0.01)
     assert not comparison.not_checked
+
+
+class Offset(nn.Module):
+    """The buffer changes after it is read: in the graph, or in the caller's code."""
+
+    def __init__(self, in_graph):
+        super().__init__()
+        self.first, self.head, self.in_graph = nn.Linear(16, 16), nn.Linear(16, 4), in_graph
+        self.register_buffer("offset", torch.randn(2, 16))
+
+    def forward(self, x):
+        y = self.first(x) + self.offset.sum(0)
+        if self.in_graph:
+            self.offset.add_(1)
+        return self.head(y)
+
+
+@pytest.mark.parametrize("in_graph", [True, False])
+def test_the_backward_replay_never_reads_a_buffer_that_has_changed_since(in_graph):
+    def gradient(net, autocast):
+        with torch.autocast("cpu", enabled=autocast):
+            loss = net(x).float().square().mean()
+        if not in_graph:
+            net.offset.add_(1)
+        loss.backward()
+        return torch.cat([each.grad.flatten() for each in net.parameters()])
+
+    torch.compiler.reset()
+    net, x = Offset(in_graph), torch.randn(32, 16)
+    exact = gradient(copy.deepcopy(net), False)
+    net.compile(backend="aot_eager")
+    with compare_to_float32(net) as comparison:
+        real = gradient(net, True)
+    assert comparison.gradient_error == pytest.approx(((real - exact).norm() / exact.norm()).item(), rel=0.05)

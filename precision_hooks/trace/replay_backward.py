@@ -11,7 +11,7 @@ from ..compat.aten_graphs import InputPath
 from ..compat.dispatch import with_autograd, without_subclass_overrides
 from ..compat.graph import gradients, latest_node_number, node_number
 from ..compat.patching import Lifetime
-from ..compat.tensors import plain
+from ..compat.tensors import plain, version
 from ..errors import CannotCheck
 from ..util.state import RunState, autocast_off_everywhere
 from .budget import ReplayBudget
@@ -53,7 +53,8 @@ class CompiledBackward:
         self.run, self.captured, self.state = run, captured, state
         self.is_one_node = False  # DDP splits a large graph into several
         self._anyway = None if is_full else captured.footprint.freed_by_backward(args)
-        self._inputs = [_hold(value, is_full) for value in args]
+        written = captured.dynamo.seal.written
+        self._inputs = [_hold(value, is_full, is_written=at in written) for at, value in enumerate(args)]
         self._edges = {at: _edge(value) for at, value in enumerate(args) if getattr(value, "requires_grad", False)}
         self._results: dict[int, int] = {}  # for each input, the place of its gradient among that node's results
         self._seeds: dict[int, tuple[int, int]] = {}  # for each output, its node and its place among the arguments
@@ -104,7 +105,7 @@ class CompiledBackward:
         """
         program = self._program()
         if not self._alive or any(value is _GONE for value in self._alive):
-            raise CannotCheck("its inputs have been freed")
+            raise CannotCheck("its inputs have been freed or overwritten")
         with Lifetime() as during:
             during.enter_context(without_subclass_overrides())
             during.on_close(self.run.let_go)
@@ -187,14 +188,19 @@ def _leaf(value: Any, requires_grad: bool, is_parameter: bool) -> Any:
     return (value.detach().clone() if may_be_statistics else value.detach()).requires_grad_(requires_grad)
 
 
-def _hold(value: Any, strongly: bool) -> Callable[[], Any]:
+def _hold(value: Any, strongly: bool, *, is_written: bool) -> Callable[[], Any]:
+    """Gives an input with the values that it has now, before the real graph or later code writes to it."""
     if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter):
         return lambda: value
     if plain(value) is not value:
         return lambda: _GONE
-    if strongly or value.numel() <= _LARGEST_COPY:
-        kept = value.detach() if strongly else value.detach().clone()
-        return lambda: kept
+    has_room = value.numel() <= _LARGEST_COPY or (strongly and is_written)
+    copy = value.detach().clone() if has_room else _GONE
+    if strongly and not is_written:  # the tensor itself is better while it lasts, since a copy has no shadow
+        alias, writes = value.detach(), _writes(value)
+        return lambda: alias if _writes(alias) == writes else copy
+    if has_room or is_written:
+        return lambda: copy
     storage, blank = weakref.ref(value.untyped_storage()), value.new_empty(0).detach()
     layout = value.storage_offset(), value.shape, value.stride()
 
@@ -203,3 +209,7 @@ def _hold(value: Any, strongly: bool) -> Callable[[], Any]:
         return _GONE if alive is None else blank.new_empty(0).set_(alive, *layout)
 
     return rebuild
+
+
+def _writes(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)
