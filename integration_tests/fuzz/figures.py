@@ -102,7 +102,7 @@ def _judge(program, told, real, eager, exact, widened):
         figures.append(("the gradient's error", "", told.gradient_error, relative(real.gradient, exact.gradient)))
     for name, outputs in eager.modules.items() if is_as_eager else ():
         if name in told.modules and list(map(torch.numel, outputs)) == list(map(torch.numel, exact.modules[name])):
-            truth = relative(torch.cat(outputs), torch.cat(exact.modules[name]))
+            truth = _truth_of_module(told, name, outputs, exact.modules[name])
             figures.append(("a module's error", name, told.modules[name], truth))
     follows_real_choices = told.choices_differ and program.has("chooses")
     tolerance = _SAMPLED_TOLERANCE if "sampled" in told.text else _TOLERANCE
@@ -114,6 +114,14 @@ def _judge(program, told, real, eager, exact, widened):
         elif not math.isclose(figure, truth, rel_tol=tolerance, abs_tol=_FLOAT32_NOISE):
             yield Fault(f"{what} is false", f"{which}: {figure:.3g}, and {truth:.3g} in truth\n{told.text}")
             return  # the later ones follow from it
+
+
+def _truth_of_module(told, name, outputs, exact):
+    """Over all its calls. Where a replay has ended early, over those before that point."""
+    is_cut_short = any("is seen only up to" in entry for entry in told.not_checked)
+    counts = range(1, len(outputs) + 1) if is_cut_short else [len(outputs)]
+    truths = [relative(torch.cat(outputs[:count]), torch.cat(exact[:count])) for count in counts]
+    return min(truths, key=lambda truth: abs(truth - (told.modules[name] or 0)))
 
 
 def relative(value, exact):
