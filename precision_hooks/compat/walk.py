@@ -67,6 +67,10 @@ def wrappers(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
+def is_in_ddp(module: nn.Module) -> bool:
+    return any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers(module))
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     return list(wrappers(module))[-1]
 

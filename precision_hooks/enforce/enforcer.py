@@ -10,7 +10,7 @@ from torch import nn
 from ..compat.distributed import has_fsdp
 from ..compat.patching import Lifetime, Shared
 from ..compat.units import CHOOSERS, FSDP2_HAS_GROUPS, change_policies, kept_groups
-from ..compat.walk import Entry, entries, places, wrappers
+from ..compat.walk import Entry, entries, is_in_ddp, places
 from ..errors import PrecisionValueError
 from ..facts import Engine, PatternUse, Run, Traits
 from ..policy.formats import is_16_bit
@@ -98,8 +98,7 @@ class Enforcer:
     def widen(self, model: nn.Module, optimizers: Iterable[Any] = (), *, engine: Traits) -> None:
         self._chooser.models.add(model)
         kept = self._kept(model, engine)
-        is_in_ddp = any(isinstance(wrapper, nn.parallel.DistributedDataParallel) for wrapper in wrappers(model))
-        if is_in_ddp and any(entry.tensor.requires_grad and is_16_bit(entry.tensor.dtype) for entry in kept):
+        if is_in_ddp(model) and any(entry.tensor.requires_grad and is_16_bit(entry.tensor.dtype) for entry in kept):
             raise PrecisionValueError(
                 "keep_fp32 and fp32_modules cannot change a dtype inside DistributedDataParallel; "
                 "guard the model before you wrap it"

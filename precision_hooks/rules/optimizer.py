@@ -97,10 +97,10 @@ def _how_to_keep_them(tensors: list[TensorInfo], run: Run) -> str:
     if is_converted_by_accelerate(run):
         in_script = "pass Accelerator(kwargs_handlers=[AORecipeKwargs(enable_fsdp_float8_all_gather=False)])"
         in_environment = "set ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER=false"
-        is_from_script = "Accelerator(" in run.settings.requests[-1].source  # and not the launcher's
-        ways = (in_script, in_environment) if is_from_script else (in_environment, in_script)
         if not run.settings.wording.builds_accelerator:
             return f"{in_environment}, since only FSDP2 needs the fp8 all-gather"
+        is_from_script = "Accelerator(" in run.settings.requests[-1].source  # and not the launcher's
+        ways = (in_script, in_environment) if is_from_script else (in_environment, in_script)
         return f"{either(*ways)}. Only FSDP2 needs the fp8 all-gather; a Float8LinearConfig of your own overrules both"
     return either(
         "build the optimizer after convert_to_float8_training",

@@ -11,7 +11,8 @@ from ..compat.aten_graphs import InputPath
 from ..compat.dispatch import with_autograd, without_subclass_overrides
 from ..compat.graph import gradients, latest_node_number, node_number
 from ..compat.patching import Lifetime
-from ..compat.tensors import plain, version
+from ..compat.reruns import write_count
+from ..compat.tensors import plain
 from ..errors import CannotCheck
 from ..util.state import RunState, autocast_off_everywhere
 from .budget import ReplayBudget
@@ -197,8 +198,8 @@ def _hold(value: Any, strongly: bool, *, is_written: bool) -> Callable[[], Any]:
     has_room = value.numel() <= _LARGEST_COPY or (strongly and is_written)
     copy = value.detach().clone() if has_room else _GONE
     if strongly and not is_written:  # the tensor itself is better while it lasts, since a copy has no shadow
-        alias, writes = value.detach(), _writes(value)
-        return lambda: alias if _writes(alias) == writes else copy
+        alias, writes = value.detach(), write_count(value)
+        return lambda: alias if write_count(alias) == writes else copy
     if has_room or is_written:
         return lambda: copy
     storage, blank = weakref.ref(value.untyped_storage()), value.new_empty(0).detach()
@@ -209,7 +210,3 @@ def _hold(value: Any, strongly: bool, *, is_written: bool) -> Callable[[], Any]:
         return _GONE if alive is None else blank.new_empty(0).set_(alive, *layout)
 
     return rebuild
-
-
-def _writes(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ...compat.deepspeed import is_deepspeed
 from ...compat.distributed import has_fsdp
 from ...compat.patching import Lifetime, Shared
-from ...compat.walk import unwrap, wrappers
+from ...compat.walk import is_in_ddp, unwrap, wrappers
 from ...facts import ENGINES, Settings, Traits
 from ...guard.guard import Guard, Host
 from ...options import Options
@@ -171,8 +170,7 @@ class AcceleratorRun(Host):
         One that FSDP or DeepSpeed holds gets its casts once the guard has read that engine.
         """
         for model in self._side_models:
-            is_in_ddp = any(isinstance(each, DistributedDataParallel) for each in wrappers(model))
-            if not (is_in_ddp or is_deepspeed(model) or has_fsdp(model.modules())):
+            if not (is_in_ddp(model) or is_deepspeed(model) or has_fsdp(model.modules())):
                 with self.guard.casting(model):
                     pass
 
