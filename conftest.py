@@ -7,6 +7,8 @@ import os
 import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# For every library that uses the hub: on some CPUs, bitsandbytes asks it for a kernel. See integration_tests/hub.py.
+os.environ["TRANSFORMERS_OFFLINE"] = "1"
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import pytest

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from integration_tests.hub import download
 from integration_tests.support import RUN, Task, loader
-from integration_tests.test_pretrained import load
 from tests.support import ROOT, Net, free_port, points, python, reset_accelerate
 
 DOCS = ROOT / "docs"
@@ -47,7 +47,7 @@ def test_a_worked_example_prints_what_its_page_shows(name, script):
         return re.sub(" +", " ", re.sub(r"\d+[.,]\d+%?|\d+%", "N", text.replace(f"{DOCS / 'examples'}/", "")))
 
     if script == "distilgpt2.py":
-        load("AutoModelForCausalLM", "distilbert/distilgpt2")
+        download("distilbert/distilgpt2")
         assert blocks(ROOT / "README.md", "text")[1] in (DOCS / name).read_text()
     pairs = zip(blocks(DOCS / name, "sh"), blocks(DOCS / name, "text"), strict=True)
     steps = [(command, shown) for command, shown in pairs if script in command]

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
+from integration_tests.hub import SMOL, download
 from integration_tests.test_examples import DOCS, blocks
-from integration_tests.test_pretrained import SMOL, load
 from tests.support import python
 
 pytest.importorskip("torchao.float8")
@@ -26,7 +26,7 @@ def rough(text):
     ids=["untrained layers", "cured", "compared"],
 )
 def test_a_command_prints_what_the_page_shows(command, shown):
-    load("AutoModelForCausalLM", SMOL)  # or skip
+    download(SMOL)
     settings, _, arguments = command.partition("precision-hooks ")
     environment = {"ACCELERATE_USE_CPU": "1", **dict(setting.split("=") for setting in settings.split())}
     result = python(

@@ -5,8 +5,8 @@ import runpy
 
 import pytest
 
+from integration_tests.hub import download
 from integration_tests.test_examples import DOCS, blocks
-from integration_tests.test_pretrained import load
 from precision_hooks import PrecisionError
 from tests.support import python
 
@@ -33,7 +33,7 @@ def test_the_kernels_test_fails_at_the_width_that_shows_its_bug():
 @pytest.mark.hub
 def test_grpo():
     pytest.importorskip("trl", minversion="1.0")  # for its `rollout_func`
-    load("AutoModelForCausalLM", "distilbert/distilgpt2")
+    download("distilbert/distilgpt2")
     done = python("-c", WITH_QUICK_MATMULS, DOCS / "examples/grpo.py", timeout=500)
     assert done.returncode == 0, done.stderr
     shown = blocks(DOCS / "sampler-and-trainer.md", "text")

@@ -8,25 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
+from integration_tests.hub import SMOL, download, load
 from integration_tests.support import Task, fit, launch, loader, loop, our_lines, trainer_with
 from precision_hooks import PrecisionError, PrecisionGuard, compare_to_float32, validate_param_dtypes
 from tests.support import BF16, FP32, adamw, finding, language_loss, rules, sentences, unmoved, weights
 
 pytestmark = pytest.mark.hub
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Before version 5, transformers loaded float32 unless told to follow the checkpoint.
 AS_SAVED = {"dtype": "auto"} if int(transformers.__version__.split(".")[0]) < 5 else {}
 IDS = [torch.tensor([[504, 3575, 282, 4649, 314, 7042]])]
-
-
-def load(auto_class, name, **settings):
-    try:
-        snapshot_download(name, allow_patterns="config.json")
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded here: {error}")
-    return getattr(transformers, auto_class).from_pretrained(name, **settings).train()
 
 
 def smol(**settings):
@@ -63,7 +54,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("kind", SCRIPTS)
 def test_under_accelerate_launch(kind):
-    smol()
+    download(SMOL)
     Path("train.py").write_text(
         "import sys, torch, accelerate, transformers\n"
         f"settings = {{'dtype': torch.float32}} if sys.argv[1:] else {AS_SAVED}\n"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from integration_tests.test_pretrained import SMOL, load
+from integration_tests.hub import SMOL, load
 from integration_tests.test_recommend import error_of, nats, relative
 from precision_hooks import compare_to_float32, recommend_precision
 from tests.support import FP32

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import trl.trainer.utils
 
 from integration_tests.fuzz.figures import nats, relative
-from integration_tests.test_pretrained import SMOL, load
+from integration_tests.hub import SMOL, load
 from integration_tests.test_trl import trainer_for
 from precision_hooks import compare_to_float32, guard_model
 from precision_hooks.float32 import run_in_float32

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from integration_tests import parity_pairs as pairs
-from integration_tests.test_pretrained import load
+from integration_tests.hub import load
 from precision_hooks import compare_implementations, compare_rollout
 
 pytestmark = [pytest.mark.hub, pytest.mark.skipif(not os.environ.get("SWEEP"), reason="`make sweep` runs it")]

@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.matmuls import speed_up_emulated
 from integration_tests.architectures import NAMES, tiny
-from integration_tests.test_pretrained import load
+from integration_tests.hub import load
 from precision_hooks import guard_model
 from precision_hooks.shadow import recorder
 from precision_hooks.shadow.sampling import Budget
