@@ -60,10 +60,17 @@ def only_listed_patches(monkeypatch):
     assert not unlisted
 
 
+@pytest.fixture(scope="session")
+def used_groups():
+    """If a DDP model is the last to hold a gloo group, torch can deadlock as it frees that model."""
+    return []
+
+
 @pytest.fixture
-def one_rank(monkeypatch):
+def one_rank(monkeypatch, used_groups):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     fsdp2_on_cpu()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    used_groups.append(dist.group.WORLD)
     yield
     dist.destroy_process_group()

@@ -86,15 +86,11 @@ def test_a_tied_tensor_is_named_once_and_excluded_by_any_name():
     assert offenders(net.state_dict(keep_vars=True), exclude="head") == []
 
 
-def test_wrappers_leave_no_prefix_but_a_child_called_module_keeps_its_name():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        net = nn.ModuleDict({"module": checkpoint_wrapper(mostly_bf16())})
-        wrapped = torch.compile(nn.parallel.DistributedDataParallel(net), backend="eager")
-        assert offenders(wrapped) == ["module.norm.weight", "module.norm.bias"]
-        assert offenders(wrapped, exclude="module.norm.*") == [] != offenders(wrapped, exclude="_orig_mod")
-    finally:
-        torch.distributed.destroy_process_group()
+def test_wrappers_leave_no_prefix_but_a_child_called_module_keeps_its_name(one_rank):
+    net = nn.ModuleDict({"module": checkpoint_wrapper(mostly_bf16())})
+    wrapped = torch.compile(nn.parallel.DistributedDataParallel(net), backend="eager")
+    assert offenders(wrapped) == ["module.norm.weight", "module.norm.bias"]
+    assert offenders(wrapped, exclude="module.norm.*") == [] != offenders(wrapped, exclude="_orig_mod")
 
 
 def test_meta_lazy_scripted_and_unusual_tensors():
