@@ -1,5 +1,6 @@
 """Small models, and subprocesses that cannot outlive their test."""
 
+import gc
 import os
 import signal
 import socket
@@ -144,6 +145,7 @@ def global_state():
         "compiler": output_graph.OutputGraph.call_user_compiler,
         "autocast depth": autocast_depth(),
         "default dtype": torch.get_default_dtype(),
+        "garbage collector": gc.isenabled(),
     }
 
 

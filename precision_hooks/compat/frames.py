@@ -1,6 +1,7 @@
 """What Python's stack tells of the calls that are under way."""
 
 import ctypes
+import gc
 import inspect
 import sys
 from collections.abc import Iterator
@@ -53,8 +54,18 @@ def compiled_calls() -> int:
 
 
 def threads_in_compiled_calls() -> set[int]:
-    stacks = {thread: frames(frame) for thread, frame in sys._current_frames().items()}
-    return {thread for thread, stack in stacks.items() if any(each.f_code.co_name == _COMPILED_CALL for each in stack)}
+    """Python 3.11 locks its list of threads as it makes their frames, so a garbage collection there can deadlock."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return {thread for thread, frame in sys._current_frames().items() if _is_in_compiled_call(frame)}
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _is_in_compiled_call(innermost: FrameType) -> bool:
+    return any(frame.f_code.co_name == _COMPILED_CALL for frame in frames(innermost))
 
 
 def compiled_frame() -> FrameType | None:
