@@ -2,10 +2,10 @@
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from types import TracebackType
 
+from ..compat.finalizers import Finalizer
 from ..errors import PrecisionError
 from ..guard.console import say
 from ..guard.guard import Guard
@@ -26,7 +26,7 @@ class GuardHandle:
     def __init__(self, guard: Guard, owner: object, on_close: Callable[[], object] = lambda: None) -> None:
         self._guard = guard
         self._unraised: PrecisionError | None = None
-        self._finalizer = weakref.finalize(owner, self._close_unasked)
+        self._finalizer = Finalizer(owner, self._close_unasked)
         self._on_close = on_close
         if launched.is_launched():
             launched.handles.append(self)
@@ -34,7 +34,7 @@ class GuardHandle:
     def start_over(self, guard: Guard, owner: object) -> None:
         """Stand for a new run, as each `train()` of a `transformers.Trainer` is."""
         self._finalizer.detach()
-        self._guard, self._finalizer = guard, weakref.finalize(owner, self._close_unasked)
+        self._guard, self._finalizer = guard, Finalizer(owner, self._close_unasked)
 
     @property
     def report(self) -> Report:

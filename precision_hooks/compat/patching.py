@@ -12,6 +12,8 @@ from importlib.abc import MetaPathFinder
 from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
+from .finalizers import Finalizer
+
 _Listener = TypeVar("_Listener")
 _INHERITED = object()
 LOCK = threading.RLock()  # patches are the process's, and any thread may make or remove them
@@ -147,7 +149,7 @@ class Shared(Generic[_Listener]):
         """Keep the change until `owner` is freed, or the result is called."""
         lifetime = Lifetime()
         lifetime.listen(self, listener or lifetime)
-        return weakref.finalize(owner, lifetime.close)
+        return Finalizer(owner, lifetime.close)
 
 
 @dataclass(eq=False)
