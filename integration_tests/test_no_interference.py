@@ -5,29 +5,38 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 
 from integration_tests.support import loop, plain_loop
-from precision_hooks import compare_to_float32, guard_model
+from precision_hooks import compare_to_float32, guard_accelerator, guard_model
+from precision_hooks.compat.frames import frames
+from precision_hooks.compat.patching import LOCK
 from precision_hooks.observe import window
 from tests.support import BF16, ROOT, Net, adamw, finding, global_state, points, rules, sgd, squared_error
 
 
-class Interrupter:
-    """Raises at the n-th call or return in the package's code, which is where Python looks for signals."""
+def ctrl_c():
+    raise KeyboardInterrupt
 
-    def __init__(self, at):
-        self.left, self.seen = at, 0
+
+class Interrupter:
+    """Acts at the n-th call or return in the package's code, which is where Python looks for signals."""
+
+    def __init__(self, at, action=ctrl_c):
+        self.left, self.seen, self.action = at, 0, action
 
     def __call__(self, frame, event, argument):
         if event in ("call", "c_return") and "precision_hooks/" in frame.f_code.co_filename.removeprefix(str(ROOT)):
             self.seen += 1
             if self.seen == self.left and frame.f_code.co_name != "__del__":
                 sys.setprofile(None)
-                raise KeyboardInterrupt
+                self.action()
 
 
 def test_a_ctrl_c_at_any_moment_leaves_nothing_behind():
@@ -41,6 +50,7 @@ def test_a_ctrl_c_at_any_moment_leaves_nothing_behind():
             finally:
                 sys.setprofile(None)
 
+    gc.collect()  # or a Ctrl-C could be lost in a finalizer that an earlier test has left
     run(None)
     run(counter := Interrupter(-1))
     before, interrupted = global_state(), 0
@@ -51,6 +61,59 @@ def test_a_ctrl_c_at_any_moment_leaves_nothing_behind():
             interrupted += 1
             assert torch.is_grad_enabled() and global_state() == before, f"at event {at}"
     assert interrupted > 300
+
+
+@pytest.fixture
+def quick_collections():
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["its Accelerator is collected", "another thread closes it"])
+@pytest.mark.parametrize("work", ["training", "evaluation"])
+def test_a_guard_may_end_at_any_moment(work, how, monkeypatch, quick_collections):
+    """The run goes on, and nothing stays behind."""
+
+    def run(at):
+        def collect():
+            accelerators.clear()
+            gc.collect()
+
+        def close():
+            in_cached_property = any(frame.f_code is cached_property.__get__.__code__ for frame in frames())
+            if not (in_cached_property or any(lock._is_owned() for lock in locks)):  # or it would wait for their locks
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(guard.close).result(60)
+
+        accelerators, (x, _) = [Accelerator(cpu=True)], points(1)[0]
+        guard = guard_accelerator(accelerators[0], watch_steps=1, watch_every=2, fail_on="never")
+        net = nn.Linear(8, 1)
+        net, optimizer = accelerators[0].prepare(net, torch.optim.SGD(net.parameters(), 0.1))
+        sys.setprofile(interrupter := Interrupter(at, collect if "collected" in how else close))
+        try:
+            if work == "training":
+                plain_loop(net, optimizer, [x] * 3, loss=lambda net, x: net(x).to(BF16).sum())
+            else:
+                with torch.no_grad():
+                    for _ in range(3):
+                        net(x).to(BF16).sum()
+        finally:
+            sys.setprofile(None)
+        collect()
+        x.sum()  # a mode that was closed from another thread leaves after an op
+        del locks[1:]
+        return interrupter.seen
+
+    locks, new_lock = [LOCK], threading.RLock
+    monkeypatch.setattr(threading, "RLock", lambda: locks.append(new_lock()) or locks[-1])
+    run(-1)
+    before, events = global_state(), run(-1)
+    for at in range(1, events, events // 150):
+        run(at)
+        assert global_state() == before, f"at event {at}"
 
 
 def test_another_threads_training_is_not_counted(capsys):

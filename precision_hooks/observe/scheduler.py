@@ -152,12 +152,12 @@ class Scheduler:
             trace.end_pass()
 
     def end_backward(self, results: Sequence[Any]) -> None:
-        if self.window is None or (trace := self.trace) is None:
+        if (window := self.window) is None or (trace := self.trace) is None:
             return
         trace.end_pass(results)
-        if self.window.reason is Reason.LATER_LOOK and not self.context.progress.wanted:
+        if window.reason is Reason.LATER_LOOK and not self.context.progress.wanted:
             with self._contained():
-                self.window.suspend_tracing()  # a look is at one pass, however many a step adds up
+                window.suspend_tracing()  # a look is at one pass, however many a step adds up
 
     def model_called(self, inputs: Any) -> None:
         """In training. This runs at every call."""
@@ -187,8 +187,8 @@ class Scheduler:
         self.listeners.keep(last_lookers)
 
     def stop(self) -> None:
-        self._training_slot.clear()
-        self._averages_slot.clear()
+        self._training_slot.end()
+        self._averages_slot.end()
         self.window = self._averages = None
         self._next_look = self._next_averages = math.inf
         self.context.progress.wanted.clear()

@@ -38,6 +38,12 @@ class Slot:
         self.on_error = on_error
         self.listeners = Listeners(Probe, on_error)
         self.hooks = Lifetime()
+        self.has_ended = False
+
+    def end(self) -> None:
+        """For good. Any thread may do that, even while another opens a window."""
+        self.has_ended = True
+        self.clear()
 
     def clear(self) -> None:
         self.hooks.close()
@@ -52,7 +58,7 @@ class Window:
         self.probes: list[Probe] = []
         self.trace: TraceSession | None = None
         self.last_step = context.step  # it closes when this one has ended
-        self._context, self._sink, self._on_error = context, sink, slot.on_error
+        self._context, self._sink, self._slot = context, sink, slot
         self._blind_spots: list[str] = []
 
     def build_probes(self, unmet: Mapping[Need, str]) -> None:
@@ -73,11 +79,13 @@ class Window:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def resume_tracing(self) -> TraceSession:
         """On this thread. Raises if this torch lacks a name that tracing needs."""
-        if self.trace is None:
+        if (trace := self.trace) is None:
             trace = TRACES[self.reason](self._context.inventory.modules, self.listeners)
             self.while_tracing.on_close(trace.close)
             self.trace = trace.__enter__()
-        return self.trace
+            if self._slot.has_ended:
+                self.suspend_tracing()
+        return trace
 
     def suspend_tracing(self) -> None:
         """Take the mode and the hooks off. The probes keep what they know."""
@@ -107,7 +115,7 @@ class Window:
                 untracked(event, probe)
             except Exception as error:
                 probe.done = True
-                self._on_error([probe], error)
+                self._slot.on_error([probe], error)
         self._context.inventory.clear_cache()
 
     def abandon(self) -> None:

@@ -56,29 +56,34 @@ class TraceSession:
         self._tracer, self._lifetime = Tracer.current(), Lifetime()
         self._lock = threading.RLock()  # each card has a thread for its backward pass
         self._outermost: tuple[int, bool] | None = None  # the guarded module that is being called, and if it trains
-        self._is_paused = self._in_update = self._in_backward = self._hears_read_backs = False
+        self._is_closed = self._is_paused = self._in_update = self._in_backward = self._hears_read_backs = False
         self._graph_began = 0  # at this node
         self._called_here: set[int] = set()  # the ids of the outermost modules that this thread has called
         self._called_elsewhere: set[int] = set()  # and of those that only other threads have
 
     def __enter__(self) -> "Self":
         try:
-            _open.add(self)
-            self._tracer.attach(self, self._lifetime)
-            self._lifetime.listen(COMPILED_CALLS, self)
-            self._lifetime.listen(MODULE_CALLS, self)
-            self._lifetime.listen(BACKWARD, self._before_backward)
-            self._lifetime.listen(STEPS, self)
-            self._lifetime.listen(NEW_GRAPHS, self)
-            if SUITS_COMPILE:
-                wrap_earlier_graphs(self._lifetime, functools.partial(wrap_graph, COMPILED_BEFORE_THE_GUARD))
-                never_compile(*(vars(cls())["_remove"] for cls in (weakref.WeakKeyDictionary, weakref.WeakSet)))
-            if compiled_calls():
-                self.before_compiled_call(0)
+            with self._lock:  # so that no other thread closes it while it is half open
+                if not self._is_closed:
+                    self._attach()
         except BaseException:
             self.close()
             raise
         return self
+
+    def _attach(self) -> None:
+        _open.add(self)
+        self._tracer.attach(self, self._lifetime)
+        self._lifetime.listen(COMPILED_CALLS, self)
+        self._lifetime.listen(MODULE_CALLS, self)
+        self._lifetime.listen(BACKWARD, self._before_backward)
+        self._lifetime.listen(STEPS, self)
+        self._lifetime.listen(NEW_GRAPHS, self)
+        if SUITS_COMPILE:
+            wrap_earlier_graphs(self._lifetime, functools.partial(wrap_graph, COMPILED_BEFORE_THE_GUARD))
+            never_compile(*(vars(cls())["_remove"] for cls in (weakref.WeakKeyDictionary, weakref.WeakSet)))
+        if compiled_calls():
+            self.before_compiled_call(0)
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -86,7 +91,7 @@ class TraceSession:
     def close(self) -> None:
         """The mode leaves its thread at once or, from another thread or inside an op, after that thread's next op."""
         with self._lock:
-            self.current = None
+            self.current, self._is_closed = None, True
         self._lifetime.close()
         _open.discard(self)
 
