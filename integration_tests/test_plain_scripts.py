@@ -261,3 +261,27 @@ def test_a_command_that_ends_the_script_lets_gloo_free_its_tensors(command):
     )
     result = python("-m", "precision_hooks", command, "train.py")
     assert result.returncode == 0 and "bf" in result.stdout, result.stderr
+
+
+def test_a_script_that_is_ended_early_can_destroy_its_group_and_free_its_model():
+    """DDP holds the GIL as it joins gloo's thread, which needs the GIL for as long as it has tensors to free."""
+    script(
+        """
+        import torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+        def keep_gloo_busy(*_):
+            sys.setswitchinterval(60)
+            dist.all_reduce_coalesced([torch.ones(1) for _ in range(20_000)], async_op=True)
+
+        net = torch.nn.parallel.DistributedDataParallel(Net())
+        net.module.head.weight.register_hook(keep_gloo_busy)
+        try:
+            train(net, torch.optim.AdamW(net.parameters()))
+        except SystemExit:
+            dist.destroy_process_group()
+        del net
+        """
+    )
+    result = python("-m", "precision_hooks", "recommend", "train.py")
+    assert result.returncode == 0 and "bf" in result.stdout, result.stderr

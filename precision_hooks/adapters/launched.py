@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..options import Options
 
 _VARIABLE = "PRECISION_HOOKS_RUN"
-_PAUSE_AT_EXIT = 0.5  # seconds: many time slices, even on a busy machine
+_PAUSE = 0.5  # seconds: many time slices, even on a busy machine
 handles: list[Any] = []  # for `run` to close when the script ends
 until_claimed = Lifetime()  # what looks for a plain PyTorch loop
 
@@ -58,17 +58,19 @@ def end_script() -> NoReturn:
     import torch.distributed as dist
 
     if dist.is_available() and dist.is_initialized():
+        _let_collectives_end()
         atexit.unregister(_let_collectives_end)  # the script may catch this, and be ended again
         atexit.register(_let_collectives_end)
     raise SystemExit(0)
 
 
 def _let_collectives_end() -> None:
-    """After a collective, gloo's thread needs the GIL to free its tensors. If Python exits first, the process aborts.
+    """After a collective, gloo's thread needs the GIL to free its tensors, so give it time.
 
-    The thread cannot be joined: it outlives `destroy_process_group` for as long as a model holds the group.
+    If the script frees its group and then its DDP model first, torch deadlocks. If Python exits first, it aborts. The
+    thread cannot be joined: it outlives `destroy_process_group` for as long as a model holds the group.
     """
-    time.sleep(_PAUSE_AT_EXIT)
+    time.sleep(_PAUSE)
 
 
 def _follow_comparison() -> None:
