@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
+# A test that hangs ends the run. `faulthandler` needs no GIL, so it also shows a deadlock in torch's C++.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0 \
+	-o faulthandler_timeout=1200 -o faulthandler_exit_on_timeout=true
 
 .PHONY: demo test test-quick sweep lint docs bench versions test-ops test-figures test-sizes fuzz test-gpu
 
@@ -9,12 +12,12 @@ demo: .venv/base
 	$(BIN)/python docs/examples/demo.py
 
 test: .venv/test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # All that needs no launcher, no ranks and no download, less the slowest files.
 QUICK = tests $(addprefix integration_tests/test_,plain.py accelerate.py lightning.py proof.py released.py shadow.py)
 test-quick: .venv/test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/shadow/test_cases.py -m "not gpu" $(QUICK) $(ARGS)
+	$(PYTEST) --ignore tests/shadow/test_cases.py -m "not gpu" $(QUICK) $(ARGS)
 
 SWEEP_TESTS = $(wildcard integration_tests/test_sweep*.py) $(addprefix integration_tests/test_,choosers.py trl.py recommend_pretrained.py)
 sweep: .venv/kernels
