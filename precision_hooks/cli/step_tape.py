@@ -21,7 +21,7 @@ from ..compat import reruns
 from ..compat.dispatch import place_mode
 from ..compat.graph import TooDeep, nodes
 from ..compat.patching import Lifetime
-from ..compat.tensors import map_tensors, named_tensors, plain, storage_id, version
+from ..compat.tensors import map_tensors, named_tensors, plain, storage_id
 from ..compat.walk import derives_from, entries, places, registry, unwrap
 from ..float32.trees import tensors_in
 
@@ -70,7 +70,7 @@ class _Value:
     storage: int | None
     fetch: Callable[[], torch.Tensor] | None = None
     trains_model: bool = False  # its gradient would reach the model's weights
-    version: int = 0  # of a constant, which code off the tape may change
+    version: int | None = None  # of a constant, which code off the tape may change
 
 
 @dataclass(eq=False)
@@ -169,7 +169,7 @@ class StepTape(TorchFunctionMode):
         if id(tensor) in self._weights:
             module, key = self._weights[id(tensor)]
             return _Value(None, lambda: registry(module, False)[key], trains_model=True)
-        now = 0 if tensor.is_inference() else version(tensor)
+        now = reruns.write_count(tensor)
         if tensor not in self._constants or self._constants[tensor].version != now:
             self._constants[tensor] = _Value(_storage(tensor), self._fetcher(tensor), version=now)
         return self._constants[tensor]  # type: ignore[no-any-return]
