@@ -102,7 +102,7 @@ class Guard:
         self._stopper = Stopper(context, self._halt)
         self.lifetime = Lifetime()  # for adapters' patches too
         self.lifetime.on_close(training.stop)
-        self.lifetime.on_close(self._calls.stop)
+        self.lifetime.on_close(self._calls.close)
         self.protect = queue.protect  # a failure in its block costs only the checks on some kinds of fact
         self.forward_context, self.fsdp_policy = self._enforcer.forward_context, self._enforcer.fsdp_policy
         self.on_batch_loaded, self.on_batch_start = training.batch_loaded, training.batch_begins
@@ -457,5 +457,5 @@ class Guard:
         """Stop checking, but keep the changes that the run relies on."""
         self._sync.withdraw(reason)
         self._training.stop()
-        self._calls.stop()
+        self._calls.close()
         self._lifecycle.enter(GuardPhase.DISABLED)

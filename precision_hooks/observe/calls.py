@@ -56,7 +56,12 @@ class ModelCalls:
                 self._until_training.listen(COMPILED_CALLS, self)
                 self._hears_compiled_calls = True
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        self._taps.close()
+        self._evaluation.close()
+
+    def _give_up(self) -> None:
+        """The passes that a framework announces are still watched."""
         self._taps.close()
         self._evaluation.stop()
 
@@ -83,7 +88,7 @@ class ModelCalls:
         elif not SUITS_COMPILE:
             if not records_gradients():
                 self._sink.judge(Unchecked(("evaluation",), OLD_TORCH))
-                self.stop()
+                self._give_up()
                 self._scheduler.resume_tracing()
         elif not (thread.is_in_module or thread.is_in_compiled_function) and compiled_calls() <= own_frames:
             thread.is_in_compiled_function = self._before_call(None, ())
@@ -113,7 +118,7 @@ class ModelCalls:
             raise
         except Exception as error:
             self._sink.failed([BadOutput], error)
-            self.stop()
+            self._give_up()
         return evaluates
 
     def _is_usual_training_call(self, inputs: Any) -> bool:

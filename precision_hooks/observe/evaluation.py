@@ -59,6 +59,11 @@ class Evaluation:
         self._window = None
         self._flags, self.is_announced = None, False
 
+    def close(self) -> None:
+        """For good. A call that is just beginning on another thread is no longer watched either."""
+        self._slot.end()
+        self.stop()
+
     def finish(self) -> None:
         """Evaluation has ended, for now."""
         with self._lock:
@@ -149,16 +154,16 @@ class Evaluation:
         return trace if isinstance(trace, EvaluationTrace) else None
 
     def _is_on_this_thread(self) -> bool:
-        return self._trace is not None and self._trace.thread is threading.current_thread()
+        return (trace := self._trace) is not None and trace.thread is threading.current_thread()
 
     def _is_busy_elsewhere(self) -> bool:
-        return self._trace is not None and self._trace.is_in_call and not self._is_on_this_thread()
+        return (trace := self._trace) is not None and trace.is_in_call and not self._is_on_this_thread()
 
     def _pass_is_over(self, key: int) -> bool:
         """Asked as a call begins. The thread of the pass may have ended, or wait in a pool."""
-        if self._trace is None or not self._trace.thread.is_alive():
+        if (trace := self._trace) is None or not trace.thread.is_alive():
             return True
-        if not self._trace.has_seen_a_call and not self._is_on_this_thread():
+        if not trace.has_seen_a_call and not self._is_on_this_thread():
             return False  # its thread has opened it, and others have overtaken that one
         return self._calls[key] >= _CALLS_IN_A_PASS and not self._is_busy_elsewhere()
 

@@ -31,7 +31,8 @@ _STEPS_FOR_AVERAGES = 3  # so that "every tenth step" is seen whether a loop cou
 class Scheduler:
     """At most one window follows the training passes at a time, and the monitors hear it too.
 
-    The windows for averages and for evaluation have listeners of their own, so they can be open beside it.
+    The windows for averages and for evaluation have listeners of their own, so they can be open beside it. Another
+    thread may `stop` it at any moment, so code outside the guard's shield reads `window` and `trace` only once.
     """
 
     def __init__(self, context: ProbeContext, sink: Sink) -> None:
@@ -64,7 +65,7 @@ class Scheduler:
     @property
     def is_in_pass(self) -> bool:
         """Of the first steps. Later, a call without gradients is an evaluation whether or not a window is open."""
-        return self.in_first_steps and self.trace is not None and self.trace.current is not None
+        return self.in_first_steps and (trace := self.trace) is not None and trace.current is not None
 
     def unmet_needs(self) -> dict[Need, str]:
         return self._missing | unmet_needs(self.context.run)
@@ -96,9 +97,9 @@ class Scheduler:
             self.window.build_probes(self.unmet_needs())
 
     def resume_tracing(self) -> None:
-        if self.window and self.in_first_steps and not self.window.trace and self._can_trace():
+        if (window := self.window) and self.in_first_steps and not window.trace and self._can_trace():
             try:
-                self.window.resume_tracing()
+                window.resume_tracing()
             except (AttributeError, ImportError) as error:
                 self.note_missing(error, Need.OPS)
 
@@ -131,8 +132,8 @@ class Scheduler:
         progress.steps += 1
         if window is not None:
             self.resume_tracing()
-            if self.trace:
-                self.trace.next_step()
+            if trace := self.trace:
+                trace.next_step()
             if self.in_first_steps:
                 self.send("step")
                 self.send("tick")

@@ -179,8 +179,8 @@ class TrainingEvents:
             scheduler.send("gradients")
             scheduler.end_backward([] if call.loss is None else [call.loss])
         self._supervisor.on_gradients()
-        if has_scaler and scheduler.trace:  # to see who touches the gradients before the scaler does
-            scheduler.trace.start_pass(PassKind.TRAINING, saw_start=False)
+        if has_scaler and (trace := scheduler.trace):  # to see who touches the gradients before the scaler does
+            trace.start_pass(PassKind.TRAINING, saw_start=False)
 
     # Whether an event counts
 

@@ -89,8 +89,8 @@ class Window:
 
     def suspend_tracing(self) -> None:
         """Take the mode and the hooks off. The probes keep what they know."""
-        if self.trace is not None:
-            self._blind_spots += [reason for reason in self.trace.blind_spots if reason not in self._blind_spots]
+        if (trace := self.trace) is not None:
+            self._blind_spots += [reason for reason in trace.blind_spots if reason not in self._blind_spots]
         self.trace = None
         self.while_tracing.close()
 
