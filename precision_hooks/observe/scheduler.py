@@ -55,11 +55,11 @@ class Scheduler:
 
     @property
     def in_first_steps(self) -> bool:
-        return self.window is not None and self.window.reason is Reason.FIRST_STEPS
+        return (window := self.window) is not None and window.reason is Reason.FIRST_STEPS
 
     @property
     def trace(self) -> StepTrace | None:
-        trace = self.window and self.window.trace
+        trace = (window := self.window) and window.trace
         return trace if isinstance(trace, StepTrace) else None
 
     @property
@@ -162,7 +162,7 @@ class Scheduler:
 
     def model_called(self, inputs: Any) -> None:
         """In training. This runs at every call."""
-        has_shadow = self.window is not None and self.window.reason is not Reason.NON_FINITE
+        has_shadow = (window := self.window) is not None and window.reason is not Reason.NON_FINITE
         is_longer = self.lengths.is_longer(inputs, is_watched=self.in_first_steps or (has_shadow and bool(self.trace)))
         if is_longer and self.context.steps and self.context.run.uses_16_bits and not in_cuda_graph():
             with self._contained():
