@@ -5,7 +5,6 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import pytest
@@ -18,7 +17,7 @@ from precision_hooks import compare_to_float32, guard_accelerator, guard_model
 from precision_hooks.compat.frames import frames
 from precision_hooks.compat.patching import LOCK
 from precision_hooks.observe import window
-from tests.support import BF16, ROOT, Net, adamw, finding, global_state, points, rules, sgd, squared_error
+from tests.support import BF16, ROOT, Net, adamw, finding, global_state, on_thread, points, rules, sgd, squared_error
 
 
 def ctrl_c():
@@ -85,8 +84,7 @@ def test_a_guard_may_end_at_any_moment(work, how, monkeypatch, quick_collections
         def close():
             in_cached_property = any(frame.f_code is cached_property.__get__.__code__ for frame in frames())
             if not (in_cached_property or any(lock._is_owned() for lock in locks)):  # or it would wait for their locks
-                with ThreadPoolExecutor(1) as pool:
-                    pool.submit(guard.close).result(60)
+                on_thread(guard.close)
 
         accelerators, (x, _) = [Accelerator(cpu=True)], points(1)[0]
         guard = guard_accelerator(accelerators[0], watch_steps=1, watch_every=2, fail_on="never")

@@ -2,24 +2,18 @@
 
 import gc
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from precision_hooks.compat.finalizers import Finalizer
 from precision_hooks.compat.patching import Lifetime, Shared
-from tests.support import python
+from tests.support import on_thread, python
 
 
 class Owner:
     def work(self, function):
         return function()
-
-
-def on_a_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(function).result(60)
 
 
 def inside_our_work(function):
@@ -32,7 +26,7 @@ def under_a_patch(function):
         other.work(function)
 
 
-@pytest.mark.parametrize(("where", "waits"), [(under_a_patch, False), (on_a_thread, True), (inside_our_work, True)])
+@pytest.mark.parametrize(("where", "waits"), [(under_a_patch, False), (on_thread, True), (inside_our_work, True)])
 def test_it_acts_once_on_its_own_thread_and_outside_our_work(where, waits):
     def free():
         owners.clear()
@@ -61,7 +55,7 @@ def test_it_can_be_called_off_while_it_waits():
 
 def test_any_thread_acts_for_one_that_has_ended():
     owners, acted = [Owner()], []
-    on_a_thread(lambda: Finalizer(owners[0], lambda: acted.append(True)))
+    on_thread(lambda: Finalizer(owners[0], lambda: acted.append(True)))
     owners.clear()
     assert acted
 

@@ -17,13 +17,8 @@ from precision_hooks.compat.frames import frames, local_values
 from precision_hooks.trace.listeners import Listener, PassKind
 from precision_hooks.trace.session import THREADS
 from precision_hooks.util.readback import Readback
-from tests.support import Net
+from tests.support import Net, on_thread
 from tests.trace.support import session_of, tracing
-
-
-def on_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result(60)
 
 
 def start(session, after_op):
